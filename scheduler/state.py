@@ -1,0 +1,176 @@
+"""What the scheduler is told, what it asks to have stored, and what it holds during a pass."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Final
+
+from scheduler.overlay import Overlay
+
+ALONE_AFTER: Final = 2
+QUARANTINE_AFTER: Final = 3
+
+# Why a tool is started: the values of `Start.lane`.
+ROTATION: Final = "rotation"
+RETRY: Final = "retry"
+CHANGED: Final = "changed"
+PROBATION: Final = "probation"
+NAMED: Final = "named"
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: bytes
+    digest: str
+    timeout: float  # the base limit
+    exclusive: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    budget: float
+    jobs: int = 1
+    max_timeout: float = 300  # 0: limits never grow, and grown ones are ignored
+    from_head: bool = False  # walk from the first name and leave the cursor where it is
+
+    def __post_init__(self) -> None:
+        if self.jobs < 1:
+            raise ValueError(f"jobs must be at least 1, not {self.jobs}")
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    wall: float  # for display and the weekly try: it may jump
+    elapsed: float  # monotonic seconds since the pass opened
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """What is stored for each tool."""
+
+    digest: str = ""
+    changed: bool = False  # this content came after the first scan and has no result yet
+    cost: float | None = None
+    swept_at: float | None = None
+    lap: int = 0  # the lap of its last result
+    turn: int = 0  # the turn in which the walk last claimed it
+    claimed: bool = False  # running; or, found when a pass opens, killed
+    owed: bool = False  # claimed, and no pass has had a result since
+    late: bool = False  # claimed too far into the pass to be blamed for the pass's end
+    interruptions: int = 0
+    tried_at: float | None = None  # the wall time of its last claim
+    limit: float | None = None  # a grown limit
+    hangs: bool = False  # it timed out at the ceiling, so more time is wasted on it
+
+    @property
+    def quarantined(self) -> bool:
+        return self.interruptions >= QUARANTINE_AFTER
+
+
+@dataclass(frozen=True, slots=True)
+class Ledger:
+    """What is stored for the corpus as a whole."""
+
+    cursor: bytes | None = None
+    turn: int = 1  # goes up each time the walk wraps past the last name
+    catching_up: bool = False  # the cursor was lost in this turn
+    scanned: bool = False  # the baseline of digests exists
+    probing: bool = False  # a try from quarantine ended a pass, and the walk hasn't moved since
+    lap: int = 1
+    lap_opened: float | None = None
+    lap_closed: float | None = None
+    lap_took: float | None = None  # wall seconds of the last closed lap, unless the clock went back
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """A place in a pass's queue."""
+
+    name: bytes
+    lane: str
+    turn: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Agenda:
+    """The part of a pass that is settled when it opens."""
+
+    settings: Settings
+    tools: Mapping[bytes, Tool]
+    queue: tuple[Slot, ...]  # every tool that the pass means to run, once
+    place: Mapping[bytes, int]  # each name's index in the queue
+    changed: tuple[bytes, ...] = ()  # those that may jump it
+    named: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Costs:
+    """A running total over some tools, so that no step has to scan them."""
+
+    seconds: float = 0.0
+    measured: int = 0
+    unseen: int = 0
+
+    @property
+    def mean(self) -> float | None:
+        return self.seconds / self.measured if self.measured else None
+
+    def plus(self, cost: float | None) -> "Costs":
+        if cost is None:
+            return Costs(self.seconds, self.measured, self.unseen + 1)
+        return Costs(self.seconds + cost, self.measured + 1, self.unseen)
+
+    def minus(self, cost: float | None) -> "Costs":
+        if cost is None:
+            return Costs(self.seconds, self.measured, self.unseen - 1)
+        return Costs(max(0.0, self.seconds - cost), self.measured - 1, self.unseen)
+
+
+@dataclass(frozen=True, slots=True)
+class Running:
+    name: bytes
+    lane: str
+    alone: bool
+    since: float  # elapsed
+    expected: float
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """A pass in progress. Only `ledger` and `records` outlive it."""
+
+    agenda: Agenda
+    ledger: Ledger
+    records: Overlay[Record]
+    costs: Costs  # of the corpus
+    waiting: Costs  # of the queue's tools that have not started
+    lost_cursor: bytes | None = None
+    opened_at_name: bytes | None = None
+    # Counts of tools outside quarantine: all, and those with no result in this lap or this pass.
+    active: int = 0
+    lap_missing: int = 0
+    pass_missing: int = 0
+    started: int = 0  # a bit for each place in the queue
+    queue_at: int = 0
+    changed_at: int = 0
+    running: tuple[Running, ...] = ()
+    stopping: bool = False
+    swept: int = 0
+    # Tool-seconds of this pass's results, which add up across jobs.
+    spent_seconds: float = 0.0
+    lane_seconds: float = 0.0
+    rotation_seconds: float = 0.0
+
+    @property
+    def wrapped(self) -> bool:
+        return not self.agenda.named and self.swept > 0 and self.pass_missing == 0
+
+    @property
+    def mean_cost(self) -> float | None:
+        return self.costs.mean
+
+    def cost(self, name: bytes) -> float:
+        """Its last measured time, else the corpus mean, else the worst that it may take."""
+        cost = self.records[name].cost
+        if cost is None:
+            cost = self.costs.mean
+        return self.agenda.tools[name].timeout if cost is None else cost
