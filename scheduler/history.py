@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from statistics import median
 
 DAY = 86400.0
+HISTORY_DAYS = 28
+_MOST_PERIODS = 112
 _RECENT_PASSES = 14
 
 
@@ -40,3 +42,25 @@ def _was_cut(sample: PassSample) -> bool:
     return not sample.wrapped and (
         math.isinf(sample.budget) or sample.seconds < sample.budget - slack
     )
+
+
+def by_period(samples: Sequence[PassSample], now: float, cadence: float) -> list[list[PassSample]]:
+    """The passes of each recent day (or other cadence), oldest first, with empty ones kept.
+
+    Periods are centred on the latest pass. Cut at midnight, they would turn a pass that starts
+    near it into a run of empty and double days.
+    """
+    past = [s for s in samples if s.started <= now and s.budget > 0]
+    if not past:
+        return []
+    latest = max(s.started for s in past)
+    # A pass that is only a little late has not been missed yet.
+    missed = max(0, math.floor((now - latest) / cadence - 0.25))
+    oldest = missed + round((latest - min(s.started for s in past)) / cadence)
+    wanted = min(max(HISTORY_DAYS, math.ceil(HISTORY_DAYS * DAY / cadence)), _MOST_PERIODS)
+    periods: list[list[PassSample]] = [[] for _ in range(min(oldest + 1, wanted))]
+    for sample in past:
+        age = missed + round((latest - sample.started) / cadence)
+        if age < len(periods):
+            periods[-1 - age].append(sample)
+    return periods
