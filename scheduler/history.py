@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import median_high
 
 DAY = 86400.0
 HISTORY_DAYS = 28
@@ -30,9 +30,9 @@ def real_window(samples: Sequence[PassSample], budget: float) -> float:
     """The window that passes really get: the budget, unless something else usually ends them."""
     recent = sorted((s for s in samples if s.budget > 0), key=lambda s: s.started)
     recent = recent[-_RECENT_PASSES:]
-    # A pass that ended by itself shows only that the window is at least that long.
-    windows = [s.seconds if _was_cut(s) else math.inf for s in recent]
-    typical = median(windows) if windows else math.inf
+    # A pass that ended by itself gives no reason to doubt the budget that it had.
+    windows = [s.seconds if _was_cut(s) else s.budget for s in recent]
+    typical = median_high(windows) if windows else math.inf
     return min(budget, typical)
 
 
