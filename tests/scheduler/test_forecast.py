@@ -61,6 +61,16 @@ def test_a_pass_that_covered_the_corpus_is_enough():
     assert (days.p10, days.p50, days.p90) == (1, 1, 1)
 
 
+def test_a_short_uneven_history_widens_even_a_long_lap():
+    # Daily luck averages out over 50 days. Doubt about a rate seen only four times doesn't.
+    samples = [
+        replace(KILLED, started=day * DAY, rotation_seconds=seconds)
+        for day, seconds in enumerate([40, 500, 40, 500])
+    ]
+    days = told(samples, day=4).days_per_lap
+    assert days.p90 > 2 * days.p10
+
+
 def test_a_very_long_lap_is_still_a_number():
     days = told(daily(replace(KILLED, rotation_seconds=27))).days_per_lap
     assert days.p50 == pytest.approx(500, rel=0.02)

@@ -10,7 +10,10 @@ def swept_once():
 
 
 def test_the_first_scan_is_the_baseline():
-    assert {start.lane for start in Box(names("abcdefghij")).run().starts} == {"rotation"}
+    box = Box(names("abcdefghij"))
+    box.run(budget=10)
+    box.add(b"z")
+    assert spell(box.run(budget=50).names) == "bcdze"
 
 
 def test_changed_and_new_tools_jump_when_the_lane_has_earned_it():

@@ -25,6 +25,7 @@ def test_the_plan_is_what_the_passes_then_do(jobs):
     box.edit(b"55")
     windows = plan_of(box, 90, jobs)
     assert {name for window in windows for name in window.names} == box.tools.keys()
+    assert len(windows) >= 3
     for window in windows[:-1]:
         assert window.wall == box.wall
         done = box.run(90, jobs=jobs)

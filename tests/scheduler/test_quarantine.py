@@ -4,6 +4,7 @@ import pytest
 
 from scheduler.core import Claimed, Close, Interrupted, apply, next_step
 from scheduler.history import DAY
+from scheduler.laps import swept_in_lap
 from scheduler.state import Moment, Settings
 from tests.scheduler.box import Box, names, spell
 
@@ -58,6 +59,27 @@ def test_a_changed_file_earns_one_try():
     box.edit(b"c")
     assert b"c" in box.run().results
     assert not box.quarantined()
+
+
+def test_a_tool_back_from_quarantine_counts_in_the_next_lap():
+    box = poisoned()
+    box.poison.clear()
+    box.edit(b"c")
+    state = box.run().state
+    lacking = [r for r in state.records.values() if not swept_in_lap(state.ledger, r)]
+    assert state.ledger.lap == 2
+    assert state.lap_missing == len(lacking) > 0
+
+
+def test_a_third_signal_stops_the_lap_from_waiting_for_the_tool():
+    box, now = Box(names("ab")), Moment(0, 0)
+    box.poison = {b"b"}
+    box.run()
+    box.run()
+    state = box.open(Settings(100))
+    state = apply(apply(state, Claimed(next_step(state, now), now)), Interrupted(b"b", now))
+    assert state.records[b"b"].quarantined
+    assert (state.ledger.lap, state.lap_missing) == (2, 1)
 
 
 def test_weekly_passes_are_not_all_spent_on_the_weekly_try():
