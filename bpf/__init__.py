@@ -1,0 +1,1 @@
+"""The kernel side: probes, their loader and the records they send. Knows no verdicts."""

@@ -1,0 +1,10 @@
+"""The one error that this package raises on purpose."""
+
+
+class Unavailable(Exception):
+    """The probes cannot run on this machine."""
+
+    def __init__(self, cause: str, mend: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.mend = mend

@@ -1,0 +1,96 @@
+"""The few libbpf calls that the loader needs. bcc depends on libbpf, so it is there too."""
+
+import ctypes
+import os
+from ctypes import c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from functools import cache
+from typing import Any
+
+from bpf.errors import Unavailable
+
+INSTALL_BCC = "sudo apt-get install python3-bpfcc"
+RING_CALLBACK = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, ctypes.c_size_t)
+
+_SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
+    "btf__parse_raw": (c_void_p, [c_char_p]),
+    "btf__free": (None, [c_void_p]),
+    "btf__find_by_name_kind": (c_int, [c_void_p, c_char_p, c_uint32]),
+    "btf__type_by_id": (ctypes.POINTER(c_uint32), [c_void_p, c_uint32]),
+    "btf__name_by_offset": (c_char_p, [c_void_p, c_uint32]),
+    "btf__resolve_type": (c_int, [c_void_p, c_uint32]),
+    "bpf_map_lookup_elem": (c_int, [c_int, c_char_p, c_void_p]),
+    "bpf_map_update_elem": (c_int, [c_int, c_char_p, c_char_p, c_uint64]),
+    "bpf_map_delete_elem": (c_int, [c_int, c_char_p]),
+    "bpf_obj_get_info_by_fd": (c_int, [c_int, c_void_p, c_void_p]),
+    "bpf_prog_test_run_opts": (c_int, [c_int, c_void_p]),
+    "bpf_raw_tracepoint_open": (c_int, [c_char_p, c_int]),
+    "ring_buffer__new": (c_void_p, [c_int, RING_CALLBACK, c_void_p, c_void_p]),
+    "ring_buffer__consume": (c_int, [c_void_p]),
+    "ring_buffer__free": (None, [c_void_p]),
+}
+_RECURSION_MISSES = 26  # in bpf_prog_info, counted in 64-bit words
+
+
+class _TestRun(ctypes.Structure):
+    _fields_ = (
+        ("size", ctypes.c_size_t),
+        ("data", c_uint64 * 3),
+        ("context", c_void_p),
+        ("context_out", c_void_p),
+        ("context_size", c_uint32),
+        ("context_size_out", c_uint32),
+        ("result", c_uint32),
+        ("repeat", c_int),
+    )
+
+
+@cache
+def library() -> ctypes.CDLL:
+    try:
+        loaded = ctypes.CDLL("libbpf.so.1", use_errno=True)
+    except OSError:
+        raise Unavailable("libbpf 1 is not installed", INSTALL_BCC) from None
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = result, arguments
+    return loaded
+
+
+def checked(result: int) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def lookup(map_fd: int, key: bytes, size: int) -> bytes | None:
+    value = ctypes.create_string_buffer(size)
+    return None if library().bpf_map_lookup_elem(map_fd, key, value) else value.raw
+
+
+def update(map_fd: int, key: bytes, value: bytes) -> None:
+    checked(library().bpf_map_update_elem(map_fd, key, value, 0))
+
+
+def delete(map_fd: int, key: bytes) -> None:
+    library().bpf_map_delete_elem(map_fd, key)
+
+
+def run_here(program_fd: int, *arguments: int) -> int:
+    """Run a program once, in the calling task, and return its result."""
+    context = (c_uint64 * len(arguments))(*arguments)
+    options = _TestRun(
+        size=ctypes.sizeof(_TestRun),
+        context=ctypes.addressof(context),
+        context_size=ctypes.sizeof(context),
+    )
+    checked(library().bpf_prog_test_run_opts(program_fd, ctypes.byref(options)))
+    return int(options.result)
+
+
+def skipped_runs(program_fd: int) -> int:
+    """How often the kernel skipped a program because it was already running on that CPU."""
+    info = (c_uint64 * (_RECURSION_MISSES + 1))()
+    size = c_uint32(ctypes.sizeof(info))
+    checked(library().bpf_obj_get_info_by_fd(program_fd, info, ctypes.byref(size)))
+    return int(info[_RECURSION_MISSES])

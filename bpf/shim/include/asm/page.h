@@ -1,0 +1,2 @@
+/* Only sizes the ring, whose page count bcc multiplies by this. */
+#define PAGE_SIZE 4096

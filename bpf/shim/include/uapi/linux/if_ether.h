@@ -1,0 +1,1 @@
+/* bcc includes this header, and the probes need nothing from it. */
