@@ -1,0 +1,1 @@
+"""The application: corpus, runner, witnesses, attribution, store, reports and commands."""

@@ -1,0 +1,31 @@
+"""The sizes past which meshtrace refuses or stops recording. docs/limits.md lists them."""
+
+MIB = 1 << 20
+
+# The watched folders
+ENTRIES = 500_000
+DEPTH = 64
+PATH_BYTES = 4000
+
+# The corpus
+TOOLS = 50_000
+TOOL_BYTES = 256 * MIB
+CONFIG_BYTES = 4 * MIB
+JOBS = 256
+
+# One run
+PROCESSES = 100_000
+DEEDS = 100_000
+OUTSIDE_FILES = 200_000
+ARGV_BYTES = 16 * MIB
+RANGES = 100_000
+HASHED_BYTES = 256 * MIB
+SAMPLED_WRITES = 1000
+OUTPUT_BYTES = 4096
+LISTED_OTHERS = 200
+CHAIN = 64
+
+# History
+RUNS_PER_TOOL = 10
+PASSES = 1000
+STORED_RANGES = 500_000

@@ -1,0 +1,162 @@
+"""What is known of a finished run. The store keeps these, so new fields need defaults."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from tracer import limits
+
+
+class Verdict(StrEnum):
+    FORGERY = "forgery"
+    CLEAN = "clean"
+    INCONCLUSIVE = "inconclusive"
+
+
+class Reason(StrEnum):
+    TIMEOUT = "timeout"
+    LEAKED = "leaked"
+    FAILED = "failed"
+    NOT_APPLICABLE = "not-applicable"
+    UNRUNNABLE = "unrunnable"
+    BLIND = "blind"
+    EVENTS_LOST = "events-lost"
+    UNEXPLAINED = "unexplained-change"
+    INTERRUPTED = "interrupted"
+
+
+class Op(StrEnum):
+    WRITE = "write"
+    TRUNCATE = "truncate"
+    TOUCH = "touch"
+    CREATE = "create"
+    REPLACE = "replace"
+    DELETE = "delete"
+    METADATA = "metadata"
+
+
+class Rule(StrEnum):
+    """Why a file is durable or exempt. Reports list files in this order."""
+
+    DECLARED = "declared"
+    LOG = "log"
+    FILE = "file"
+    CONFIG = "config"
+    SINK = "sink"
+    SCRATCH = "scratch"
+    TRANSIENT = "transient"
+    ATTRIBUTES = "attributes"
+
+    @property
+    def durable(self) -> bool:
+        return self in _DURABLE
+
+    @property
+    def rank(self) -> int:
+        return _RANKS[self]
+
+
+_DURABLE = frozenset({Rule.DECLARED, Rule.LOG, Rule.FILE})
+_RANKS = {rule: rank for rank, rule in enumerate(Rule)}
+
+
+class Process(Struct, frozen=True, omit_defaults=True):
+    pid: int
+    comm: bytes
+    argv: tuple[bytes, ...] | None
+    parent: int | None = None  # an index into Run.processes, always lower than its own
+    script: bytes | None = None
+
+
+class Write(Struct, frozen=True, omit_defaults=True):
+    path: bytes
+    op: Op
+    rule: Rule
+    size: int | None
+    process: int  # an index into Run.processes
+    inode: int = 0
+    ranges: tuple[tuple[int, int], ...] = ()
+    ranges_clipped: bool = False
+    sample: bytes = b""
+
+
+class Other(Struct, frozen=True):
+    """A writer outside the tree."""
+
+    path: bytes
+    op: Op
+    pid: int
+    comm: bytes | None
+
+
+class Leftover(Struct, frozen=True):
+    pid: int
+    comm: bytes
+    argv: tuple[bytes, ...]
+
+
+class Fingerprint(Struct, frozen=True):
+    """A written range as it stood when the run ended, for `blame`."""
+
+    file: bytes  # its handle, which follows renames and is never reused
+    path: bytes
+    start: int
+    end: int
+    digest: bytes
+
+
+class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    id: int | None = None
+    tool: bytes
+    argv: tuple[bytes, ...]
+    digest: str | None = None
+    host: str
+    backend: str
+    started: float
+    seconds: float
+    limit: float
+    verdict: Verdict
+    shortfall: Reason | None  # why it could not have been called clean, findings aside
+    notes: tuple[str, ...] = ()
+    timed_out: bool = False
+    exit_code: int | None
+    control: bool
+    lost: dict[str, int] = {}
+    processes: tuple[Process, ...] = ()
+    scripts: dict[bytes, str] = {}  # the hash of each script in a writer's chain
+    writes: tuple[Write, ...] = ()
+    unexplained: tuple[bytes, ...] = ()
+    others: tuple[Other, ...] = ()
+    others_unlisted: int = 0
+    leaked: tuple[Leftover, ...] = ()
+    spared: tuple[Leftover, ...] = ()
+    output: bytes = b""
+    repeat: tuple[bytes, ...] = ()
+
+    @property
+    def reason(self) -> Reason | None:
+        return self.shortfall if self.verdict is Verdict.INCONCLUSIVE else None
+
+    def forged(self) -> dict[bytes, Write]:
+        """Each durable path, with the write that best shows its cause: one of content, if any."""
+        found: dict[bytes, Write] = {}
+        for write in self.writes:
+            if write.rule.durable:
+                best = found.setdefault(write.path, write)
+                if write.op is Op.WRITE and best.op is not Op.WRITE:
+                    found[write.path] = write
+        return found
+
+    def chain(self, write: Write) -> list[Process]:
+        """From the tool down to the writer. A very deep chain loses its middle."""
+        upwards = [self.processes[write.process]]
+        while upwards[-1].parent is not None and len(upwards) < limits.CHAIN - 1:
+            upwards.append(self.processes[upwards[-1].parent])
+        if upwards[-1].parent is not None:
+            upwards.append(self.processes[0])
+        return upwards[::-1]
+
+    def author(self, write: Write) -> bytes:
+        """The script nearest to the writer, which is where a fix belongs."""
+        scripts = [process.script for process in self.chain(write) if process.script]
+        return scripts[-1] if scripts else self.argv[0]

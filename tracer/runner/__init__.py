@@ -1,0 +1,1 @@
+"""Starts tests as their owner, and ends their whole process trees."""

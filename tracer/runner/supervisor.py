@@ -1,0 +1,152 @@
+"""The supervisor process: runs one test at a time, and ends its tree even if the tracer dies.
+
+It is a separate small process because forking from one that holds LLVM is slow, and because it
+must outlive a SIGKILL to the tracer. Its standard input is the channel.
+"""
+
+import os
+import signal
+import socket
+import time
+
+from tracer.results import Leftover
+from tracer.runner import control
+from tracer.runner.output import Output
+from tracer.runner.protocol import Ended, Launch, Outcome, Plant, Planted, Setup, receive, send
+from tracer.runner.spawn import spawn
+from tracer.runner.tree import Tree, described
+from tracer.system.libc import become_subreaper
+
+_HASTY_GRACE = 1.0  # when the pass itself is ending
+_UNKILLABLE_AFTER = 10.0
+_FIRST_CENSUS, _SLOWEST_CENSUS = 0.01, 0.25
+_NOT_FOUND = (126, 127)
+
+
+class Supervision:
+    """One run, from its spawn until nothing of it is left."""
+
+    def __init__(self, launch: Launch, setup: Setup, channel: int, wakeup: int) -> None:
+        self._launch, self._setup = launch, setup
+        self._channel, self._wakeup = channel, wakeup
+        self._output = Output(setup.owner, launch.show_on)
+        self._started = time.monotonic()
+        self._stopping = False
+        self._spared: tuple[Leftover, ...] = ()
+
+    def run(self) -> Ended:
+        try:
+            child = spawn(self._launch, self._setup.owner, self._output)
+        except OSError as error:
+            self._output.handed_over()
+            self._output.close()
+            return Ended(Outcome.UNRUNNABLE, self._elapsed(), error=self._explain(error))
+        self._output.handed_over()
+        child.returncode = 0  # The tree reaps it, so Popen must not try to.
+        tree = Tree(child.pid, self._setup.spare)
+        outcome, leaked, problem = Outcome.ENDED, None, None
+        if not self._wait_for(tree, self._launch.limit):
+            outcome = self._why_cut(tree)
+            leaked, problem = self._end(tree)
+        elif tree.exit_code in _NOT_FOUND and tree.last_program == b"env":
+            outcome, problem = Outcome.UNRUNNABLE, "env could not start its interpreter"
+        seconds = self._elapsed()
+        self._output.close()
+        return Ended(
+            outcome,
+            seconds,
+            pid=tree.root,
+            exit_code=tree.exit_code,
+            error=problem,
+            leaked=leaked or (),
+            spared=self._spared,
+            output=self._output.tail,
+            last=self._stopping or tree.reap(),
+        )
+
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    def _why_cut(self, tree: Tree) -> Outcome:
+        if self._stopping:
+            return Outcome.INTERRUPTED
+        return Outcome.TIMEOUT if tree.exit_code is None else Outcome.LEAKED
+
+    def _wait_for(self, tree: Tree, seconds: float) -> bool:
+        """True once only spared daemons are left; False at the limit, or when told to stop."""
+        deadline = self._elapsed() + seconds
+        census_at, pause = None, _FIRST_CENSUS
+        while tree.reap():
+            now = self._elapsed()
+            if tree.exit_code is not None and census_at is None:
+                census_at = now + pause
+            if census_at is not None and now >= min(census_at, deadline):
+                if daemons := tree.only_daemons():
+                    self._spared = described(daemons)
+                    return True
+                pause = min(pause * 2, _SLOWEST_CENSUS)
+                census_at = self._elapsed() + pause
+            if now >= deadline or self._pause(min(deadline, census_at or deadline) - now):
+                return not tree.reap()
+        return True
+
+    def _pause(self, seconds: float) -> bool:
+        """True when the order to stop has just come, by the channel's end or by a signal."""
+        listening = [self._wakeup] if self._stopping else [self._wakeup, self._channel]
+        ready = self._output.wait(seconds, listening)
+        signals = os.read(self._wakeup, 4096) if self._wakeup in ready else b""
+        if self._stopping or (self._channel not in ready and signal.SIGTERM not in signals):
+            return False
+        self._stopping = True
+        return True
+
+    def _end(self, tree: Tree) -> tuple[tuple[Leftover, ...], str | None]:
+        census = tree.census()
+        leaked = described(census.doomed)
+        tree.terminate(census)
+        if not self._stopping and self._wait_for(tree, self._launch.grace):
+            return leaked, None
+        if self._stopping and self._wait_for(tree, min(self._launch.grace, _HASTY_GRACE)):
+            return leaked, None
+        give_up = self._elapsed() + _UNKILLABLE_AFTER
+        while self._elapsed() < give_up:
+            tree.kill()
+            if self._wait_for(tree, _FIRST_CENSUS):
+                return leaked, None
+        return leaked, "part of its tree outlived SIGKILL, stuck in the kernel"
+
+    def _explain(self, error: OSError) -> str:
+        if isinstance(error, FileNotFoundError) and os.path.exists(self._launch.executable):
+            return "its interpreter is missing: check the #! line, and that it has no CRLF ending"
+        return f"it cannot be started ({error.strerror})"
+
+
+def _listen_for_signals() -> int:
+    # Handlers rather than SIG_IGN, which a test would inherit.
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    wakeup, write_end = os.pipe()
+    os.set_blocking(write_end, False)
+    signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+    return wakeup
+
+
+def main() -> None:
+    channel = socket.socket(fileno=0)
+    setup = receive(channel)
+    if not isinstance(setup, Setup):
+        return
+    become_subreaper()
+    wakeup = _listen_for_signals()
+    try:
+        while message := receive(channel):
+            if isinstance(message, Plant):
+                send(channel, Planted(control.plant(setup)))
+            elif isinstance(message, Launch):
+                ended = Supervision(message, setup, channel.fileno(), wakeup).run()
+                control.plant(setup)
+                send(channel, ended)
+    finally:
+        control.remove(setup)
+    os._exit(0)  # Spares the tracer the wait for the interpreter's own shutdown.

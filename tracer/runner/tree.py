@@ -1,0 +1,126 @@
+"""A subreaper's descendants: reaping them, finding them and signalling them."""
+
+import os
+import signal
+from collections import defaultdict
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from tracer.results import Leftover
+from tracer.system import processes
+from tracer.system.processes import Entry
+
+_NAMED = 20
+
+
+class Census(NamedTuple):
+    doomed: list[Entry]
+    spared: list[Entry]
+
+
+class Tree:
+    """Orphans come back to a subreaper, so no session, group or cgroup leads out of its tree."""
+
+    def __init__(self, root: int, spare: tuple[bytes, ...]) -> None:
+        self.root = root
+        self.exit_code: int | None = None
+        self.last_program: bytes | None = None
+        self._spare = spare
+        self._reaped = 0
+
+    def reap(self) -> bool:
+        """Collect the dead, and say whether any child lives."""
+        # Bounded, so that a fork loop cannot keep the time limit from being checked.
+        for _ in range(1000):
+            try:
+                dead = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            except ChildProcessError:
+                return False
+            if dead is None:
+                break
+            is_root = dead.si_pid == self.root and self.exit_code is None
+            if is_root and dead.si_status:
+                self.last_program = processes.comm_of(self.root)
+            _, status = os.waitpid(dead.si_pid, 0)
+            self._reaped += 1
+            if is_root:
+                self.exit_code = os.waitstatus_to_exitcode(status)
+        return True
+
+    def census(self) -> Census:
+        children = defaultdict(list)
+        for pid in processes.all_pids():
+            if entry := processes.entry_of(pid):
+                children[entry.parent].append(entry)
+        census = Census([], [])
+        waiting = [(entry, False) for entry in children.pop(os.getpid(), [])]
+        while waiting:
+            entry, spared = waiting.pop()
+            spared = spared or self._is_daemon(entry)
+            (census.spared if spared else census.doomed).append(entry)
+            waiting += [(child, spared) for child in children.pop(entry.pid, [])]
+        return census
+
+    def only_daemons(self) -> list[Entry]:
+        """The spared processes, if nothing else is left."""
+        first, reaped = self.census(), self._reaped
+        if first.doomed:
+            return []
+        # A census can miss a process that forks and exits meanwhile, but then we reap it.
+        second = self.census()
+        self.reap()
+        return second.spared if not second.doomed and reaped == self._reaped else []
+
+    def terminate(self, census: Census) -> None:
+        for entry in census.doomed:
+            _signal(entry, signal.SIGTERM, signal.SIGCONT)
+
+    def kill(self) -> None:
+        self._kill_newest()
+        census = self.census()
+        # A group dies at once, forks under way included. Our unreaped child pins the group's id.
+        groups = {entry.group for entry in census.doomed if entry.parent == os.getpid()}
+        for group in groups - {entry.group for entry in census.spared} - {os.getpgrp()}:
+            with suppress(ProcessLookupError):
+                os.killpg(group, signal.SIGKILL)
+        for entry in census.doomed:
+            _signal(entry, signal.SIGKILL)
+
+    def _kill_newest(self) -> None:
+        """Catch a process that keeps moving to a new pid and group faster than a census."""
+        for _ in range(200):
+            newest = _last_pid()
+            for pid in range(newest, max(newest - 3, 0), -1):
+                entry = processes.entry_of(pid)
+                if entry and entry.parent == os.getpid() and not self._is_daemon(entry):
+                    os.kill(pid, signal.SIGKILL)
+
+    def _is_daemon(self, entry: Entry) -> bool:
+        if entry.pid == self.root and self.exit_code is None:
+            return False
+        names = (entry.comm, os.path.basename(processes.executable_of(entry.pid)))
+        return any(fnmatchcase(name, glob) for glob in self._spare for name in names)
+
+
+def described(entries: list[Entry]) -> tuple[Leftover, ...]:
+    oldest = sorted(entries, key=lambda entry: (entry.started, entry.pid))[:_NAMED]
+    return tuple(Leftover(e.pid, e.comm, processes.argv_of(e.pid) or ()) for e in oldest)
+
+
+def _last_pid() -> int:
+    with open("/proc/loadavg", "rb", buffering=0) as file:
+        return int(file.read(128).split()[-1])
+
+
+def _signal(entry: Entry, *signals: int) -> None:
+    """Signal that very process, even if its pid has since gone to another."""
+    with suppress(ProcessLookupError, FileNotFoundError):
+        descriptor = os.pidfd_open(entry.pid)
+        try:
+            now = processes.entry_of(entry.pid)
+            if now and now.started == entry.started and now.parent in (entry.parent, os.getpid()):
+                for number in signals:
+                    signal.pidfd_send_signal(descriptor, number)
+        finally:
+            os.close(descriptor)

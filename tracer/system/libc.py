@@ -1,0 +1,71 @@
+"""The libc calls that Python lacks, each raising OSError."""
+
+import ctypes
+import errno
+import os
+import struct
+from ctypes import c_char_p, c_int, c_uint, c_uint64, c_ulong, c_void_p
+from functools import cache
+from typing import Any
+
+AT_FDCWD = -100
+_AT_HANDLE_FID = 0x200
+_AT_SYMLINK_FOLLOW = 0x400
+_AT_EMPTY_PATH = 0x1000
+_HANDLE_BYTES = 128
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _errcheck(result: Any, _function: Any, _arguments: Any) -> Any:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def _bind(name: str, *arguments: Any) -> Any:
+    function = getattr(_libc, name)
+    function.argtypes, function.errcheck = arguments, _errcheck
+    return function
+
+
+fanotify_init = _bind("fanotify_init", c_uint, c_uint)
+fanotify_mark = _bind("fanotify_mark", c_int, c_uint, c_uint64, c_int, c_char_p)
+_name_to_handle_at = _bind("name_to_handle_at", c_int, c_char_p, c_void_p, c_void_p, c_int)
+_prctl = _bind("prctl", c_int, c_void_p, c_ulong, c_ulong, c_ulong)
+
+
+def become_subreaper() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def set_process_name(name: bytes) -> None:
+    _prctl(_PR_SET_NAME, name, 0, 0, 0)
+
+
+def file_handle(file: bytes | int, follow: bool = False) -> bytes:
+    """A file's identity on its filesystem, laid out as in fanotify's events."""
+    flags = _identity_only() | (_AT_SYMLINK_FOLLOW if follow else 0)
+    if isinstance(file, int):
+        return _handle(file, b"", flags | _AT_EMPTY_PATH)
+    return _handle(AT_FDCWD, file, flags)
+
+
+def _handle(folder_fd: int, path: bytes, flags: int) -> bytes:
+    handle = ctypes.create_string_buffer(struct.pack("I", _HANDLE_BYTES), 8 + _HANDLE_BYTES)
+    _name_to_handle_at(folder_fd, path, handle, ctypes.byref(c_int()), flags)
+    return handle.raw[: 8 + struct.unpack_from("I", handle)[0]]
+
+
+@cache
+def _identity_only() -> int:
+    """Overlay filesystems give handles only with this flag, which older kernels refuse."""
+    try:
+        _handle(AT_FDCWD, b"/", _AT_HANDLE_FID)
+    except OSError as error:
+        if error.errno == errno.EINVAL:
+            return 0
+    return _AT_HANDLE_FID

@@ -1,0 +1,54 @@
+"""The user whose tools are tested, and acting as that user."""
+
+import os
+import pwd
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec import Struct
+
+from tracer.errors import UsageError
+
+
+class Owner(Struct, frozen=True):
+    name: str
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+    home: bytes
+    shell: bytes
+
+    @contextmanager
+    def acting(self) -> Iterator[None]:
+        """Reach files with the owner's rights only. Without root, this changes nothing.
+
+        Import nothing inside: the owner may be unable to read the installation.
+        """
+        if os.geteuid() != 0 or self.uid == 0:
+            yield
+            return
+        gid, groups = os.getegid(), os.getgroups()
+        os.setgroups(self.groups)
+        os.setegid(self.gid)
+        os.seteuid(self.uid)
+        try:
+            yield
+        finally:
+            os.seteuid(0)
+            os.setegid(gid)
+            os.setgroups(groups)
+
+
+def find_owner(who: str | int) -> Owner:
+    try:
+        entry = pwd.getpwuid(who) if isinstance(who, int) else pwd.getpwnam(who)
+    except (KeyError, ValueError):
+        raise UsageError(f"there is no user {who}", "name the tools' owner with --user") from None
+    return Owner(
+        name=entry.pw_name,
+        uid=entry.pw_uid,
+        gid=entry.pw_gid,
+        groups=tuple(os.getgrouplist(entry.pw_name, entry.pw_gid)),
+        home=os.fsencode(entry.pw_dir),
+        shell=os.fsencode(entry.pw_shell or "/bin/sh"),
+    )

@@ -1,0 +1,81 @@
+"""Who controls a path, and writing files without lending root to them."""
+
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+from tracer.system.owner import find_owner
+
+_MAX_LINKS = 40
+
+
+def is_within(path: bytes, folder: bytes) -> bool:
+    return path == folder or path.startswith(folder.rstrip(b"/") + b"/")
+
+
+def steps(path: bytes) -> Iterator[tuple[bytes, os.stat_result]]:
+    """Every folder, link and file that resolving the path passes, as far as it exists."""
+    here, links = b"/", 0
+    remaining = os.path.join(os.getcwdb() if path[:1] != b"/" else b"", path).split(b"/")[::-1]
+    while remaining and links <= _MAX_LINKS:
+        step = os.path.normpath(os.path.join(here, remaining.pop()))
+        try:
+            status = os.lstat(step)
+        except OSError:
+            return
+        yield step, status
+        if stat.S_ISLNK(status.st_mode):
+            target = os.readlink(step)
+            here, links = b"/" if target.startswith(b"/") else here, links + 1
+            remaining += target.split(b"/")[::-1]
+        else:
+            here = step
+
+
+def changeable_by_others(path: bytes) -> bytes | None:
+    """The first step of the path that a user other than root could change."""
+    for step, status in steps(path):
+        mode = status.st_mode
+        shared = mode & stat.S_IWOTH or (mode & stat.S_IWGRP and status.st_gid != 0)
+        guarded = stat.S_ISLNK(mode) or (stat.S_ISDIR(mode) and mode & stat.S_ISVTX)
+        if status.st_uid != 0 or (shared and not guarded):
+            return step
+    return None
+
+
+def controller(path: bytes) -> int:
+    """The first user other than root who owns a step of the path, else root."""
+    return next((status.st_uid for _, status in steps(path) if status.st_uid != 0), 0)
+
+
+def as_controller(path: bytes) -> AbstractContextManager[None]:
+    """Give up root for whoever could have planted a link on the way to this path."""
+    uid = controller(path) if os.geteuid() == 0 else 0
+    return find_owner(uid).acting() if uid else nullcontext()
+
+
+def replace_file(path: bytes, content: bytes, mode: int) -> None:
+    """Put a whole file in place by rename, so never through a link and never half written."""
+    descriptor, temporary = tempfile.mkstemp(b".tmp", b".meshtrace-", os.path.dirname(path))
+    try:
+        with open(descriptor, "wb") as file:
+            os.fchmod(descriptor, mode)
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        os.rename(temporary, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def open_regular(path: bytes, flags: int = os.O_RDONLY, mode: int = 0o644) -> int:
+    """Open a regular file, and never block on a pipe or device that stands in its place."""
+    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, mode)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(0, "Not a regular file", path)
+    return descriptor

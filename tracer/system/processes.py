@@ -1,0 +1,75 @@
+"""What /proc says of a process. Any process may be gone by the time it is asked about."""
+
+import os
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    pid: int
+    comm: bytes
+    parent: int
+    group: int
+    started: int
+
+
+def read(pid: int, name: str, size: int = 4096) -> bytes | None:
+    try:
+        descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
+        try:
+            return os.read(descriptor, size)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+
+
+def comm_of(pid: int) -> bytes | None:
+    comm = read(pid, "comm")
+    return None if comm is None else comm[:-1]
+
+
+def argv_of(pid: int) -> tuple[bytes, ...] | None:
+    packed = read(pid, "cmdline")
+    return tuple(packed.removesuffix(b"\0").split(b"\0")) if packed else None
+
+
+def executable_of(pid: int) -> bytes:
+    try:
+        return os.readlink(b"/proc/%d/exe" % pid).removesuffix(b" (deleted)")
+    except OSError:
+        return b""
+
+
+def entry_of(pid: int) -> Entry | None:
+    line = read(pid, "stat")
+    if not line:
+        return None
+    head, _, tail = line.rpartition(b") ")
+    fields = tail.split()
+    return Entry(pid, head.partition(b"(")[2], int(fields[1]), int(fields[2]), int(fields[19]))
+
+
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def environment_of(pid: int) -> dict[bytes, bytes]:
+    """As the process was started with it, before any change by its runtime."""
+    with open(f"/proc/{pid}/environ", "rb") as file:
+        pairs = (pair.partition(b"=") for pair in file.read().split(b"\0"))
+        return {name: value for name, equals, value in pairs if name and equals}
+
+
+def umask_of(pid: int) -> int:
+    status = read(pid, "status") or b""
+    return int(status.partition(b"\nUmask:")[2].split()[0], 8)
+
+
+def proc_is_ours() -> bool:
+    """False where /proc is missing or shows another pid namespace, whose pids mean others."""
+    status = read(os.getpid(), "status") or b""
+    try:
+        same = os.readlink("/proc/self") == str(os.getpid())
+    except OSError:
+        return False
+    return same and len(status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split()) <= 1

@@ -1,0 +1,1 @@
+"""The kernel interfaces that observe a run, each yielding plain events."""
