@@ -121,6 +121,7 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     timed_out: bool = False
     exit_code: int | None
     control: bool
+    control_dir: bytes | None = None
     lost: dict[str, int] = {}
     processes: tuple[Process, ...] = ()
     scripts: dict[bytes, str] = {}  # the hash of each script in a writer's chain

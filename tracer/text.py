@@ -19,7 +19,7 @@ def decoded(raw: bytes) -> str:
 def plain(value: bytes | str) -> str:
     """One line that a terminal or a log cannot take for anything but text."""
     raw = value if isinstance(value, bytes) else value.encode("utf-8", "surrogateescape")
-    return _ACTIVE.sub(lambda found: found[0].encode("unicode_escape").decode(), decoded(raw))
+    return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], decoded(raw))
 
 
 def command_line(words: Iterable[bytes | str]) -> str:

@@ -73,7 +73,8 @@ class Lineage:
 
         A process's files are closed after its exit is seen, so a close may come later.
         """
-        found, holder = [], self.holders.get(pid)
+        found: list[Holder] = []
+        holder = self.holders.get(pid)
         while holder:
             is_over = holder.until is not None and holder.until < since
             if holder.since <= until and (not is_over or (closing and not found)):

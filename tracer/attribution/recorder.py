@@ -82,7 +82,7 @@ class Recorder:
             return
         parent = self._lineage.holders.get(event.parent)
         source = parent.image if parent and parent.tree == trace.tree else None
-        root = trace.root and trace.root.image
+        root = trace.root_image
         # A first child that never got to exec was a failed try at starting the test.
         is_root = event.parent == trace.supervisor and (root is None or root.inherited)
         source = None if is_root else source or root
@@ -106,7 +106,7 @@ class Recorder:
         holder = self._lineage.holders.get(pid)
         if holder and holder.tree == trace.tree:
             return holder
-        holder = Holder(trace.tree, 0, Image(pid, UNKNOWN, None, trace.root and trace.root.image))
+        holder = Holder(trace.tree, 0, Image(pid, UNKNOWN, None, trace.root_image))
         if len(trace.deeds) < limits.DEEDS:
             # With no known start, it must not be blamed for fanotify's notices under this pid.
             holder.until = 0

@@ -50,6 +50,10 @@ class Trace:
     lost: Counter[str] = field(default_factory=Counter)
     blinded: list[str] = field(default_factory=list)
 
+    @property
+    def root_image(self) -> Image | None:
+        return self.root.image if self.root else None
+
     def add_control(self, witness: str, path: bytes) -> None:
         (self.closing if self.started else self.opening).add((witness, path))
         if self.started and witness not in self.missed(self.closing):

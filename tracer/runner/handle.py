@@ -12,7 +12,7 @@ from tracer.runner.protocol import Ended, Launch, Plant, Planted, Setup, receive
 
 # Without `site` it starts in half the time, so it is told where its two packages are.
 _BOOT = "import sys; sys.path += sys.argv[1:]; from tracer.runner.supervisor import main; main()"
-_PACKAGE_HOMES = (Path(__file__).parents[2], Path(msgspec.__file__).parents[1])
+_PACKAGE_HOMES = (str(Path(__file__).parents[2]), str(Path(msgspec.__file__).parents[1]))
 
 
 class Supervisor:
@@ -22,7 +22,7 @@ class Supervisor:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, *_PACKAGE_HOMES],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 env={},
                 cwd="/",
                 # Out of reach of Ctrl-C and of a kill aimed at the pass's process group.

@@ -38,6 +38,7 @@ class Launch(Struct, frozen=True, tag=True):
     limit: float
     grace: float
     show_on: tuple[int, int] | None = None  # where its stdout and stderr go, besides the tail
+    refusal: str | None = None  # why it must not be started after all
 
 
 class Outcome(StrEnum):

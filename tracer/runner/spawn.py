@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from tracer.runner.output import Output
 from tracer.runner.protocol import Launch
 from tracer.system.owner import Owner
+from tracer.system.paths import open_regular
 
 _NICE = 10
 
@@ -32,7 +33,7 @@ def spawn(launch: Launch, owner: Owner, output: Output) -> subprocess.Popen[byte
         try:
             return start(launch.executable, launch.argv)
         except OSError as error:
-            if error.errno != errno.ENOEXEC or _is_binary(launch.executable):
+            if error.errno != errno.ENOEXEC or b"\0" in first_line(launch.executable):
                 raise
         # Shells and cron run a script that has no #! line with sh.
         return start(b"/bin/sh", (b"sh", launch.executable, *launch.argv[1:]))
@@ -58,6 +59,7 @@ def _passing_on(owner: Owner) -> Iterator[None]:
             os.setpriority(os.PRIO_PROCESS, 0, priority)
 
 
-def _is_binary(path: bytes) -> bool:
-    with open(path, "rb") as file:
-        return b"\0" in file.readline(256)
+def first_line(path: bytes) -> bytes:
+    with suppress(OSError), open(open_regular(path), "rb") as file:
+        return file.readline(256)
+    return b""

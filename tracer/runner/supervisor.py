@@ -5,6 +5,7 @@ must outlive a SIGKILL to the tracer. Its standard input is the channel.
 """
 
 import os
+import re
 import signal
 import socket
 import time
@@ -13,7 +14,7 @@ from tracer.results import Leftover
 from tracer.runner import control
 from tracer.runner.output import Output
 from tracer.runner.protocol import Ended, Launch, Outcome, Plant, Planted, Setup, receive, send
-from tracer.runner.spawn import spawn
+from tracer.runner.spawn import first_line, spawn
 from tracer.runner.tree import Tree, described
 from tracer.system.libc import become_subreaper
 
@@ -21,6 +22,8 @@ _HASTY_GRACE = 1.0  # when the pass itself is ending
 _UNKILLABLE_AFTER = 10.0
 _FIRST_CENSUS, _SLOWEST_CENSUS = 0.01, 0.25
 _NOT_FOUND = (126, 127)
+_COMM_BYTES = 15
+_ENV_LINE = re.compile(rb"#!\s*\S*/env\s")
 
 
 class Supervision:
@@ -35,12 +38,12 @@ class Supervision:
         self._spared: tuple[Leftover, ...] = ()
 
     def run(self) -> Ended:
+        if self._launch.refusal:
+            return self._unrunnable(self._launch.refusal)
         try:
             child = spawn(self._launch, self._setup.owner, self._output)
         except OSError as error:
-            self._output.handed_over()
-            self._output.close()
-            return Ended(Outcome.UNRUNNABLE, self._elapsed(), error=self._explain(error))
+            return self._unrunnable(self._explain(error))
         self._output.handed_over()
         child.returncode = 0  # The tree reaps it, so Popen must not try to.
         tree = Tree(child.pid, self._setup.spare)
@@ -48,7 +51,7 @@ class Supervision:
         if not self._wait_for(tree, self._launch.limit):
             outcome = self._why_cut(tree)
             leaked, problem = self._end(tree)
-        elif tree.exit_code in _NOT_FOUND and tree.last_program == b"env":
+        elif tree.exit_code in _NOT_FOUND and self._ended_in_env(tree):
             outcome, problem = Outcome.UNRUNNABLE, "env could not start its interpreter"
         seconds = self._elapsed()
         self._output.close()
@@ -64,8 +67,20 @@ class Supervision:
             last=self._stopping or tree.reap(),
         )
 
+    def _unrunnable(self, why: str) -> Ended:
+        self._output.handed_over()
+        self._output.close()
+        return Ended(Outcome.UNRUNNABLE, self._elapsed(), error=why)
+
     def _elapsed(self) -> float:
         return time.monotonic() - self._started
+
+    def _ended_in_env(self, tree: Tree) -> bool:
+        """Under `#!/usr/bin/env`, a process keeps the script's name until env has done its job."""
+        if tree.last_program != os.path.basename(self._launch.executable)[:_COMM_BYTES]:
+            return False
+        with self._setup.owner.acting():
+            return _ENV_LINE.match(first_line(self._launch.executable)) is not None
 
     def _why_cut(self, tree: Tree) -> Outcome:
         if self._stopping:

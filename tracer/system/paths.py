@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 
-from tracer.system.owner import find_owner
+from tracer.system.owner import Owner, find_owner
 
 _MAX_LINKS = 40
 
@@ -56,12 +56,14 @@ def as_controller(path: bytes) -> AbstractContextManager[None]:
     return find_owner(uid).acting() if uid else nullcontext()
 
 
-def replace_file(path: bytes, content: bytes, mode: int) -> None:
+def replace_file(path: bytes, content: bytes, mode: int, owner: Owner | None = None) -> None:
     """Put a whole file in place by rename, so never through a link and never half written."""
     descriptor, temporary = tempfile.mkstemp(b".tmp", b".meshtrace-", os.path.dirname(path))
     try:
         with open(descriptor, "wb") as file:
             os.fchmod(descriptor, mode)
+            if owner and os.geteuid() == 0:
+                os.fchown(descriptor, owner.uid, owner.gid)
             file.write(content)
             file.flush()
             os.fsync(descriptor)

@@ -60,16 +60,23 @@ def environment_of(pid: int) -> dict[bytes, bytes]:
         return {name: value for name, equals, value in pairs if name and equals}
 
 
+def _status_field(pid: int, name: bytes) -> list[bytes]:
+    status = read(pid, "status", 1 << 20) or b""
+    return status.partition(b"\n" + name + b":")[2].partition(b"\n")[0].split()
+
+
 def umask_of(pid: int) -> int:
-    status = read(pid, "status") or b""
-    return int(status.partition(b"\nUmask:")[2].split()[0], 8)
+    return int(_status_field(pid, b"Umask")[0], 8)
+
+
+def real_uid_of(pid: int) -> int:
+    return int(_status_field(pid, b"Uid")[0])
 
 
 def proc_is_ours() -> bool:
     """False where /proc is missing or shows another pid namespace, whose pids mean others."""
-    status = read(os.getpid(), "status") or b""
     try:
         same = os.readlink("/proc/self") == str(os.getpid())
     except OSError:
         return False
-    return same and len(status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split()) <= 1
+    return same and len(_status_field(os.getpid(), b"NSpid")) <= 1

@@ -11,6 +11,7 @@ from pyroute2.netlink.connector import cn_proc
 
 from tracer.errors import Failure
 from tracer.system import processes
+from tracer.system.libc import set_process_name
 from tracer.witnesses.events import Control, Event, Execed, Exited, Forked, Lost, Reused
 
 # After the netlink and connector headers: sequence, event, CPU, time, and the event's own fields.
@@ -139,6 +140,8 @@ def _subscribe() -> socket.socket:
             source.put(request, NLMSG_DONE, msg_flags=0, msg_seq=0)
     except OSError as error:
         raise Failure(f"the process connector cannot be reached ({error})", mend) from None
+    # pyroute2 may have swallowed the kernel's answer, so cause an event of our own.
+    set_process_name(processes.comm_of(os.getpid()) or b"meshtrace")
     if not select.select([reader], [], [], _ANSWER_SECONDS)[0]:
         reader.close()
         raise Failure("the process connector does not answer", mend)

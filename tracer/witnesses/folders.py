@@ -61,6 +61,7 @@ class FolderWitness:
 
     def rescan(self) -> None:
         """Forget everything and mark it all again. Marks that still stand leave no gap."""
+        self.trusted = False
         for root in self._roots:
             self.index.remove(root)
         self._unseen.clear()

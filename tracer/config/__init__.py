@@ -1,0 +1,1 @@
+"""Options from flags, the environment and a TOML file."""

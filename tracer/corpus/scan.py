@@ -1,0 +1,146 @@
+"""Find the corpus in the tool folder."""
+
+import os
+import stat
+from dataclasses import dataclass, field
+from enum import StrEnum
+from fnmatch import fnmatchcase
+
+from scheduler.state import Tool
+from tracer import limits
+from tracer.config.options import Options
+from tracer.corpus.source import Source, read_source
+from tracer.errors import Failure, UsageError
+from tracer.text import did_you_mean
+
+_COPIES = (b"*~", b"*.bak", b"*.tmp.*")
+
+
+class Omission(StrEnum):
+    NO_TEST = "no test"
+    COPY = "a backup or half-deployed copy"
+    SKIPPED = "listed under skip in the config"
+    NOT_EXECUTABLE = "not executable"
+    NOT_A_FILE = "not a file"
+    BROKEN_LINK = "missing, or a broken link"
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    name: bytes
+    path: bytes
+    digest: str
+    args: tuple[bytes, ...]
+    timeout: float
+    exclusive: bool
+
+
+@dataclass
+class Corpus:
+    scripts: dict[bytes, Script] = field(default_factory=dict)  # in byte order
+    omitted: dict[bytes, str] = field(default_factory=dict)  # why each other match will not run
+    unreadable: list[bytes] = field(default_factory=list)
+    declared: set[bytes] = field(default_factory=set)
+    own_logs: set[bytes] = field(default_factory=set)
+
+    def tools(self) -> list[Tool]:
+        return [Tool(s.name, s.digest, s.timeout, s.exclusive) for s in self.scripts.values()]
+
+    def untested(self) -> list[bytes]:
+        return [name for name, why in self.omitted.items() if why == Omission.NO_TEST]
+
+    def note_files_of(self, name: bytes, source: Source, options: Options) -> None:
+        """A tool's files are durable whether or not the tool has a test."""
+        self.own_logs.add(name.removeprefix(b"mesh-") + b".log")
+        for written in source.declared:
+            path = os.path.join(options.watch[0], options.expand(written))
+            self.declared.add(os.path.normpath(path))
+
+    def check_name(self, name: bytes) -> None:
+        if name in self.scripts:
+            return
+        shown = os.fsdecode(name)
+        if self.omitted.get(name) == Omission.NO_TEST:
+            raise UsageError(
+                f"{shown} has no test, and running it would do its real job",
+                "give it `args` in the config, or a header such as `# meshtrace: --dry-run`",
+            )
+        if name in self.omitted:
+            raise UsageError(f"{shown} is left out: {self.omitted[name]}", "see sweep --list")
+        known = map(os.fsdecode, self.scripts)
+        raise UsageError(
+            f"there is no tool {shown}", did_you_mean(shown, known, "see sweep --list")
+        )
+
+
+def scan(options: Options) -> Corpus:
+    corpus = Corpus()
+    with options.owner.acting():
+        for name in _matching_names(options):
+            try:
+                _add(corpus, name, options)
+            except OSError as error:
+                corpus.omitted[name] = f"{options.owner.name} cannot read it ({error.strerror})"
+                corpus.unreadable.append(name)
+    return corpus
+
+
+def reread(script: Script, options: Options) -> tuple[Script, str | None]:
+    """The script as it is now, or why it must not run: a long pass outlasts deployments."""
+    now = Corpus()
+    try:
+        with options.owner.acting():
+            _add(now, script.name, options)
+    except OSError as error:
+        return script, f"it can no longer be read ({error.strerror})"
+    if why := now.omitted.get(script.name):
+        return script, f"it has changed since the pass began: {why}"
+    return now.scripts[script.name], None
+
+
+def _matching_names(options: Options) -> list[bytes]:
+    folder = os.fsdecode(options.tools)
+    try:
+        names = [name for name in os.listdir(options.tools) if fnmatchcase(name, options.match)]
+    except OSError as error:
+        raise Failure(
+            f"cannot list the tool folder {folder} as {options.owner.name} ({error.strerror})",
+            "name the folder with --tools, and its owner with --user",
+        ) from None
+    if len(names) > limits.TOOLS:
+        raise Failure(f"{folder} holds over {limits.TOOLS:,} tools", "narrow them with --match")
+    return sorted(names)
+
+
+def _add(corpus: Corpus, name: bytes, options: Options) -> None:
+    path = os.path.join(options.tools, name)
+    if omission := _why_no_tool(name, path):
+        corpus.omitted[name] = omission
+        return
+    source, settings = read_source(path), options.settings_of(name)
+    corpus.note_files_of(name, source, options)
+    args = source.args if settings.args is None else tuple(map(os.fsencode, settings.args))
+    if _matches_any(name, options.skip):
+        corpus.omitted[name] = Omission.SKIPPED
+    elif args is None:
+        corpus.omitted[name] = Omission.NO_TEST
+    else:
+        timeout = float(settings.timeout or options.timeout)
+        exclusive = settings.exclusive or _matches_any(name, options.exclusive)
+        corpus.scripts[name] = Script(name, path, source.digest, args, timeout, exclusive)
+
+
+def _why_no_tool(name: bytes, path: bytes) -> Omission | None:
+    if _matches_any(name, _COPIES):
+        return Omission.COPY
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        return Omission.BROKEN_LINK
+    if not stat.S_ISREG(mode):
+        return Omission.NOT_A_FILE
+    return None if mode & 0o111 else Omission.NOT_EXECUTABLE
+
+
+def _matches_any(name: bytes, globs: tuple[bytes, ...]) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs)

@@ -1,0 +1,27 @@
+"""The request to end a pass in good order."""
+
+import select
+import signal
+
+
+class Stop:
+    """Counts INT, TERM and HUP from now on, instead of dying of them."""
+
+    def __init__(self, lifeline: int | None = None) -> None:
+        """The end of the pipe `lifeline` is a request too: whoever held it open has gone."""
+        self.signals = 0
+        self._lifeline = lifeline
+        signal.signal(signal.SIGINT, self._count)
+        signal.signal(signal.SIGTERM, self._count)
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as nohup leaves it
+            signal.signal(signal.SIGHUP, self._count)
+
+    @property
+    def requested(self) -> bool:
+        if self._lifeline is not None and select.select([self._lifeline], [], [], 0)[0]:
+            self._lifeline = None
+            self.signals += 1
+        return self.signals > 0
+
+    def _count(self, *_: object) -> None:
+        self.signals += 1

@@ -1,0 +1,1 @@
+"""One traced run after another: the runner and the witnesses joined, ending in a result."""

@@ -1,0 +1,101 @@
+"""What is read from disk when a run ends: the lines it wrote, their hashes, and its scripts."""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+
+from msgspec.structs import replace
+
+from tracer import limits
+from tracer.attribution.listing import merged
+from tracer.corpus.source import digest_of
+from tracer.results import Fingerprint, Process, Write
+from tracer.system.libc import file_handle
+from tracer.system.paths import open_regular
+
+_FIRST_LINES_BYTES = 512
+# What precedes a range is hashed with it, since logs repeat the same lines after a rewrite.
+_CONTEXT_BYTES = 256
+
+
+def range_digest(descriptor: int, start: int, end: int) -> bytes | None:
+    """None if the file no longer reaches that far."""
+    digest, at = hashlib.sha256(), max(0, start - _CONTEXT_BYTES)
+    while at < end:
+        chunk = os.pread(descriptor, min(end - at, limits.MIB), at)
+        if not chunk:
+            return None
+        digest.update(chunk)
+        at += len(chunk)
+    return digest.digest()[:16]
+
+
+def examine_writes(writes: tuple[Write, ...]) -> tuple[tuple[Write, ...], list[Fingerprint]]:
+    """Fill out each write's first lines, and fingerprint the ranges that still hold its bytes."""
+    examined = list(writes)
+    places: dict[tuple[bytes, int], list[int]] = defaultdict(list)
+    for place, write in enumerate(writes):
+        if write.ranges:
+            places[write.path, write.inode].append(place)
+    fingerprints: list[Fingerprint] = []
+    allowance = limits.HASHED_BYTES
+    for (path, inode), group in places.items():
+        with suppress(OSError), open(open_regular(path), "rb", buffering=0) as file:
+            descriptor = file.fileno()
+            if os.fstat(descriptor).st_ino != inode:
+                continue
+            standing = [place for place in group if _still_stands(descriptor, writes[place])]
+            for place in standing[: limits.SAMPLED_WRITES]:
+                examined[place] = _with_first_lines(descriptor, writes[place])
+            spans = _surest(span for place in standing for span in writes[place].ranges)
+            handle = file_handle(descriptor)
+            for start, end in islice(spans, limits.RANGES - len(fingerprints)):
+                if end - start <= allowance and (digest := range_digest(descriptor, start, end)):
+                    allowance -= end - start
+                    fingerprints.append(Fingerprint(handle, path, start, end, digest))
+    return (
+        tuple(
+            replace(write, sample=b"") if place >= limits.SAMPLED_WRITES else write
+            for place, write in enumerate(examined)
+        ),
+        fingerprints,
+    )
+
+
+def examine_scripts(
+    processes: tuple[Process, ...], folders: tuple[bytes, ...]
+) -> tuple[tuple[Process, ...], dict[bytes, str]]:
+    """Hash the scripts. A word of argv that names no file is no script, and may be a secret."""
+    found: dict[bytes | None, bytes] = {}
+    digests: dict[bytes, str] = {}
+    named = dict.fromkeys(process.script for process in processes if process.script)
+    for script in islice(named, limits.SAMPLED_WRITES):
+        for folder in folders:
+            path = os.path.normpath(os.path.join(folder, script))
+            if not path.startswith((b"/dev/fd/", b"/proc/")) and (digest := digest_of(path)):
+                found[script], digests[path] = path, digest
+                break
+    return tuple(replace(each, script=found.get(each.script)) for each in processes), digests
+
+
+def _still_stands(descriptor: int, write: Write) -> bool:
+    """The kernel copied the first bytes from the writer, so a rewrite during the run shows."""
+    return os.pread(descriptor, len(write.sample), write.ranges[0][0]) == write.sample
+
+
+def _with_first_lines(descriptor: int, write: Write) -> Write:
+    lines = b""
+    for start, end in write.ranges[:8]:
+        lines += os.pread(descriptor, min(end - start, _FIRST_LINES_BYTES - len(lines)), start)
+    return replace(write, sample=lines or write.sample)
+
+
+def _surest(spans: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+    """Writers that share a descriptor can report one end. Only the shortest span is surely ours."""
+    starts: dict[int, int] = {}
+    for start, end in spans:
+        starts[end] = max(start, starts.get(end, 0))
+    return merged([(start, end) for end, start in starts.items()])
