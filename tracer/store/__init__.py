@@ -1,0 +1,1 @@
+"""The SQLite store: results, findings and the scheduler's state."""

@@ -1,0 +1,173 @@
+"""Changes to the store. Each transaction is on disk when it returns, and is made as the owner."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from sqlite3 import Error as SqliteError
+
+from msgspec.msgpack import encode
+from msgspec.structs import replace
+
+from scheduler.history import DAY
+from scheduler.state import Ledger, Record
+from tracer import limits
+from tracer.config.options import Binding
+from tracer.errors import Failure
+from tracer.results import Fingerprint, Run
+from tracer.store import schema
+from tracer.store.connection import check_version, connect, damaged, explained, store_path
+from tracer.store.entries import Finding, Pass, pack_run
+from tracer.store.reader import Reader
+from tracer.system.owner import Owner
+
+_WRITES_KEPT_OF_A_HUGE_RUN = 1000
+
+
+class Writer(Reader):
+    def transaction(self) -> AbstractContextManager[None]:
+        """The methods below belong inside one."""
+        return self._transaction("IMMEDIATE")
+
+    def save_fact(self, key: str, value: object) -> None:
+        self._db.execute("REPLACE INTO facts VALUES (?, ?)", (key, encode(value)))
+
+    def save_binding(self, binding: Binding) -> None:
+        self.save_fact("binding", binding)
+
+    def save_ledger(self, ledger: Ledger) -> None:
+        self.save_fact("ledger", ledger)
+
+    def save_record(self, name: bytes, record: Record) -> None:
+        self._save_tool(name, "record", record)
+
+    def replace_records(self, records: Mapping[bytes, Record]) -> None:
+        gone = [row for row in self._rows("SELECT name FROM tools") if row[0] not in records]
+        self._db.executemany("DELETE FROM tools WHERE name = ?", gone)
+        for name, record in records.items():
+            self.save_record(name, record)
+
+    def save_pass(self, entry: Pass) -> Pass:
+        saved = self._db.execute("REPLACE INTO passes VALUES (?, ?)", (entry.id, encode(entry)))
+        return replace(entry, id=saved.lastrowid)
+
+    def add_run(self, run: Run, fingerprints: Iterable[Fingerprint]) -> Run:
+        """Returns the run with its id."""
+        query = "INSERT INTO runs (tool, started, body) VALUES (?, ?, ?)"
+        number = self._db.execute(query, (run.tool, run.started, _bounded(run))).lastrowid
+        self._save_tool(run.tool, "standing", self.standing(run.tool).after(run))
+        self._db.executemany(
+            "INSERT INTO spans VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (
+                (f.file, f.path, f.start, f.end, f.digest, run.tool, number, run.started)
+                for f in fingerprints
+            ),
+        )
+        return replace(run, id=number)
+
+    def save_findings(self, findings: Iterable[Finding]) -> None:
+        self._db.executemany(
+            "REPLACE INTO findings VALUES (?, ?, ?, ?, ?)",
+            ((f.tool, f.path, f.run, f.closed_at, encode(f)) for f in findings),
+        )
+
+    def prune_runs_of(self, tool: bytes) -> None:
+        """The run behind an open finding is its proof, so it stays."""
+        self._db.execute(
+            """DELETE FROM runs WHERE tool = :tool
+               AND id <= (SELECT id FROM runs WHERE tool = :tool
+                          ORDER BY id DESC LIMIT 1 OFFSET :kept)
+               AND id NOT IN (SELECT run FROM findings WHERE tool = :tool AND closed_at IS NULL)""",
+            {"tool": tool, "kept": limits.RUNS_PER_TOOL},
+        )
+        self._keep_newest("spans", limits.STORED_RANGES)
+
+    def prune(self, now: float) -> None:
+        self._keep_newest("passes", limits.PASSES)
+        self._db.execute(
+            "DELETE FROM runs WHERE started < ? AND tool NOT IN (SELECT name FROM tools)",
+            (now - limits.GONE_TOOL_DAYS * DAY,),
+        )
+        self._db.execute(
+            """DELETE FROM findings WHERE rowid IN (SELECT rowid FROM findings
+               WHERE closed_at IS NOT NULL ORDER BY closed_at DESC LIMIT -1 OFFSET ?)""",
+            (limits.CLOSED_FINDINGS,),
+        )
+
+    def _keep_newest(self, table: str, count: int) -> None:
+        query = f"DELETE FROM {table} WHERE id <= (SELECT max(id) FROM {table}) - ?"
+        self._db.execute(query, (count,))
+
+    def _save_tool(self, name: bytes, column: str, value: object) -> None:
+        self._db.execute(
+            f"INSERT INTO tools (name, {column}) VALUES (?, ?)"
+            f" ON CONFLICT DO UPDATE SET {column} = excluded.{column}",
+            (name, encode(value)),
+        )
+
+
+def _bounded(run: Run) -> bytes:
+    packed = pack_run(run)
+    if len(packed) <= limits.STORED_BYTES:
+        return packed
+    kept = run.writes[:_WRITES_KEPT_OF_A_HUGE_RUN]
+    needed = run.processes[: max((write.process for write in kept), default=0) + 1]
+    return pack_run(
+        replace(
+            run,
+            writes=tuple(replace(write, ranges=(), ranges_clipped=True) for write in kept),
+            processes=tuple(replace(process, argv=None) for process in needed),
+            unexplained=run.unexplained[:_WRITES_KEPT_OF_A_HUGE_RUN],
+            notes=(
+                *run.notes,
+                f"too large to store whole: {len(kept):,} writes kept, without argv",
+            ),
+        )
+    )
+
+
+@contextmanager
+def open_writer(folder: bytes, owner: Owner) -> Iterator[Writer]:
+    path = store_path(folder)
+    with ExitStack() as undo:
+        with explained(path), owner.acting():
+            if not os.path.lexists(path):
+                _create(path)
+            _check_private(path, owner)
+            # The last connection to close removes the side files, unless it is read-only. They
+            # must stay: without them a reader could not take part in locking without writing.
+            keeper = undo.enter_context(closing(connect(path, "mode=ro")))
+            check_version(keeper, path)
+            if (complaint := keeper.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise damaged(path, " ".join(complaint.split()))
+            connection = undo.enter_context(closing(connect(path, "mode=rw")))
+            connection.execute("PRAGMA synchronous = FULL")
+            schema.migrate(connection)
+        yield Writer(connection, path, owner.acting)
+        # Leaves the main file whole for backups. If a reader is in the way, the log still has it.
+        with suppress(SqliteError), owner.acting():
+            connection.executescript("PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE)")
+
+
+def _create(path: bytes) -> None:
+    """Built under another name, so that a store without tables always means damage."""
+    draft = path + b".%d.new" % os.getpid()
+    os.close(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600))
+    try:
+        with closing(connect(draft, "mode=rw")) as connection:
+            schema.migrate(connection)
+            connection.execute("PRAGMA journal_mode = WAL")
+        with suppress(FileExistsError):
+            os.link(draft, path)
+    finally:
+        os.unlink(draft)
+
+
+def _check_private(path: bytes, owner: Owner) -> None:
+    status = os.stat(path)
+    if status.st_uid != owner.uid:
+        raise Failure(
+            f"the store {os.fsdecode(path)} does not belong to {owner.name}",
+            "name its owner with --user, or another store with --state",
+        )
+    if status.st_mode & 0o077:
+        os.chmod(path, 0o600)
