@@ -1,0 +1,1 @@
+"""Listeners that carry a pass's news elsewhere: the terminal, a hook, a metrics file."""

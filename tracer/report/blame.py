@@ -1,0 +1,78 @@
+"""Which lines of a file traced dry runs wrote."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import BinaryIO, NamedTuple
+
+from tracer.errors import Failure
+from tracer.store.entries import Span
+from tracer.store.reader import Reader
+from tracer.system.libc import file_handle
+from tracer.system.paths import open_regular
+from tracer.tracing.evidence import range_digest
+
+_SHOWN_BYTES = 4096
+
+
+class BlamedLine(NamedTuple):
+    number: int
+    text: bytes
+    span: Span
+    is_whole: bool  # False if someone else wrote part of it
+
+
+@dataclass
+class Blame:
+    path: bytes
+    lines: list[BlamedLine]
+    total_lines: int
+    unverified: int  # recorded writes to this file or name that are no longer there as written
+    without_ranges: list[bytes]  # tools with a finding here that left no verifiable bytes
+
+
+def blame(store: Reader, path: bytes) -> Blame:
+    try:
+        with open(open_regular(path), "rb") as file:
+            handle = file_handle(file.fileno())
+            recorded = store.spans(handle, path)
+            verified = [
+                span
+                for span in recorded
+                if span.file == handle
+                and range_digest(file.fileno(), span.start, span.end) == span.digest
+            ]
+            lines, total = _blame_lines(file, verified)
+    except OSError as error:
+        raise Failure(
+            f"cannot read {os.fsdecode(path)} ({error.strerror})", "name a file in a watched folder"
+        ) from None
+    accused = {finding.tool for finding in store.findings() if finding.path == path}
+    silent = sorted(accused - {span.tool for span in recorded})
+    return Blame(path, lines, total, len(recorded) - len(verified), silent)
+
+
+def _blame_lines(file: BinaryIO, spans: list[Span]) -> tuple[list[BlamedLine], int]:
+    waiting = sorted(spans, key=lambda span: span.start, reverse=True)
+    reaching: list[Span] = []
+    blamed, number = [], 0
+    for number, (start, end, text) in enumerate(_lines(file), 1):
+        while waiting and waiting[-1].start < end:
+            reaching.append(waiting.pop())
+        if reaching := [span for span in reaching if span.end > start]:
+            latest = max(reaching, key=lambda span: span.run)
+            is_whole = latest.start <= start and latest.end >= end
+            blamed.append(BlamedLine(number, text, latest, is_whole))
+    return blamed, number
+
+
+def _lines(file: BinaryIO) -> Iterator[tuple[int, int, bytes]]:
+    """Each line's span and first bytes. Its newline counts only if the line has nothing else."""
+    start = 0
+    while head := file.readline(_SHOWN_BYTES):
+        length, part = len(head), head
+        while part and not part.endswith(b"\n"):
+            part = file.readline(_SHOWN_BYTES)
+            length += len(part)
+        yield start, start + max(1, length - bool(part)), head.removesuffix(b"\n")
+        start += length

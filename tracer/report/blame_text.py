@@ -1,0 +1,28 @@
+"""Blamed lines as text, and what blame cannot say."""
+
+from collections.abc import Iterator
+
+from tracer.report.blame import Blame
+from tracer.report.terminal import doubtful, faint
+from tracer.text import counted, plain, timestamp
+
+
+def blame_lines(found: Blame) -> Iterator[str]:
+    width = len(str(found.total_lines))
+    for line in found.lines:
+        part = "" if line.is_whole else " (in part)"
+        who = f"{plain(line.span.tool)}{part} {timestamp(line.span.at)}"
+        yield f"{line.number:>{width}} {who} {faint('|')} {plain(line.text)}"
+    yield f"Traced dry runs wrote {len(found.lines):,} of {counted(found.total_lines, 'line')}."
+    if rest := found.total_lines - len(found.lines):
+        yield f"There is no record of the other {rest:,}: real runs, or dry runs nobody traced."
+    if found.unverified:
+        yield doubtful(
+            f"{counted(found.unverified, 'recorded write')} can no longer be verified here, "
+            "as after a rotation or rewrite. Try the rotated file."
+        )
+    if found.without_ranges:
+        yield doubtful(
+            f"No byte ranges are on record for {', '.join(map(plain, found.without_ranges))}, "
+            "which also changed this file; see `meshtrace dump`."
+        )

@@ -1,0 +1,174 @@
+"""One run on one screen."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from tracer import limits
+from tracer.config.options import Options
+from tracer.corpus.rules import acceptance
+from tracer.findings.causes import Cause
+from tracer.report.terminal import bad, columns, doubtful, faint, good, heading, some
+from tracer.report.words import chain_words, deed_words, exit_words, verdict_words
+from tracer.results import Leftover, Op, Process, Rule, Run, Verdict, Write
+from tracer.text import command_line, counted, plain, span, timestamp
+
+_TREE_LINES, _LIST_LINES, _OUTPUT_LINES, _FIRST_LINES, _ARGV_WIDTH = 40, 8, 10, 3, 240
+_COLOURS = {Verdict.FORGERY: bad, Verdict.CLEAN: good, Verdict.INCONCLUSIVE: doubtful}
+_EXEMPTIONS = {
+    Rule.CONFIG: "by the config",
+    Rule.SINK: "a dry-run sink",
+    Rule.SCRATCH: "a scratch file",
+    Rule.TRANSIENT: "gone again",
+    Rule.ATTRIBUTES: "mode or owner only",
+}
+
+
+@dataclass
+class _Branch:
+    """Sibling processes that ran the same command, shown as one."""
+
+    process: Process
+    count: int = 0
+    writes: dict[tuple[bytes, Op], list[Write]] = field(default_factory=dict)
+    children: dict[object, "_Branch"] = field(default_factory=dict)
+
+
+def dump_lines(run: Run, options: Options) -> Iterator[str]:
+    yield from _header(run)
+    durable = [write for write in run.writes if write.rule.durable]
+    if durable:
+        yield heading("  Durable writes")
+        tree = [line for top in _branches(run, durable) for line in _draw(top, 0, run, options)]
+        yield from some(tree, _TREE_LINES, "    ")
+        for author in list(dict.fromkeys(map(run.author, durable)))[:_LIST_LINES]:
+            yield f"  Written by {plain(author)}"
+    else:
+        yield f"  Ran {_argv_words(run.argv)}; no durable write is tied to its tree"
+    yield from _section("Changed while the test could have done so unseen", _paths(run.unexplained))
+    yield from _section("Exempt writes", _exempt_rows(run))
+    yield from _section("Left running, and ended", _leftover_rows(run.leaked))
+    yield from _section("Shared daemons, left alive", _leftover_rows(run.spared))
+    yield from _section("Other writers, outside this test", _other_rows(run))
+    if run.shortfall and run.output.strip():
+        yield heading("  The end of its output")
+        yield from (_quoted(line, "    ") for line in run.output.splitlines()[-_OUTPUT_LINES:])
+    yield faint(f"  Repeat: {command_line(run.repeat)}")
+
+
+def cause_lines(cause: Cause, run: Run | None) -> Iterator[str]:
+    """`run` is one caller's, as an example."""
+    callers = cause.callers
+    yield f"{bad(plain(cause.author))} makes a forger of {counted(len(callers), 'test')}"
+    yield from some([f"  writes   {plain(path)}" for path in cause.paths], _LIST_LINES)
+    yield f"  callers  {', '.join(map(plain, callers))}"
+    if run and (write := run.forged().get(cause.findings[0].path)):
+        yield f"  example  {chain_words(run, write)}: {deed_words(write.op, write.size)}"
+        yield from _first_lines(write, " " * 11)
+
+
+def _header(run: Run) -> Iterator[str]:
+    number = "" if run.id is None else f"run {run.id}, "
+    yield (
+        f"{heading(plain(run.tool))}: {_COLOURS[run.verdict](verdict_words(run))}  "
+        f"({number}{timestamp(run.started)}, {span(run.seconds)}, {exit_words(run.exit_code)})"
+    )
+    control = "control came back" if run.control else doubtful("CONTROL MISSED")
+    if run.control_dir:
+        control += f" (written in {plain(run.control_dir)}, outside the watch)"
+    digest = run.digest[:16] if run.digest else "unknown"
+    yield f"  sha256 {digest}, host {plain(run.host)}, backend {run.backend}, {control}"
+    if run.shortfall and not run.reason:
+        yield doubtful(f"  The run fell short ({run.shortfall}); the finding stands")
+    if run.timed_out:
+        yield doubtful(f"  Ended at its limit of {span(run.limit)}")
+    if run.lost:
+        stages = ", ".join(f"{stage} {count:,}" for stage, count in run.lost.items())
+        yield doubtful(f"  Events lost: {stages}")
+    for note in run.notes:
+        yield doubtful(f"  Note: {plain(note)}")
+
+
+def _branches(run: Run, writes: list[Write]) -> list[_Branch]:
+    tops: dict[object, _Branch] = {}
+    counted_in: set[tuple[int, int]] = set()
+    for write in writes:
+        siblings = tops
+        for process in run.chain(write):
+            branch = siblings.setdefault((process.comm, process.argv), _Branch(process))
+            branch.count += (id(branch), id(process)) not in counted_in
+            counted_in.add((id(branch), id(process)))
+            siblings = branch.children
+        branch.writes.setdefault((write.path, write.op), []).append(write)
+    return list(tops.values())
+
+
+def _draw(branch: _Branch, depth: int, run: Run, options: Options) -> Iterator[str]:
+    indent, process = "    " + "  " * min(depth, limits.CHAIN // 4), branch.process
+    who = f"[{process.pid}]" if branch.count == 1 else f"[{branch.count:,} processes]"
+    command = _argv_words(process.argv) if process.argv else plain(process.comm)
+    yield f"{indent}{faint(who)} {command}"
+    for (path, op), writes in branch.writes.items():
+        reason = acceptance(options, run.tool, path)
+        remark = " (declared)" if writes[0].rule is Rule.DECLARED else ""
+        remark += f" (accepted: {plain(reason)})" if reason else ""
+        yield f"{indent}  {bad(deed_words(op, _total(writes)))}  {plain(path)}{remark}"
+        yield from _first_lines(writes[0], indent + "    ")
+    for child in branch.children.values():
+        yield from _draw(child, depth + 1, run, options)
+
+
+def _total(writes: list[Write]) -> int | None:
+    sizes = [write.size for write in writes if write.size is not None]
+    return sum(sizes) if len(sizes) == len(writes) else None
+
+
+def _first_lines(write: Write, indent: str) -> Iterator[str]:
+    return (_quoted(line, indent) for line in write.sample.splitlines()[:_FIRST_LINES])
+
+
+def _quoted(line: bytes, indent: str) -> str:
+    return f"{indent}{faint('|')} {_shortened(plain(line))}"
+
+
+def _argv_words(argv: tuple[bytes, ...]) -> str:
+    return _shortened(command_line(argv))
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _ARGV_WIDTH else text[:_ARGV_WIDTH] + "..."
+
+
+def _section(title: str, rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    if rows:
+        yield heading(f"  {title}")
+        yield from some(list(columns(rows, "    ")), _LIST_LINES, "    ")
+
+
+def _paths(paths: Sequence[bytes]) -> list[tuple[str]]:
+    return [(plain(path),) for path in paths]
+
+
+def _exempt_rows(run: Run) -> list[tuple[str, ...]]:
+    by_path: dict[bytes, list[Write]] = defaultdict(list)
+    for write in run.writes:
+        if not write.rule.durable:
+            by_path[write.path].append(write)
+    return [
+        (plain(path), ", ".join(dict.fromkeys(w.op for w in writes)), _EXEMPTIONS[writes[0].rule])
+        for path, writes in by_path.items()
+    ]
+
+
+def _leftover_rows(leftovers: Sequence[Leftover]) -> list[tuple[str, ...]]:
+    return [(f"[{each.pid}]", _argv_words(each.argv or (each.comm,))) for each in leftovers]
+
+
+def _other_rows(run: Run) -> list[tuple[str, ...]]:
+    by_path: dict[bytes, list[str]] = defaultdict(list)
+    for other in run.others:
+        by_path[other.path].append(f"{plain(other.comm or 'pid')} [{other.pid or 'many'}]")
+    return [
+        (plain(path), ", ".join(who[:3]) + (f" and {len(who) - 3} more" if len(who) > 3 else ""))
+        for path, who in by_path.items()
+    ]

@@ -1,0 +1,87 @@
+"""Writing lines and JSON. Whatever comes from outside must have been through `plain` first."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TextIO
+
+import typer
+
+from tracer.text import plain
+
+SCHEMA = 1
+
+
+def show(lines: Iterable[str]) -> None:
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    for line in lines:
+        _write(sys.stdout, line + "\n", colour and os.environ.get("TERM") != "dumb")
+
+
+def say(line: str) -> None:
+    _write(sys.stderr, line + "\n")
+
+
+def show_json(members: Mapping[str, object]) -> None:
+    """A member that is an iterator is written item by item, so a long pass needs no more memory."""
+    _write(sys.stdout, f'{{"schema": {SCHEMA}')
+    for key, value in members.items():
+        _write(sys.stdout, f", {json.dumps(key)}: ")
+        if isinstance(value, Iterator):
+            _write(sys.stdout, "[")
+            for place, item in enumerate(value):
+                _write(sys.stdout, (", " if place else "") + json.dumps(item, allow_nan=False))
+            _write(sys.stdout, "]")
+        else:
+            _write(sys.stdout, json.dumps(value, allow_nan=False))
+    _write(sys.stdout, "}\n")
+
+
+def _write(stream: TextIO, text: str, colour: bool = False) -> None:
+    try:
+        typer.echo(text, stream, nl=False, color=colour)
+    except OSError as error:
+        # A reader that has gone must not end a pass or change its exit status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if stream is sys.stdout and not isinstance(error, BrokenPipeError):
+            raise
+
+
+class LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"meshtrace: {plain(record.getMessage())}")
+
+
+def heading(text: str) -> str:
+    return typer.style(text, bold=True)
+
+
+def faint(text: str) -> str:
+    return typer.style(text, dim=True)
+
+
+def bad(text: str) -> str:
+    return typer.style(text, fg="red", bold=True)
+
+
+def doubtful(text: str) -> str:
+    return typer.style(text, fg="yellow")
+
+
+def good(text: str) -> str:
+    return typer.style(text, fg="green")
+
+
+def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:
+    """Aligned, and never wrapped or cut, so that a name can be found with grep."""
+    widths = [min(48, max(map(len, column))) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield (indent + "  ".join(map(str.ljust, row, widths))).rstrip()
+
+
+def some(lines: Sequence[str], most: int, indent: str = "  ") -> Iterator[str]:
+    yield from lines[:most]
+    if len(lines) > most:
+        yield faint(f"{indent}... and {len(lines) - most:,} more; --json has them all")
