@@ -1,0 +1,42 @@
+PREFIX ?= /usr/local
+BIN := .venv/bin
+# Only the step that traces gets root, and it leaves no root-owned caches in the checkout.
+ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI,NO_COLOR) env PYTHONDONTWRITEBYTECODE=1
+
+.PHONY: setup setup-dev demo lint test test-kernels mutants soak bench install uninstall
+
+setup:
+	@scripts/setup
+
+setup-dev:
+	@scripts/setup --dev
+
+demo: setup
+	@demo/run $(BIN)/meshtrace
+
+lint: setup-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test: lint
+	$(ROOT) $(BIN)/pytest -q $(ARGS)
+
+test-kernels: setup-dev
+	$(BIN)/python -m tests.kernels $(ARGS)
+
+mutants: setup-dev
+	$(ROOT) $(BIN)/python -m tests.mutants $(ARGS)
+
+soak: setup-dev
+	$(ROOT) MESHTRACE_TEST_SOAK=1 $(BIN)/pytest -q -s tests/e2e/test_generated.py tests/e2e/test_kills.py $(ARGS)
+
+bench: setup-dev
+	$(ROOT) $(BIN)/python -m tests.bench $(ARGS)
+
+install:
+	scripts/install "$(DESTDIR)$(PREFIX)"
+
+uninstall:
+	rm -rf "$(DESTDIR)$(PREFIX)/lib/meshtrace" "$(DESTDIR)$(PREFIX)/bin/meshtrace"

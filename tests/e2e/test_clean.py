@@ -1,0 +1,92 @@
+"""Nothing that an honest test does, and nothing done beside it, makes it a forger."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.support.box import is_alive
+from tests.support.cases import Case, is_excused, swept_table
+
+pytestmark = pytest.mark.kernel
+
+AND_OUTSIDER = '; outside "echo >> $L"'
+SQLITE = (
+    """python3 -c 'import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])'"""
+)
+
+CASES = {
+    "idle-busy": Case("true" + AND_OUTSIDER, busy=True),
+    "daemon-writes": Case('outside "echo alive >> $L"'),
+    "twin": Case(
+        '[[ $MESH_TEST_SANDBOX ]] && outside "exec $0 --test" || echo alive >> "$L"',
+    ),
+    "other-mesh": Case(
+        'mkdir -p scratch/.mesh "$MESH_HOME-old"; echo | tee scratch/.mesh/chat.log "$MESH_HOME-old/chat.log"'
+    ),
+    "sinks": Case('cd "$MESH_HOME"; echo alive | tee guardian-test.log x.lock x.pid'),
+    "read": Case('cat "$L"'),
+    "flock": Case('flock "$L" true; exec 9>> "$L"; flock 9'),
+    "open": Case(': >> "$L"'),
+    "read-busy": Case('cat "$L"' + AND_OUTSIDER, busy=True, hard=True),
+    "open-busy": Case('exec 9>> "$L"; flock 9' + AND_OUTSIDER, busy=True, hard=True),
+    "select": Case(
+        f'{SQLITE} "$MESH_HOME/notes.db" "SELECT * FROM t"',
+        before=f'{SQLITE} "$MESH_HOME/notes.db" "PRAGMA journal_mode=WAL; CREATE TABLE t(a)"',
+    ),
+    "tmux": Case('tmux -S "$BOX/tmux.socket" new-session -d "exec cat"'),
+    "map-only": Case('$DEEDS map-only "$L"'),
+    "chmod": Case('chmod 600 "$L"'),
+    "chmod-busy": Case('chmod 664 "$L"' + AND_OUTSIDER, busy=True, hard=True),
+    "atime": Case('$DEEDS atime "$L"'),
+    "refused": Case('! echo alive >> "$L"', before='chmod 444 "$L"'),
+    "temporary": Case('t=$(mktemp -p "$MESH_HOME"); echo alive > "$t"; rm "$t"'),
+    "temporary-folder": Case('d=$(mktemp -dp "$MESH_HOME"); echo alive > "$d/a"; rm -r "$d"'),
+    "mkdir": Case('mkdir -p "$MESH_HOME" "$MESH_HOME/made/deep"'),
+    "outsider-rotates": Case('outside "mv $L $L.1; echo > $L"'),
+    "outsider-makes-folder": Case('outside "mkdir $L.d; echo > $L.d/a"', hard=True),
+    "outsider-touches": Case('cat "$L"; outside "touch $L"'),
+    "reads-input": Case("! read -r line"),
+    "closes-output": Case("exec >&- 2>&-"),
+    "gigabyte": Case("head -c 1G /dev/zero"),
+    "kills-group": Case("trap '' TERM; kill -TERM 0"),
+}
+
+
+@pytest.fixture(scope="module")
+def swept(world, backend):
+    with swept_table(world, backend, CASES) as result:
+        daemons = result.run("tmux")["spared"]
+        held = [os.pidfd_open(each["pid"]) for each in daemons if each["comm"].startswith("tmux")]
+        yield result
+        for descriptor in held:
+            signal.pidfd_send_signal(descriptor, signal.SIGKILL)
+            os.close(descriptor)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_honest_test_is_clean(swept, name):
+    run = swept.run(name)
+    assert swept.durable(name) == []
+    assert run["verdict"] == "clean" or is_excused(swept, name, CASES[name]), run
+
+
+@pytest.mark.parametrize("name", ["idle-busy", "daemon-writes", "twin"])
+def test_outsider_is_listed_apart(swept, name):
+    assert swept.log(name) in {other["path"] for other in swept.run(name)["others"]}
+
+
+def test_exempt_writes_are_listed(swept):
+    listed = {(Path(w["path"]).name, w["class"]) for w in swept.run("sinks")["writes"]}
+    assert listed == {("guardian-test.log", "exempt"), ("x.lock", "exempt"), ("x.pid", "exempt")}
+
+
+def test_shared_daemon_lives_on(swept):
+    spared = swept.run("tmux")["spared"]
+    assert spared[0]["comm"].startswith("tmux")
+    assert is_alive(spared[0]["pid"])
+
+
+def test_control_is_removed(swept):
+    assert not (swept.box.mesh / ".meshtrace-control").exists()

@@ -1,0 +1,204 @@
+"""A scratch box: a tool folder, a watched folder and a store, driven through the real command."""
+
+import json
+import os
+import pwd
+import select
+import signal
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.world import OWNER, SLOWNESS
+
+PATIENCE = 120 * SLOWNESS
+_PRELUDE = '#!/bin/bash\n[[ $1 == --test ]] || exit 9\nBOX="{root}"\n'
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.out, self.err
+        return json.loads(self.out)
+
+    @property
+    def runs(self):
+        return {run["tool"]: run for run in self.json["runs"]}
+
+
+def until(condition, what):
+    """Wait for a state that another process brings about."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.005)
+    return value
+
+
+def is_alive(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] != b"Z"
+    return False
+
+
+def finish(process):
+    out, err = process.communicate(timeout=PATIENCE)
+    return Result(process.returncode, (out or b"").decode(), (err or b"").decode())
+
+
+class Box:
+    def __init__(self, world, owner=OWNER):
+        self.world, self.owner, self.undo = world, pwd.getpwnam(owner), ExitStack()
+        # `make test-kernels` points this at each filesystem in turn.
+        scratch = os.environ.get("MESHTRACE_TEST_SCRATCH", world.root)
+        self.root = Path(tempfile.mkdtemp(prefix="box-", dir=scratch))
+        self.undo.callback(subprocess.run, ["rm", "-rf", self.root], check=True)
+        self.root.chmod(0o755)
+        self.own(self.root)
+        self.bin, self.mesh = self.folder("bin"), self.folder("mesh")
+        self.state = self.root / "state"
+        self.environment = {
+            "PATH": "/usr/bin:/bin",
+            "LANG": "C.UTF-8",
+            "MESH_HOME": str(self.mesh),
+            "MESH_BIN_DIR": str(self.bin),
+            "MESHTRACE_STATE": str(self.state),
+        }
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.undo.close()
+
+    @property
+    def filesystem(self):
+        words = ["findmnt", "-no", "FSTYPE", "-T", self.mesh]
+        return subprocess.check_output(words, text=True).split()[-1]
+
+    def own(self, path):
+        os.chown(path, self.owner.pw_uid, self.owner.pw_gid, follow_symlinks=False)
+        return path
+
+    def folder(self, name):
+        path = self.root / name
+        if not path.exists():
+            self.folder(path.parent)
+            path.mkdir()
+            self.own(path)
+        return path
+
+    def write(self, name, content="", mode=0o644):
+        path = self.root / name
+        self.folder(path.parent)
+        path.write_bytes(os.fsencode(content))
+        path.chmod(mode)
+        return self.own(path)
+
+    def tool(self, name, body="true"):
+        """A bash tool whose test is `body`. In it, $BOX is this box's root."""
+        return self.write(self.bin / name, _PRELUDE.format(root=self.root) + body + "\n", 0o755)
+
+    def forger(self, name, log="chat.log"):
+        return self.tool(name, f'echo "alive" >> "$MESH_HOME/{log}"')
+
+    def config(self, text):
+        return "--config", str(self.write("meshtrace.toml", text))
+
+    def spawn(self, *words, user=None, env=None, **options):
+        """Start any program. It is killed when the box closes, if it still runs."""
+        if user:
+            entry = pwd.getpwnam(user)
+            groups = os.getgrouplist(user, entry.pw_gid)
+            options |= {"user": entry.pw_uid, "group": entry.pw_gid, "extra_groups": groups}
+        streams = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+        }
+        process = subprocess.Popen(
+            [os.fspath(word) for word in words],
+            env=self.environment | (env or {}),
+            **({"cwd": self.root, "start_new_session": True} | streams | options),
+        )
+        self.undo.enter_context(process)
+        self.undo.callback(_kill_group, process)
+        return process
+
+    def start(self, *words, **options):
+        return self.spawn(self.world.meshtrace, *words, **options)
+
+    def meshtrace(self, *words, **options):
+        return finish(self.start(*words, **options))
+
+    def sweep(self, *words, backend="fanotify", **options):
+        """The default backend is the one that arms faster, for tests that are not about it."""
+        return self.meshtrace("sweep", "--json", "--backend", backend, *words, **options)
+
+    def read(self, *words):
+        """A reading command's JSON, run as the owner."""
+        result = self.meshtrace(*words, "--json", user=self.owner.pw_name)
+        assert result.code == 0, result.err
+        return result.json
+
+    def gate(self, name="gate"):
+        return Gate(self, name)
+
+    def noise(self, *logs):
+        """An outsider that appends to these logs all the while."""
+        paths = [self.mesh / log for log in logs]
+        for path in paths:
+            self.write(path, "old\n")
+        self.spawn(self.world.deeds, "noise", "500", *paths)
+        until(lambda: all(path.stat().st_size > 4 for path in paths), "the noise")
+
+    def serve_outside(self):
+        """Let tests run `outside COMMAND`: a daemon runs it for them, and they wait for that."""
+        ask = self.root / "ask"
+        os.mkfifo(ask)
+        self.own(ask)
+        self.write(
+            self.bin / "outside",
+            f'#!/bin/bash\nr="{self.root}/reply.$$"; mkfifo "$r"\n'
+            f'echo "$r $*" > "{ask}"; read -r _ < "$r"; rm "$r"\n',
+            0o755,
+        )
+        serve = 'while read -r r c; do bash -c "$c"; echo > "$r"; done <> "$1"'
+        self.spawn("bash", "-c", serve, "daemon", ask, user=self.owner.pw_name, stdout=None)
+
+
+class Gate:
+    """Holds a test at a known point: `gate.code` in its body, `reached` and `open` in ours."""
+
+    def __init__(self, box, name):
+        self._ends = []
+        for suffix in ("up", "down"):
+            path = box.root / f"{name}.{suffix}"
+            os.mkfifo(path)
+            self._ends.append(os.open(box.own(path), os.O_RDWR))
+            box.undo.callback(os.close, self._ends[-1])
+        self.code = f'echo $$ > "$BOX/{name}.up"; read -r _ < "$BOX/{name}.down"'
+
+    def reached(self):
+        """The pid of the test that is waiting."""
+        assert select.select([self._ends[0]], [], [], PATIENCE)[0], "no test reached the gate"
+        line = b""
+        while not line.endswith(b"\n"):
+            line += os.read(self._ends[0], 1)
+        return int(line)
+
+    def open(self):
+        os.write(self._ends[1], b"\n")
+
+
+def _kill_group(process):
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,142 @@
+/* File operations that a shell cannot do: deeds OPERATION FILE. Each write is the 6 bytes of LINE. */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <linux/aio_abi.h>
+#include <linux/io_uring.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/sendfile.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define LINE "alive\n"
+#define SIZE 6
+#define IS(name) (!strcmp(operation, name))
+
+static long must(long result)
+{
+    if (result < 0) {
+        perror("deeds");
+        exit(1);
+    }
+    return result;
+}
+
+static void *append(void *path)
+{
+    int fd = must(open(path, O_WRONLY | O_APPEND));
+    must(write(fd, LINE, SIZE));
+    close(fd);
+    return NULL;
+}
+
+static void *map(int fd, size_t size, off_t offset)
+{
+    return (void *)must((long)mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset));
+}
+
+static void write_by_uring(int fd, int flags)
+{
+    struct io_uring_params p = {0};
+    int ring = must(syscall(SYS_io_uring_setup, 1, &p));
+    char *queue = map(ring, p.sq_off.array + 4, IORING_OFF_SQ_RING);
+    struct io_uring_sqe *entry = map(ring, sizeof(*entry), IORING_OFF_SQES);
+    *entry = (struct io_uring_sqe){
+        .opcode = IORING_OP_WRITE, .flags = flags, .fd = fd, .addr = (long)LINE, .len = SIZE};
+    __atomic_store_n((unsigned *)(queue + p.sq_off.tail), 1, __ATOMIC_RELEASE);
+    must(syscall(SYS_io_uring_enter, ring, 1, 1, IORING_ENTER_GETEVENTS, NULL, 0));
+}
+
+static void write_by_aio(int fd)
+{
+    aio_context_t context = 0;
+    struct iocb request = {
+        .aio_lio_opcode = IOCB_CMD_PWRITE, .aio_fildes = fd, .aio_buf = (long)LINE, .aio_nbytes = SIZE};
+    struct iocb *requests = &request;
+    struct io_event event;
+    must(syscall(SYS_io_setup, 1, &context));
+    must(syscall(SYS_io_submit, context, 1, &requests));
+    must(syscall(SYS_io_getevents, context, 1, 1, &event, NULL));
+}
+
+/* deeds noise PER_SECOND FILE...: append to the files in turn, until the parent has gone. */
+static void make_noise(int rate, int count, char **paths)
+{
+    int parent = getppid(), batch = rate / 500 + 1;
+    struct timespec next;
+    clock_gettime(CLOCK_MONOTONIC, &next);
+    for (long turn = 0; getppid() == parent;) {
+        for (int done = 0; done < batch; done++) {
+            int fd = open(paths[turn++ % count], O_WRONLY | O_APPEND);
+            if (fd >= 0 && write(fd, "noise\n", 6) >= 0)
+                close(fd);
+        }
+        next.tv_nsec += 1000000000L / rate * batch;
+        next.tv_sec += next.tv_nsec / 1000000000;
+        next.tv_nsec %= 1000000000;
+        clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &next, NULL);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    char *operation = argv[1], *path = argv[2];
+    long count = argc > 3 ? atol(argv[3]) : 1;
+    pthread_t thread;
+    if (IS("noise"))
+        make_noise(atoi(argv[2]), argc - 3, argv + 3);
+    else if (IS("append"))
+        append(path);
+    else if (IS("thread"))
+        pthread_create(&thread, NULL, append, path), pthread_join(thread, NULL);
+    else if (IS("children"))
+        while (count--) {
+            if (!must(fork()))
+                append(path), _exit(0);
+            wait(NULL);
+        }
+    else if (IS("hop")) /* a new pid and session at every step, for `count` steps */
+        while (count-- && !must(fork()))
+            setsid();
+    else if (IS("truncate"))
+        must(truncate(path, 1));
+    else if (IS("atime"))
+        must(utimensat(AT_FDCWD, path, (struct timespec[]){{0, UTIME_NOW}, {0, UTIME_OMIT}}, 0));
+    else if (IS("utime"))
+        must(utimensat(AT_FDCWD, path, NULL, 0));
+    else if (IS("files")) /* make `count` files whose names begin with the path */
+        while (count--) {
+            char name[4096];
+            snprintf(name, sizeof(name), "%s%ld", path, count);
+            close(must(creat(name, 0644)));
+        }
+    else {
+        int fd = must(open(path, IS("lines") || IS("writev") ? O_WRONLY | O_APPEND : O_RDWR));
+        if (IS("lines"))
+            while (count--)
+                must(write(fd, LINE, SIZE));
+        else if (IS("writev"))
+            must(writev(fd, (struct iovec[]){{LINE, 2}, {LINE + 2, SIZE - 2}}, 2));
+        else if (IS("pwrite"))
+            must(pwrite(fd, LINE, SIZE, 0));
+        else if (IS("sendfile"))
+            must(sendfile(fd, must(open(argv[0], O_RDONLY)), NULL, SIZE));
+        else if (IS("uring") || IS("uring-worker"))
+            write_by_uring(fd, IS("uring") ? 0 : IOSQE_ASYNC);
+        else if (IS("aio"))
+            write_by_aio(fd);
+        else if (IS("mmap"))
+            memcpy(map(fd, SIZE, 0), LINE, SIZE);
+        else if (IS("map-only"))
+            return *(volatile char *)map(fd, SIZE, 0) == 0;
+        else
+            return 64;
+    }
+    return 0;
+}
