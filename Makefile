@@ -36,7 +36,7 @@ bench: setup-dev
 	$(ROOT) $(BIN)/python -m tests.bench $(ARGS)
 
 install:
-	scripts/install "$(DESTDIR)$(PREFIX)"
+	scripts/install "$(PREFIX)"
 
 uninstall:
-	rm -rf "$(DESTDIR)$(PREFIX)/lib/meshtrace" "$(DESTDIR)$(PREFIX)/bin/meshtrace"
+	rm -rf "$(PREFIX)/lib/meshtrace" "$(PREFIX)/bin/meshtrace"
