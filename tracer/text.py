@@ -22,16 +22,19 @@ def plain(value: bytes | str) -> str:
     return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], decoded(raw))
 
 
-def command_line(words: Iterable[bytes | str]) -> str:
+def command_line(words: Iterable[bytes | str], unsafe: bytes = b"") -> str:
     """A line that bash reads back as exactly these words."""
-    return " ".join(_quoted(os.fsencode(word)) for word in words)
+    return " ".join(_quoted(os.fsencode(word), unsafe) for word in words)
 
 
-def _quoted(word: bytes) -> str:
-    if plain(word).encode() == word:
+def _quoted(word: bytes, unsafe: bytes) -> str:
+    if plain(word).encode() == word and set(unsafe).isdisjoint(word):
         return shlex.quote(word.decode())
-    escaped = (chr(b) if 32 <= b < 127 and b not in b"\\'" else f"\\x{b:02x}" for b in word)
-    return f"$'{''.join(escaped)}'"
+    return "$'" + hex_escaped(word, b"\\'" + unsafe) + "'"
+
+
+def hex_escaped(word: bytes, unsafe: bytes) -> str:
+    return "".join(chr(b) if 32 <= b < 127 and b not in unsafe else f"\\x{b:02x}" for b in word)
 
 
 def timestamp(wall: float) -> str:

@@ -51,6 +51,7 @@ PASS: Group = JOBS | {
     "match": valued("--match", "GLOB", "The tools' names. [mesh-*]"),
     "budget": valued("--budget", "TIME", "Start no test that would end later than this. [20h]"),
     "max_timeout": valued("--max-timeout", "TIME", "How far a slow test's limit may grow. [5m]"),
+    "guard_root": switch("--guard-root", meaning="Despite --user root, run no tool of another's."),
     "notify": valued("--notify", "COMMAND", "Gets a digest of new findings on its input."),
     "textfile": valued("--textfile", "FILE", "Keep Prometheus metrics in this file."),
 }
@@ -81,7 +82,8 @@ def command(
         call.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
         call.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
         epilog = "\b\nExamples:\n" + textwrap.indent(inspect.cleandoc(examples), "  ")
-        app.command(function.__name__, help=function.__doc__, epilog=epilog, **settings)(call)
+        name = function.__name__.replace("_", "-")
+        app.command(name, help=function.__doc__, epilog=epilog, **settings)(call)
         return function
 
     return declare

@@ -44,6 +44,7 @@ class Layer(Struct, frozen=True):
     tools: Word | None = None
     state: Word | None = None
     user: Word | None = None
+    guard_root: bool | None = None
     json: bool | None = None
     match: Word | None = None
     budget: Seconds | None = None

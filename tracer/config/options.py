@@ -62,7 +62,7 @@ class Options:
     @property
     def guards_root(self) -> bool:
         """Root is the owner only by default, so it must not run what others can write."""
-        return self.owner.uid == 0 and self.given.user is None
+        return self.owner.uid == 0 and (self.given.user is None or bool(self.given.guard_root))
 
     @property
     def binding(self) -> Binding:

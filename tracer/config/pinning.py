@@ -6,8 +6,18 @@ from collections.abc import Iterable
 from tracer.config.file import DEFAULT_PATH
 from tracer.config.options import Options
 
+_OF_A_PASS = ("match", "budget", "max_timeout", "jobs", "notify", "textfile", "timeout")
+_OF_TRACING = ("kill_after", "strict", "backend", "control_dir")
 
-def as_flags(options: Options, keys: Iterable[str]) -> list[bytes]:
+
+def pinned_flags(options: Options) -> list[bytes]:
+    """The owner, the folders and the flags. What the config sets stays the config's to change."""
+    flagged = [k for k in _OF_A_PASS + _OF_TRACING if getattr(options.flagged, k) is not None]
+    guard = [b"--guard-root"] if options.guards_root else []
+    return _as_flags(options, ["user", "watch", "tools", "state", "config", *flagged]) + guard
+
+
+def _as_flags(options: Options, keys: Iterable[str]) -> list[bytes]:
     words: list[bytes] = []
     for key in keys:
         flag = b"--" + key.replace("_", "-").encode()
@@ -19,13 +29,12 @@ def as_flags(options: Options, keys: Iterable[str]) -> list[bytes]:
 def repeat_command(options: Options, command: bytes, timeout: float) -> tuple[bytes, ...]:
     """The start of a command that traces one run again, as it was traced."""
     optional = ["match", "state"] if command == b"sweep" else []
-    optional += ["kill_after", "backend", "control_dir"]
-    keys = ["user", "watch", "tools", "config", "strict"]
-    keys += [key for key in optional if getattr(options.given, key) is not None]
+    keys = ["user", "watch", "tools", "config"]
+    keys += [key for key in (*optional, *_OF_TRACING) if getattr(options.given, key) is not None]
     if options.guards_root:
         keys.remove("user")
     limit = [b"--timeout", _spelled(timeout)] if timeout != 30 else []
-    return (b"sudo", b"meshtrace", command, *as_flags(options, keys), *limit)
+    return (b"sudo", b"meshtrace", command, *_as_flags(options, keys), *limit)
 
 
 def _values(options: Options, key: str) -> list[object]:

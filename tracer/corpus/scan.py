@@ -56,6 +56,14 @@ class Corpus:
             path = os.path.join(options.watch[0], options.expand(written))
             self.declared.add(os.path.normpath(path))
 
+    def require_some(self, options: Options) -> None:
+        if not self.scripts:
+            raise Failure(
+                f"no tool in {os.fsdecode(options.tools)} matches {os.fsdecode(options.match)} "
+                "and has a test",
+                "`meshtrace sweep --list` says why; check --tools and --match",
+            )
+
     def check_name(self, name: bytes) -> None:
         if name in self.scripts:
             return

@@ -50,6 +50,11 @@ def check_version(connection: sqlite3.Connection, path: bytes) -> None:
         )
 
 
+def check_pages(connection: sqlite3.Connection, path: bytes) -> None:
+    if (complaint := connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        raise damaged(path, " ".join(complaint.split()))
+
+
 def damaged(path: bytes, detail: object) -> Failure:
     return Failure(
         f"the store {os.fsdecode(path)} is damaged ({detail}) and was left as it is",

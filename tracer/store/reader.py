@@ -13,7 +13,13 @@ from msgspec.structs import replace
 from scheduler.state import Ledger, Record
 from tracer.config.options import Binding
 from tracer.results import Run
-from tracer.store.connection import check_version, connect_reader, explained, store_path
+from tracer.store.connection import (
+    check_pages,
+    check_version,
+    connect_reader,
+    explained,
+    store_path,
+)
 from tracer.store.entries import Finding, Pass, Snapshot, Span, Standing, unpack_run
 from tracer.system.paths import as_controller
 
@@ -35,6 +41,10 @@ class Reader:
         with explained(self._path), self._rights(), self._db:
             self._db.execute(f"BEGIN {kind}")
             yield
+
+    def check_integrity(self) -> None:
+        with self._transaction():
+            check_pages(self._db, self._path)
 
     def binding(self) -> Binding | None:
         with self._transaction():

@@ -15,7 +15,7 @@ from tracer.config.options import Binding
 from tracer.errors import Failure
 from tracer.results import Fingerprint, Run
 from tracer.store import schema
-from tracer.store.connection import check_version, connect, damaged, explained, store_path
+from tracer.store.connection import check_pages, check_version, connect, explained, store_path
 from tracer.store.entries import Finding, Pass, pack_run
 from tracer.store.reader import Reader
 from tracer.system.owner import Owner
@@ -137,8 +137,7 @@ def open_writer(folder: bytes, owner: Owner) -> Iterator[Writer]:
             # must stay: without them a reader could not take part in locking without writing.
             keeper = undo.enter_context(closing(connect(path, "mode=ro")))
             check_version(keeper, path)
-            if (complaint := keeper.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-                raise damaged(path, " ".join(complaint.split()))
+            check_pages(keeper, path)
             connection = undo.enter_context(closing(connect(path, "mode=rw")))
             connection.execute("PRAGMA synchronous = FULL")
             schema.migrate(connection)

@@ -39,7 +39,7 @@ class Request:
     names: Sequence[bytes] = ()
     from_head: bool = False
     # Called under the lock, before the store is read.
-    prepare_store: Callable[[Writer, Corpus], None] = lambda _store, _corpus: None
+    prepare_store: Callable[[Writer, Corpus], None] | None = None
 
 
 def run_sweep(request: Request) -> Sweep:
@@ -52,7 +52,8 @@ def run_sweep(request: Request) -> Sweep:
         store = undo.enter_context(open_writer(options.state, options.owner))
         jobs = min(options.jobs, len(request.names or corpus.scripts))
         with open_session(options, policy_for(options, corpus), jobs) as session:
-            request.prepare_store(store, corpus)
+            if request.prepare_store:
+                request.prepare_store(store, corpus)
             clock, before = Clock(), store.snapshot()
             state = _open_schedule(request, corpus, before, clock.now())
             backend = session.rig.backend
@@ -93,12 +94,7 @@ def _check(request: Request) -> Corpus:
     for name in request.names:
         corpus.check_name(name)
     preflight.check_machine(options)
-    if not corpus.scripts:
-        raise Failure(
-            f"no tool in {os.fsdecode(options.tools)} matches {os.fsdecode(options.match)} "
-            "and has a test",
-            "`meshtrace sweep --list` says why; check --tools and --match",
-        )
+    corpus.require_some(options)
     for name in corpus.unreadable:
         log.warning("%s is not swept: %s", os.fsdecode(name), corpus.omitted[name])
     for name in sorted(options.tool.keys() - corpus.scripts.keys() - corpus.omitted.keys()):

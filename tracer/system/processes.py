@@ -1,6 +1,7 @@
 """What /proc says of a process. Any process may be gone by the time it is asked about."""
 
 import os
+import time
 from typing import NamedTuple
 
 
@@ -47,6 +48,12 @@ def entry_of(pid: int) -> Entry | None:
     head, _, tail = line.rpartition(b") ")
     fields = tail.split()
     return Entry(pid, head.partition(b"(")[2], int(fields[1]), int(fields[2]), int(fields[19]))
+
+
+def age_of(pid: int) -> float:
+    entry = entry_of(pid)
+    now = time.clock_gettime(time.CLOCK_BOOTTIME)
+    return now - entry.started / os.sysconf("SC_CLK_TCK") if entry else 0.0
 
 
 def all_pids() -> list[int]:

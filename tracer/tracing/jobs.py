@@ -51,7 +51,11 @@ def surroundings_of(pid: int, options: Options) -> Surroundings:
     environment = processes.environment_of(pid)
     if processes.real_uid_of(pid) != options.owner.uid:
         environment |= _identity(options)
-    return Surroundings(environment, b"/proc/%d/cwd" % pid, processes.umask_of(pid))
+    # Held open, since the caller may be killed, or its folder renamed, before the pass ends.
+    folder = os.open(f"/proc/{pid}/cwd", os.O_PATH)
+    return Surroundings(
+        environment, b"/proc/%d/fd/%d" % (os.getpid(), folder), processes.umask_of(pid)
+    )
 
 
 def make_job(

@@ -87,6 +87,9 @@ class Session:
 
     def trace_alone(self, job: Job, stop: Stop) -> Run:
         self.start(job)
+        return self.await_alone(stop)
+
+    def await_alone(self, stop: Stop) -> Run:
         while not (finished := self.wait()):
             if stop.requested:
                 self.interrupt()

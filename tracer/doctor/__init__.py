@@ -1,0 +1,1 @@
+"""`meshtrace doctor`: try each thing that a pass depends on."""
