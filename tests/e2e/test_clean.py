@@ -8,9 +8,12 @@ import pytest
 
 from tests.support.box import is_alive
 from tests.support.cases import Case, is_excused, swept_table
+from tests.support.world import SLOWNESS
 
 pytestmark = pytest.mark.kernel
 
+# An emulated machine would need many minutes for the whole gigabyte.
+FLOOD = "1G" if SLOWNESS == 1 else "8M"
 AND_OUTSIDER = '; outside "echo >> $L"'
 SQLITE = (
     """python3 -c 'import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])'"""
@@ -49,7 +52,7 @@ CASES = {
     "outsider-touches": Case('cat "$L"; outside "touch $L"'),
     "reads-input": Case("! read -r line"),
     "closes-output": Case("exec >&- 2>&-"),
-    "gigabyte": Case("head -c 1G /dev/zero"),
+    "gigabyte": Case(f"head -c {FLOOD} /dev/zero"),
     "kills-group": Case("trap '' TERM; kill -TERM 0"),
 }
 

@@ -3,11 +3,14 @@
 import pytest
 
 from tests.support.cases import Case, is_excused, swept_table
+from tests.support.world import SLOWNESS
 
 pytestmark = pytest.mark.kernel
 
 DIRTY = 'outside "printf x 1<> $L"; '
 STRANGE = r"$'a b\nc\e[31m\xff.state'"
+# An emulated machine would need minutes for the whole million.
+LINES = 1_000_000 if SLOWNESS == 1 else 10_000
 
 CASES = {
     "helper": Case('say() { echo "$1" >> "$L"; }; say alive', op="write", size=6),
@@ -110,7 +113,7 @@ CASES = {
     "new-hard-link": Case('ln "$L" harder; echo alive >> harder', hard=True, size=6),
     "linked-log": Case('echo alive >> "$L"', before='mv "$L" far; ln -s "$BOX/far" "$L"', size=6),
     "strange-name": Case(f'echo > "$MESH_HOME"/{STRANGE}', path="a b\nc\x1b[31m\\xff.state"),
-    "million": Case('$DEEDS lines "$L" 1000000', size=6_000_000),
+    "million": Case(f'$DEEDS lines "$L" {LINES}', size=6 * LINES),
 }
 
 

@@ -1,0 +1,81 @@
+"""Where the box lacks something, meshtrace falls back loudly or refuses clearly."""
+
+import pytest
+
+from tests.support.box import finish
+from tests.support.world import mounted
+
+pytestmark = pytest.mark.kernel
+
+WITHOUT = 'mount -t tmpfs none "$0" && exec "$@"'
+LACKS = {
+    "bcc": (
+        ["unshare", "-m", "sh", "-c", WITHOUT, "/usr/lib/python3/dist-packages"],
+        "python3-bpfcc",
+    ),
+    "BTF": (["unshare", "-m", "sh", "-c", WITHOUT, "/sys/kernel/btf"], "no BTF"),
+    "architecture": (["linux32"], "the probes know x86_64 and aarch64"),
+}
+
+
+def under(box, wrapper, *words):
+    return finish(box.spawn(*wrapper, box.world.meshtrace, *words, "--json"))
+
+
+@pytest.mark.parametrize("lack", LACKS)
+def test_auto_falls_back_and_says_why(box, lack):
+    wrapper, clue = LACKS[lack]
+    box.forger("mesh-a")
+    result = under(box, wrapper, "sweep")
+    assert (result.code, result.json["backend"]) == (1, "fanotify")
+    assert "falling back" in result.err
+    assert clue in result.err
+
+    named = under(box, wrapper, "sweep", "--backend", "ebpf")
+    assert (named.code, named.out) == (2, "")
+
+    checks = {check["name"]: check for check in under(box, wrapper, "doctor").json["checks"]}
+    assert checks[lack]["status"] == "fail"
+    assert checks[lack]["mend"]
+    assert checks["control write"]["status"] == "ok"
+
+
+def test_pid_namespace(box):
+    box.forger("mesh-a")
+    box.tool("mesh-b")
+    inside = ["unshare", "--pid", "--fork", "--mount-proc"]
+    assert [run["verdict"] for run in under(box, inside, "sweep").runs.values()] == [
+        "forgery",
+        "clean",
+    ]
+    for wrapper, words, clue in (
+        (inside, ["--backend", "fanotify"], "pid namespace"),
+        (inside[:3], [], "mount a fresh /proc"),
+    ):
+        refused = under(box, wrapper, "sweep", *words)
+        assert refused.code == 2
+        assert clue in refused.err
+
+
+def test_filesystem_without_file_handles(box):
+    box.forger("mesh-a")
+    with mounted("-t", "ramfs", "-o", "mode=777", "none", box.mesh):
+        result = box.sweep()
+    # Newer kernels can watch any filesystem.
+    assert result.code == 1 or (result.code == 2 and "fanotify cannot watch" in result.err)
+
+
+def test_doctor_on_a_sound_box(box):
+    box.tool("mesh-a")
+    result = box.meshtrace("doctor", "--json")
+    assert result.code == 0
+    assert {check["status"] for check in result.json["checks"]} == {"ok"}
+    assert list(box.mesh.iterdir()) == []
+    assert not box.state.exists()
+
+
+def test_doctor_without_root_checks_what_it_can(box):
+    result = box.meshtrace("doctor", user=box.owner.pw_name)
+    assert result.code == 2
+    assert "sudo meshtrace doctor" in result.out
+    assert "unchecked control write" in result.out

@@ -1,0 +1,68 @@
+"""Break a witness of a running pass for real, through copies of the pass's own descriptors."""
+
+import ctypes
+import os
+import socket
+from contextlib import contextmanager
+from pathlib import Path
+
+from bpf import libbpf
+from tracer.system import libc
+
+_PIDFD_GETFD = 438
+_FAN_MARK_FLUSH = 0x80
+_SOL_NETLINK, _NETLINK_DROP_MEMBERSHIP = 270, 2
+
+
+@contextmanager
+def _borrowed(pid, is_wanted):
+    def describe(number):
+        return os.readlink(f"/proc/{pid}/fd/{number}"), Path(
+            f"/proc/{pid}/fdinfo/{number}"
+        ).read_text()
+
+    number = next(int(n) for n in os.listdir(f"/proc/{pid}/fd") if is_wanted(*describe(n)))
+    process = os.pidfd_open(pid)
+    descriptor = ctypes.CDLL(None).syscall(_PIDFD_GETFD, process, number, 0)
+    os.close(process)
+    assert descriptor >= 0
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _connector(pid):
+    rows = [line.split() for line in Path("/proc/net/netlink").read_text().splitlines()]
+    sockets = {f"socket:[{row[-1]}]" for row in rows if row[1] == "11"}
+    with (
+        _borrowed(pid, lambda link, _: link in sockets) as descriptor,
+        socket.socket(fileno=os.dup(descriptor)) as borrowed,
+    ):
+        yield borrowed
+
+
+def remove_marks(pid):
+    with _borrowed(pid, lambda link, _: "fanotify" in link) as descriptor:
+        libc.fanotify_mark(descriptor, _FAN_MARK_FLUSH, 0, libc.AT_FDCWD, None)
+
+
+def remove_anchor(pid):
+    def is_anchors(link, info):
+        return "bpf-map" in link and "key_size:\t8\nvalue_size:\t4\n" in info
+
+    with _borrowed(pid, is_anchors) as descriptor:
+        key = ctypes.create_string_buffer(8)
+        assert libbpf.library().bpf_map_get_next_key(descriptor, None, key) == 0
+        libbpf.delete(descriptor, key.raw)
+
+
+def leave_connector(pid):
+    with _connector(pid) as borrowed:
+        borrowed.setsockopt(_SOL_NETLINK, _NETLINK_DROP_MEMBERSHIP, 1)
+
+
+def shrink_connector(pid):
+    with _connector(pid) as borrowed:
+        borrowed.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 50_000)
