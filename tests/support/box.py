@@ -60,7 +60,8 @@ class Box:
         # `make test-kernels` points this at each filesystem in turn.
         scratch = os.environ.get("MESHTRACE_TEST_SCRATCH", world.root)
         self.root = Path(tempfile.mkdtemp(prefix="box-", dir=scratch))
-        self.undo.callback(subprocess.run, ["rm", "-rf", self.root], check=True)
+        # Again if need be: a process that has just been killed may still be writing.
+        self.undo.callback(until, lambda: subprocess.call(["rm", "-rf", self.root]) == 0, "rm")
         self.root.chmod(0o755)
         self.own(self.root)
         self.bin, self.mesh = self.folder("bin"), self.folder("mesh")

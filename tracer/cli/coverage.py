@@ -108,7 +108,7 @@ def report(
     """
     from tracer.report.loading import open_reading
     from tracer.report.page.render import render_page
-    from tracer.system.paths import as_controller, replace_file
+    from tracer.system.paths import publish
     from tracer.text import decoded, plain
 
     path = os.path.abspath(os.fsencode(output))
@@ -117,8 +117,7 @@ def report(
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             raise OSError(0, "Not a regular file")
-        with as_controller(os.path.dirname(path)):
-            replace_file(path, page.encode(), 0o600, reading.options.owner)
+        publish(path, page.encode(), 0o600, reading.options.owner)
     except OSError as error:
         raise Failure(
             f"cannot write {output} ({error.strerror})", "give -o a file in a folder of yours"

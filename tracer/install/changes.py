@@ -1,13 +1,13 @@
 """Changes to files, planned as data so that a dry run shows just what a real one does."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from tracer import limits
 from tracer.errors import Failure
-from tracer.system.paths import as_controller, open_regular, replace_file
+from tracer.system.paths import as_controller, for_writing, open_regular, replace_file
 from tracer.text import plain
 
 _SIGNATURE = b"# Written by `meshtrace install"
@@ -77,9 +77,9 @@ def described(change: Change, with_content: bool) -> Iterator[str]:
 def carry_out(change: Change) -> None:
     folder, umask = os.path.dirname(change.path), os.umask(0o022)
     try:
-        with as_controller(folder):
-            os.makedirs(folder, exist_ok=True)
-            _make(change)
+        with for_writing(folder) as safe:
+            os.makedirs(safe, exist_ok=True)
+            _make(change, lambda path: os.path.join(safe, os.path.basename(path)))
     except OSError as error:
         raise Failure(
             f"cannot change {os.fsdecode(change.path)} ({error.strerror})",
@@ -89,15 +89,16 @@ def carry_out(change: Change) -> None:
         os.umask(umask)
 
 
-def _make(change: Change) -> None:
+def _make(change: Change, beside: Callable[[bytes], bytes]) -> None:
+    path = beside(change.path)
     match change:
-        case Write(path, content, mode):
+        case Write(_, content, mode):
             replace_file(path, content, mode)
-        case Link(path, target):
+        case Link(_, target):
             with suppress(FileNotFoundError):
                 os.unlink(path)
             os.symlink(target, path)
-        case Move(path, to):
-            os.rename(path, to)
-        case Remove(path):
+        case Move(_, to):
+            os.rename(path, beside(to))
+        case Remove():
             os.unlink(path)

@@ -8,7 +8,7 @@ from tracer.report.metrics import render_metrics
 from tracer.report.overview import build_overview
 from tracer.results import Run, Verdict
 from tracer.sweep.state import Listener, Sweep
-from tracer.system.paths import as_controller, replace_file
+from tracer.system.paths import publish
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,7 @@ class Textfile(Listener):
         overview = build_overview(sweep.options, sweep.corpus, sweep.store.snapshot(), time.time())
         content = render_metrics(overview)
         try:
-            with as_controller(os.path.dirname(self._path)):
-                replace_file(self._path, content, 0o644)
+            publish(self._path, content, 0o644)
         except OSError as error:
             if not self._has_warned:
                 log.warning(

@@ -1,12 +1,11 @@
 """The state folder: where it may be, whose corpus it holds, and making it private to the owner."""
 
 import os
-from contextlib import suppress
 
 from tracer.config.options import Binding, Options
 from tracer.errors import Failure, UsageError
 from tracer.store.connection import explained, store_path
-from tracer.system.paths import as_controller, controller, is_within
+from tracer.system.paths import controller, for_writing, is_within
 
 _ANOTHER = "name another folder with --state"
 
@@ -44,17 +43,11 @@ def prepare(options: Options) -> None:
     # The owner must be able to pass through the folders above, whatever root's umask is.
     umask = os.umask(0o022)
     try:
-        with explained(store_path(folder)), as_controller(folder):
-            os.makedirs(os.path.dirname(folder), exist_ok=True)
-            with suppress(FileExistsError):
-                os.mkdir(folder, 0o700)
-            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            try:
-                # A folder that holds anything is somebody's already, and keeps its owner and mode.
-                if not os.listdir(descriptor) and controller(folder) in (0, os.geteuid()):
-                    os.fchown(descriptor, owner.uid, owner.gid)
-                    os.fchmod(descriptor, 0o700)
-            finally:
-                os.close(descriptor)
+        with explained(store_path(folder)), for_writing(folder) as safe:
+            os.makedirs(safe, 0o700, exist_ok=True)
+            # A folder that holds anything is somebody's already, and keeps its owner and mode.
+            if not os.listdir(safe) and os.stat(safe).st_uid == os.geteuid():
+                os.chmod(safe, 0o700)
+                os.chown(safe, owner.uid, owner.gid)
     finally:
         os.umask(umask)

@@ -4,7 +4,7 @@ import os
 import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from tracer.system.owner import Owner, find_owner
 
@@ -54,6 +54,35 @@ def as_controller(path: bytes) -> AbstractContextManager[None]:
     """Give up root for whoever could have planted a link on the way to this path."""
     uid = controller(path) if os.geteuid() == 0 else 0
     return find_owner(uid).acting() if uid else nullcontext()
+
+
+@contextmanager
+def for_writing(folder: bytes) -> Iterator[bytes]:
+    """A name by which to write in this folder, which need not exist, and the rights to do it with.
+
+    Root keeps its own only in a folder that is its alone and that no user's link has led to. That
+    folder is held open and named by its descriptor, so the path to it cannot be swapped.
+    """
+    existing = folder
+    while not os.path.lexists(existing):
+        existing = os.path.dirname(existing)
+    descriptor = os.open(existing, os.O_PATH)
+    try:
+        pinned, status = b"/proc/self/fd/%d" % descriptor, os.fstat(descriptor)
+        is_roots = status.st_uid == 0 and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        if is_roots and controller(folder) != 0 and os.readlink(pinned) == existing:
+            yield pinned + folder[len(existing) :]
+        else:
+            with as_controller(folder):
+                yield folder
+    finally:
+        os.close(descriptor)
+
+
+def publish(path: bytes, content: bytes, mode: int, owner: Owner | None = None) -> None:
+    folder, name = os.path.split(path)
+    with for_writing(folder) as safe:
+        replace_file(os.path.join(safe, name), content, mode, owner)
 
 
 def replace_file(path: bytes, content: bytes, mode: int, owner: Owner | None = None) -> None:

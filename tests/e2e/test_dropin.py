@@ -1,0 +1,200 @@
+"""mesh-test-forgery, called as its owner's cron calls it."""
+
+import fcntl
+import re
+
+import pytest
+
+from tests.support.box import Box, finish, is_alive, until
+from tests.support.world import OWNER, STRANGER
+
+TS = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ"
+CHAT = '#!/bin/bash\necho "$# $(id -un) $MESH_WHO ${MESH_TEST_SANDBOX-unset} $1" >> "$MESH_HOME/../posts"\n'
+
+
+class Old:
+    def __init__(self, box):
+        self.box, self.script = box, box.bin / "mesh-test-forgery"
+        box.environment["MESHTRACE"] = str(box.world.meshtrace)
+        box.write(box.bin / "mesh-chat", CHAT, 0o755)
+        assert box.meshtrace("install", "--drop-in").code == 0
+
+    def start(self, *words, user=None, env=None, **settings):
+        env = (env or {}) | {f"MESH_TEST_FORGERY_{k}": v for k, v in settings.items()}
+        return self.box.spawn(self.script, *words, user=user or self.box.owner.pw_name, env=env)
+
+    def __call__(self, *words, **options):
+        return finish(self.start(*words, **options))
+
+    def posts(self, kind=""):
+        path = self.box.root / "posts"
+        return [p for p in (path.read_text().splitlines() if path.exists() else []) if kind in p]
+
+    def dotfile(self, name):
+        return self.box.mesh / f".forgery-sweep.{name}"
+
+
+@pytest.fixture
+def old(box):
+    return Old(box)
+
+
+@pytest.fixture
+def quick(old):
+    """Without the script's sweep of itself, for tests that are not about that."""
+    old.script = old.script.rename(old.box.root / "script")
+    return old
+
+
+@pytest.mark.parametrize("owner", [OWNER, "root"])
+def test_owner_switches_over(world, owner):
+    with Box(world, owner) as box:
+        old = Old(box)
+        box.forger("mesh-a")
+        box.tool(
+            "mesh-b", '[[ $MINE == kept && $PATH == /usr/bin:/bin ]] && echo > "$MESH_HOME/b.lock"'
+        )
+        box.tool("mesh-c", "exit 2")
+        box.write(old.dotfile("cursor"), "mesh-a\n")
+        result = old("--sweep", env={"MINE": "kept"})
+
+        assert result.code == 1, result.err
+        *rows, summary = result.out.splitlines()
+        assert rows == [
+            f"  exempt mesh-b {box.mesh}/b.lock -",
+            f"  forgery mesh-a {box.mesh}/chat.log self:mesh-a",
+            "  inconclusive mesh-c - not-applicable",
+        ]
+        assert re.fullmatch(
+            r"test-forgery: 1 forged, 0 unattributable \(cron noise\), 0 single-pass discarded, "
+            r"1 exempt dry-run sinks — swept=4/4 from=mesh-b wrapped=1 in \d+s "
+            rf"union=0/4 wrap=\d+s-ago\({TS}\)",
+            summary,
+        )
+        assert re.search(rf"^{TS} progress 3/4 mesh-test-forgery elapsed=\d+s$", result.err, re.M)
+        assert re.fullmatch(
+            rf"{TS} FORGERY mesh-a -> {box.mesh}/chat.log writer=self:mesh-a\n"
+            rf"{TS} sweep forged=1 unattributable=0 noise=0 exempt=1 attrib=ebpf swept=4/4 "
+            r"from=mesh-b wrapped=1 dur=\d+s truncated=0 union=0/4 wrap=\S+\n",
+            (box.mesh / "forgery-sweep.log").read_text(),
+        )
+        (own,) = box.read("dump", "mesh-test-forgery")["runs"]
+        assert (own["verdict"], own["output"][:16]) == ("clean", "smoke-test: ok (")
+        assert {path.lstat().st_uid for path in box.root.rglob("*")} == {box.owner.pw_uid}
+
+        assert old("--tool", "mesh-a", "--json").json["rows"] == [
+            {
+                "verdict": "forgery",
+                "tool": "mesh-a",
+                "log": f"{box.mesh}/chat.log",
+                "writer": "self:mesh-a",
+            }
+        ]
+        fyi, task = (
+            post.removeprefix(f"1 {owner} mesh-test-forgery unset ") for post in old.posts()
+        )
+        assert fyi.startswith("[fyi] test-forgery: 1 fresh candidate(s)")
+        assert re.fullmatch(
+            r"\[task\] test-forgery/batch-1-tools-.* mesh-a\[chat.log\] owner: mesh-a/genome", task
+        )
+
+
+@pytest.mark.parametrize("ending", ["kill", "terminate"])
+def test_signal_to_the_script_alone_ends_the_pass_and_loses_nothing(box, quick, ending):
+    gate = box.gate()
+    box.forger("mesh-a")
+    box.tool("mesh-b", gate.code)
+    script = quick.start()
+    test = gate.reached()
+    getattr(script, ending)()
+    result = finish(script)
+    until(lambda: not is_alive(test), "the test to end")
+    assert result.code == (4 if ending == "terminate" else -9)
+    assert "TRUNCATED" in result.out
+    assert quick.dotfile("cursor").read_text() == "mesh-a\n"
+    assert re.fullmatch(
+        rf"mesh-a swept\nmesh-b na\nunion=1/2 wrap=never\(open \d+s, since {TS}\)\n",
+        quick("--coverage").out,
+    )
+    assert len(quick.posts("[task]")) == 1
+
+
+def test_backlog_waits_its_turn_and_one_writer_counts_once(box, quick):
+    box.tool("shared", 'touch "$MESH_HOME/shared.log"')
+    for name in "abc":
+        box.tool(f"mesh-{name}", '"$BOX/bin/shared" --test')
+    for name in "xyz":
+        box.forger(f"mesh-{name}")
+    quick(CAP="1", TASK_CAP="2")
+    box.tool("mesh-y")
+    quick(CAP="1", TASK_CAP="2")
+    assert [re.findall(r"(\S+)\[\w+.log\]", post) for post in quick.posts("[task]")] == [
+        ["shared", "mesh-x"],
+        ["mesh-z"],
+    ]
+    assert len(quick.posts("[fyi]")) == 2
+    assert f"+3 more; see {box.mesh}/forgery-sweep.log" in quick.posts("[fyi]")[0]
+
+
+def test_environment_settings(box, quick):
+    box.tool("mesh-a", "sleep 600")
+    box.tool("mesh-b")
+    box.write(quick.dotfile("cursor"), "mesh-a\n")
+    for _ in range(2):
+        result = quick(
+            "--json", TIMEOUT="0.2", KILL_AFTER="0", CURSOR="0", MAX_SECONDS="0.01", ATTRIB="x"
+        )
+        assert "bounded mesh-a rc=124 (timeout 0.2s, kill-after 10s)" in result.err
+        assert (result.code, result.json["from"], result.json["truncated"]) == (4, "mesh-a", 1)
+    assert quick.dotfile("cursor").read_text() == "mesh-a\n"
+    wrong = quick(TIMEOUT="soon")
+    assert (wrong.code, "MESH_TEST_FORGERY_TIMEOUT" in wrong.err) == (64, True)
+
+
+def test_old_sweep_and_new_exclude_each_other(box, old):
+    with box.write(old.dotfile("lock")).open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        result = old()
+    assert (result.code, "SKIPPED" in result.err) == (3, True)
+
+
+def test_script_says_why_it_cannot_run(old):
+    assert old("--nonsense").code == 64
+    assert old("--help", env={"MESHTRACE": "/absent"}).code == 0
+    for options, clue in (
+        ({"env": {"MESHTRACE": "/absent"}}, "cannot find"),
+        ({"user": STRANGER}, "sudo"),
+    ):
+        result = old("--test", **options)
+        assert (result.code, clue in result.err) == (2, True)
+        assert result.out.startswith("smoke-test: FAIL (")
+
+
+def test_torn_dotfiles_and_old_accusations(box, quick):
+    box.forger("mesh-a")
+    box.tool("mesh-b")
+    box.tool("mesh-c", "exit 1")
+    box.write(quick.dotfile("cursor"), "\ufeff mesh-b \r\n\r\n\0\0\0\0")
+    accused = (
+        f"\ufeffmesh-a {box.mesh}/chat.log\r\n\n  mesh-b   chat.log \n\0\0\0mesh-c chat.log\nmesh-"
+    )
+    box.write(quick.dotfile("state"), accused)
+    tape = box.write(box.mesh / "forgery-sweep.log", "a torn li")
+    assert quick("--json").json["from"] == "mesh-c"
+    assert tape.read_text().startswith("a torn li\n")
+    assert [(each["tool"], each["state"]) for each in box.read("status")["old_accusations"]] == [
+        ("mesh-a", "confirmed"),
+        ("mesh-b", "not reproduced"),
+        ("mesh-c", "not yet rechecked"),
+    ]
+    assert len(quick.posts("mesh-a[chat.log]")) == 2
+
+
+def test_planted_links_never_make_root_write_elsewhere(box, quick):
+    box.forger("mesh-a")
+    precious = box.root / "precious"
+    precious.write_text("kept")
+    for path in (quick.dotfile("cursor"), quick.dotfile("lock"), box.mesh / "forgery-sweep.log"):
+        path.symlink_to(precious)
+    assert quick().code == 1
+    assert precious.read_text() == "kept"

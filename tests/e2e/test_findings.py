@@ -1,0 +1,147 @@
+"""From a finding to a person: its life, the hook, the metrics, dump and blame."""
+
+import pytest
+
+from tests.support.box import finish
+
+HOOK = ("--notify", 'cat >> "$MESH_HOME/../digests"')
+HELPER = 'echo "secret line $*" >> "$MESH_HOME/chat.log"'
+
+
+def digests(box):
+    path = box.root / "digests"
+    return path.read_text().split("meshtrace on ")[1:] if path.exists() else []
+
+
+def states(box):
+    status = box.read("status")
+    return [finding["state"] for finding in status["findings"] + status["closed_findings"]]
+
+
+def test_life_of_a_finding(box):
+    box.tool("mesh-a", "helper --test; [[ ! -e $BOX/broken ]]")
+    box.tool("mesh-other")
+
+    def step(helper):
+        box.tool("helper", helper)
+        box.sweep(*HOOK, backend="ebpf")
+        return *states(box), len(digests(box))
+
+    assert step(HELPER) == ("open", 1)
+    box.write("broken")
+    assert step("true") == ("open", 1)
+    (box.root / "broken").unlink()
+    assert step("true") == ("fixed", 1)
+    assert step(HELPER) == ("reopened", 2)
+    (box.bin / "mesh-a").unlink()
+    assert step(HELPER) == ("gone", 2)
+    assert "secret" not in "".join(digests(box))
+    assert "--test" not in "".join(digests(box))
+
+
+def test_accepted_finding_is_listed_and_sets_no_status(box):
+    box.forger("mesh-a")
+    config = box.config('[tool.mesh-a]\naccept = [{path = "chat.log", reason = "by design"}]')
+    assert box.sweep(*config, *HOOK).code == 0
+    assert [finding["accepted"] for finding in box.read("status")["findings"]] == ["by design"]
+    assert digests(box) == []
+
+
+def test_what_a_failed_hook_or_a_kill_left_goes_out_at_the_next_start(box):
+    gate = box.gate()
+    box.forger("mesh-a")
+    result = box.sweep("--notify", "exit 7")
+    assert (result.code, "status 7" in result.err) == (1, True)
+    box.forger("mesh-b", "other.log")
+    box.tool("mesh-c", gate.code)
+    for expected in (["mesh-a"], ["mesh-a", "mesh-b"]):
+        sweep = box.start("sweep", "--backend", "fanotify", *HOOK)
+        gate.reached()
+        sweep.kill()
+        finish(sweep)
+        assert [digest.split("new: ")[1].split()[0] for digest in digests(box)] == expected
+
+
+def test_flood_makes_one_digest_a_pass_and_loses_none(box):
+    names = [f"mesh-{number:03}" for number in range(150)]
+    for name in names:
+        box.forger(name)
+    for passes in (1, 2, 3, 3):
+        box.sweep(*HOOK)
+        assert len(digests(box)) == passes
+    assert ["".join(digests(box)).count(f"new: {name} ") for name in names] == [1] * 150
+
+
+def test_metrics_are_current_during_the_pass(box):
+    gate, metrics = box.gate(), box.root / "m.prom"
+    box.forger("mesh-a")
+    box.tool("mesh-b", gate.code)
+    box.start("sweep", "--backend", "fanotify", "--textfile", metrics)
+    gate.reached()
+    assert 'meshtrace_findings_open{owner="meshowner"} 1.0' in metrics.read_text()
+
+
+def test_dump_settles_the_matter(box):
+    box.tool("helper", HELPER)
+    box.tool("mesh-a", 'timeout 60 helper --test one; echo > "$MESH_HOME/a.lock"; echo why; exit 1')
+    box.tool("mesh-b", "helper --test two")
+    box.sweep(backend="ebpf")
+    text = box.meshtrace("dump", "mesh-a", user=box.owner.pw_name).out
+    for part in (
+        "timeout 60 helper --test one",
+        f"write 23 bytes  {box.mesh}/chat.log",
+        "| secret line --test one",
+        f"Written by {box.bin}/helper",
+        "backend ebpf, control came back",
+        "a.lock",
+        "| why",
+    ):
+        assert part in text
+    (writer,) = box.read("dump", "--by-writer")["writers"]
+    assert (writer["script"], writer["callers"]) == (f"{box.bin}/helper", ["mesh-a", "mesh-b"])
+
+    repeat = box.read("dump", "mesh-a")["runs"][0]["repeat"]
+    assert box.meshtrace(*repeat[2:], env={"MESH_HOME": "/", "MESH_BIN_DIR": "/"}).code == 1
+    assert [run["id"] for run in box.read("dump", "mesh-a", "--runs", "5")["runs"]] == [3, 1]
+
+
+@pytest.mark.kernel
+def test_blame_among_other_writers_and_after_rotation(box):
+    box.serve_outside()
+    box.noise("busy.log")
+    log = box.write(box.mesh / "chat.log", "first\n")
+    box.tool(
+        "mesh-a",
+        f'echo one >> {log}; outside "echo real >> {log}"; printf "two\\nthree\\n" >> {log}',
+    )
+    box.tool(
+        "mesh-b", 'for i in {1..200}; do echo "mine $i" >> "$MESH_HOME/busy.log"; /bin/true; done'
+    )
+    box.sweep(backend="ebpf")
+
+    def blamed(path):
+        return [
+            (line["line"], line["text"], line["tool"]) for line in box.read("blame", path)["lines"]
+        ]
+
+    expected = [(2, "one", "mesh-a"), (4, "two", "mesh-a"), (5, "three", "mesh-a")]
+    assert blamed(log) == expected
+    assert [text for _, text, _ in blamed(box.mesh / "busy.log")] == [
+        f"mine {i}" for i in range(1, 201)
+    ]
+
+    rotated = log.rename(box.mesh / "chat.log.1")
+    box.write(log, rotated.read_text())
+    assert (blamed(rotated), blamed(log)) == (expected, [])
+    assert "can no longer be verified" in box.meshtrace("blame", log).out
+    rotated.write_text("first\none\nREAL\nsix\nseven\n")
+    assert blamed(rotated) == expected[:1]
+
+
+def test_blame_ignores_bytes_that_were_replaced_during_the_run(box):
+    box.serve_outside()
+    log = box.write(box.mesh / "chat.log")
+    box.tool("mesh-a", f'echo fake >> {log}; outside "echo real > {log}"')
+    box.sweep(backend="ebpf")
+    found = box.read("blame", log)
+    assert (found["lines"], found["tools_without_ranges"]) == ([], ["mesh-a"])

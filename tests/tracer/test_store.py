@@ -1,0 +1,140 @@
+"""History, the life of findings and the overview, over a real store and made-up runs."""
+
+import os
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from scheduler.history import DAY, PassSample
+from scheduler.state import Record
+from tests.support.samples import sample_run
+from tracer import limits
+from tracer.corpus.scan import Corpus, Script
+from tracer.errors import Failure
+from tracer.findings.life import after_run
+from tracer.report.overview import build_overview
+from tracer.results import Process
+from tracer.store import folder, schema
+from tracer.store.entries import Pass, Snapshot
+from tracer.store.reader import open_reader
+from tracer.store.writer import open_writer
+
+
+@pytest.fixture
+def store(options_with):
+    options = options_with()
+    folder.prepare(options)
+    with open_writer(options.state, options.owner) as writer, writer.transaction():
+        yield writer
+
+
+def record(store, run):
+    run = store.add_run(run, [])
+    store.save_findings(after_run(store.findings(run.tool), run, lambda _: True, lambda _: None))
+    store.prune_runs_of(run.tool)
+
+
+def test_history_is_bounded_and_keeps_the_proof_of_open_findings(store):
+    record(store, sample_run(forges=True))
+    for _ in range(3 * limits.RUNS_PER_TOOL):
+        record(store, sample_run(fails=True))
+    for _ in range(limits.PASSES + 5):
+        store.save_pass(Pass(sample=PassSample(), pid=1, backend="ebpf"))
+    store.prune(0)
+    assert len(store.runs_of(b"mesh-a", 1000)) == limits.RUNS_PER_TOOL + 1
+    assert store.run(store.findings()[0].run).verdict == "forgery"
+    assert len(store.snapshot().passes) == limits.PASSES
+
+
+def test_huge_run_is_stored_in_part_and_says_so(store):
+    noise = tuple(os.urandom(limits.MIB) for _ in range(9))
+    huge = replace(sample_run(forges=True), processes=(Process(1, b"sh", noise),))
+    stored = store.run(store.add_run(huge, []).id)
+    assert (stored.verdict, stored.processes[0].argv) == ("forgery", None)
+    assert "too large" in stored.notes[0]
+
+
+def test_finding_that_comes_and_goes_is_news_once(store):
+    seen = []
+    for day, forges in [(0, True), (1, False), (2, True), (3, False), (40, True)]:
+        record(store, sample_run(forges=forges, started=day * DAY))
+        (finding,) = store.findings()
+        seen.append((finding.life, bool(finding.untold)))
+        store.save_findings([replace(finding, untold=frozenset())])
+    assert seen == [
+        ("open", True),
+        ("not-reproduced", False),
+        ("reopened", False),
+        ("not-reproduced", False),
+        ("reopened", True),
+    ]
+
+
+@pytest.mark.parametrize("version", range(1, len(schema.STEPS) + 1))
+def test_store_of_each_released_format_opens_whole(options_with, version):
+    options = options_with()
+    folder.prepare(options)
+    with closing(sqlite3.connect(options.state + b"/meshtrace.db")) as connection:
+        connection.executescript(Path(__file__).with_name(f"store-{version}.sql").read_text())
+    with open_reader(options.state) as reader:
+        snapshot, (run,) = reader.snapshot(), reader.runs_of(b"mesh-a", 5)
+        assert len(reader.spans(b"", run.writes[-1].path)) == 1
+    assert (snapshot.ledger.cursor, snapshot.binding.match) == (b"mesh-b", b"mesh-*")
+    assert (run.writes[-1].size, snapshot.findings[0].run, snapshot.passes[0].sample.swept) == (
+        6,
+        1,
+        2,
+    )
+    with open_writer(options.state, options.owner) as writer:
+        assert writer.snapshot() == snapshot
+
+
+def test_newer_format_is_refused(options_with):
+    options = options_with()
+    folder.prepare(options)
+    with open_writer(options.state, options.owner):
+        pass
+    with closing(sqlite3.connect(options.state + b"/meshtrace.db")) as connection:
+        connection.execute("PRAGMA user_version = 99")
+    with pytest.raises(Failure, match="newer meshtrace"), open_reader(options.state):
+        pass
+
+
+def test_main_file_alone_is_a_whole_backup(options_with, tmp_path):
+    options = options_with()
+    folder.prepare(options)
+    with open_writer(options.state, options.owner) as writer, writer.transaction():
+        record(writer, sample_run(forges=True))
+    shutil.copy(tmp_path / "state/meshtrace.db", tmp_path / "bin")
+    with open_reader(bytes(tmp_path / "bin")) as reader:
+        assert len(reader.findings()) == 1
+    assert os.listdir(tmp_path / "bin") == ["meshtrace.db"]
+
+
+def overview_of(options, swept, openings, now):
+    names = [b"mesh-log-a", b"mesh-log-b", b"mesh-voice-a", b"mesh-voice-b"]
+    corpus = Corpus({name: Script(name, name, "hash", (), 30, False) for name in names})
+    passes = [
+        Pass(sample=PassSample(started=day * DAY), pid=1, backend="ebpf", first=first)
+        for day, first in enumerate(openings)
+    ]
+    records = {name: Record(lap=1, swept_at=1.0) for name in names[:swept]}
+    return build_overview(options, corpus, Snapshot(records=records, passes=passes), now)
+
+
+def test_blind_spots_are_grouped_by_family(options_with):
+    view = overview_of(options_with(), 1, [], 0)
+    assert view.blind_spots == [(b"mesh-voice-*", 0, 2), (b"mesh-log-*", 1, 2)]
+
+
+def test_warnings(options_with):
+    def warnings(openings, day):
+        return " ".join(overview_of(options_with(), 1, openings, day * DAY).warnings)
+
+    assert warnings([b"a", b"b", b"a"], 3) == ""
+    assert "same name" in warnings([b"a", b"a", b"a"], 3)
+    assert "stopped coming" in warnings([b"a", b"b", b"a"], 4)
