@@ -1,0 +1,332 @@
+"""The HTML page: its geometry, its text, and how it behaves in a browser."""
+
+import os
+import re
+import shutil
+import stat
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import pytest
+
+from scheduler.forecast import DaysPerLap
+from scheduler.state import Ledger, Record
+from tests.report.browser import start_browser
+from tests.report.simulated import (
+    HOSTILE,
+    HOSTILE_SHOWN,
+    NAMES,
+    a_pass,
+    began,
+    busy_box,
+    forge,
+    history,
+    hostile_box,
+    overview,
+)
+from tracer.report.page.charts import cost_chart, range_chart
+from tracer.report.page.render import render_page
+from tracer.report.page.windows import draw_windows
+from tracer.store.entries import Life, Snapshot
+
+TEN = [b"mesh-%c" % letter for letter in b"bdfhjlnprt"]
+BOXES = {
+    "no tools": lambda: (overview([], Snapshot(passes=[a_pass(0, b"a", b"b")])), {}),
+    "empty store": lambda: (overview(), {}),
+    "one pass": lambda: (overview(TEN, history(1, TEN)), {}),
+    "a year": lambda: (overview(NAMES, history(365)), {}),
+    "busy": busy_box,
+    "hostile": hostile_box,
+}
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.source, self.tags, self.attributes, self.pieces = source, [], [], []
+        self.feed(source)
+        self.text = " ".join("".join(self.pieces).split())
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        self.attributes += attrs
+
+    def handle_data(self, data):
+        if self.cdata_elem is None:
+            self.pieces.append(data)
+
+
+def page_of(view, runs):
+    return Page(render_page(view, runs.get))
+
+
+def assert_inert(page):
+    assert not {"img", "mark"} & set(page.tags)
+    assert page.tags.count("script") == page.tags.count("style") == 1
+    assert not re.search("[\x00-\x09\x0b-\x1f\u202e]", page.source)
+
+
+def picture(*passes, **stored):
+    return draw_windows(overview(TEN, Snapshot(passes=list(passes), **stored)))
+
+
+def tenths(bars):
+    return [(round(bar.x * 10), round((bar.x + bar.width) * 10)) for bar in bars]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pages")
+    for name, box_of in BOXES.items():
+        view, runs = box_of()
+        (folder / f"{name}.html").write_text(render_page(view, runs.get), "utf-8")
+    return {name: folder / f"{name}.html" for name in BOXES}
+
+
+@pytest.fixture(scope="module")
+def pages(files):
+    return {name: Page(path.read_text("utf-8")) for name, path in files.items()}
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not program:
+        pytest.skip("needs chromium on PATH")
+    with start_browser(program, tmp_path_factory.mktemp("profile")) as started:
+        yield started
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "wrapped", "expected"),
+    [
+        pytest.param(b"mesh-d", b"mesh-h", False, [(1, 4)], id="inside"),
+        pytest.param(b"mesh-d", b"mesh-d", False, [(1, 2)], id="one tool"),
+        pytest.param(b"mesh-r", b"mesh-d", False, [(8, 10), (0, 2)], id="past the end"),
+        pytest.param(b"mesh-c", b"mesh-i", False, [(1, 4)], id="both ends have left"),
+        pytest.param(b"mesh-e2", b"mesh-e1", False, [(2, 10), (0, 2)], id="round to a gone name"),
+        pytest.param(b"mesh-d", b"mesh-h", True, [(0, 10)], id="covered the corpus"),
+        pytest.param(None, None, False, [], id="only retries"),
+    ],
+)
+def test_a_window_spans_the_tools_between_its_ends(first, last, wrapped, expected):
+    [day] = picture(a_pass(0, first, last, wrapped)).days
+    assert tenths(day.windows[0].bars) == expected
+
+
+def test_each_day_has_a_row_with_or_without_passes():
+    ends = b"mesh-b", b"mesh-d"
+    drawn = picture(a_pass(3, *ends), a_pass(1, *ends, closed=False), a_pass(1, *ends))
+    endings = [[window.ending for window in day.windows] for day in drawn.days]
+    assert endings == [["closed"], [], ["killed", "closed"], []]
+
+
+def test_the_picture_ends_today_and_holds_thirty_days():
+    drawn = picture(*(a_pass(ago, b"mesh-b", b"mesh-d") for ago in (30, 29, -5)))
+    assert [len(day.windows) for day in drawn.days] == [1, *[0] * 28, 1]
+
+
+def test_a_running_pass_is_not_called_killed():
+    view = overview(TEN, Snapshot(passes=[a_pass(0, b"mesh-b", b"mesh-d", closed=False)]))
+    assert "KILLED" in page_of(view, {}).text
+    running = page_of(replace(view, running=view.passes[0]), {})
+    assert "KILLED" not in running.text
+    assert "running as pid 1" in running.text
+
+
+def test_the_strips_go_by_results_and_not_by_windows():
+    records = {name: Record("0", swept_at=began(0), lap=2) for name in TEN[:6]}
+    records[TEN[2]] = Record("0", swept_at=began(40), lap=2)
+    records[TEN[6]] = Record("0", swept_at=began(1), lap=1)
+    drawn = picture(a_pass(1, TEN[0], TEN[-1]), records=records, ledger=Ledger(lap=2))
+    assert tenths(each.bar for each in drawn.unreached) == [(2, 3), (7, 10)]
+    assert [each[:3] for each in drawn.not_in_lap] == [(b"mesh-n", b"mesh-t", 4)]
+
+
+def test_a_label_names_the_tool_at_its_tick():
+    drawn = draw_windows(overview(NAMES[:24], Snapshot(passes=[a_pass(0, None, None)])))
+    assert [b"mesh-" + label for label in drawn.labels] == NAMES[:24:2]
+
+
+def test_costs_are_placed_by_date_on_an_axis_from_zero():
+    days = [(4, 30.0), (3, 99.0), (3, 10.0), (2, None), (0, 0.0)]
+    chart = cost_chart([a_pass(ago, None, None, cost=cost) for ago, cost in days])
+    assert [point[:2] for point in chart.points] == [(0, 0.25), (0.25, 0.75), (1, 1)]
+    assert chart.ticks == [(1, "0"), (0.75, "10"), (0.5, "20"), (0.25, "30"), (0, "40")]
+    assert cost_chart([a_pass(0, None, None, cost=0.0)]).points[0][:2] == (0.5, 1)
+
+
+def test_the_range_runs_from_p10_to_p90_or_off_the_edge():
+    assert range_chart(DaysPerLap(10, 20, 30))[:4] == (0.25, 0.5, 0.75, False)
+    assert range_chart(DaysPerLap(10, 20, None))[:4] == (0.25, 0.5, 1, True)
+    assert range_chart(DaysPerLap(20, None, None))[:4] == (0.5, None, 1, True)
+    assert range_chart(DaysPerLap()) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "phrase"),
+    [
+        ("no tools", "The corpus is empty."),
+        ("empty store", "Warning: no pass has run yet"),
+        ("one pass", "Every tool had a result today."),
+        ("one pass", "Lap 1 closed"),
+        ("busy", "Lap 1 558 of 700 tools"),
+        ("one pass", "Provisional: under 7 days"),
+        ("a year", "The one before took"),
+        ("busy", "Open findings 5 1 accepted, 1 closed"),
+        ("busy", "The widest gap is 141 tools, from mesh-job-send to mesh-node-send."),
+        ("busy", "mesh-key-*0 of 20"),
+        ("busy", "once a week. mesh-power-drain"),
+        ("busy", "Never swept 142 mesh-job-send"),
+        ("busy", "/mesh-emit wrote on behalf of 3 tests"),
+        ("busy", "accepted: only a cache"),
+        ("busy", "mesh-cam-probe > mesh-emit: write 9 bytes"),
+        ("hostile", "Warning: the last pass used the fanotify backend"),
+    ],
+)
+def test_the_page_says(pages, name, phrase):
+    assert phrase in pages[name].text
+
+
+def test_swept_never_stands_without_its_window(pages):
+    source = pages["busy"].source
+    whole = re.findall(r"swept=\d+/700 from=mesh-[a-z-]+ wrapped=0", source)
+    assert len(whole) == source.count("swept=") > 0
+
+
+def test_nothing_but_its_own_style_and_script_is_allowed(pages):
+    attributes = pages["busy"].attributes
+    policy = attributes[attributes.index(("http-equiv", "Content-Security-Policy")) + 1][1]
+    assert re.sub("'sha256-[^']+'", "HASH", policy) == (
+        "default-src 'none'; style-src HASH; script-src HASH; base-uri 'none'; form-action 'none'"
+    )
+    assert {value[0] for key, value in attributes if key in ("href", "src")} == {"#"}
+
+
+def test_hostile_text_is_shown_as_text_and_never_in_an_attribute(pages):
+    page = pages["hostile"]
+    assert_inert(page)
+    assert f"meshtrace on {HOSTILE_SHOWN}" in page.text
+    assert f"accepted: {HOSTILE_SHOWN}" in page.text
+    assert not [value for _, value in page.attributes if "onerror" in (value or "")]
+
+
+def test_a_flood_of_findings_shares_one_dump_and_crowds_out_no_other_tool():
+    snapshot, runs = Snapshot(), {}
+    forge(snapshot, runs, b"mesh-b", [b"%d.log" % n for n in range(10_000)])
+    forge(snapshot, runs, b"mesh-d", [b"closed.log"], life=Life.FIXED)
+    forge(snapshot, runs, b"mesh-t", [b"last.log"])
+    page = page_of(overview(TEN, snapshot), runs)
+    assert page.text.count("mesh-b: forgery") == 1
+    assert page.attributes.count(("class", "finding")) == 2000
+    assert "lists 2,000 of 10,002 findings" in page.text
+    assert "last.log" in page.text
+    assert "closed.log" not in page.text
+
+
+def test_the_cap_on_dumps_is_stated():
+    snapshot, runs = Snapshot(), {}
+    for number in range(1001):
+        forge(snapshot, runs, b"mesh-%d" % number, [b"a.log"])
+    page = page_of(overview(TEN, snapshot), runs)
+    assert page.tags.count("pre") == 1000
+    assert "the dumps of 1,000 of 1,001 runs" in page.text
+    assert page.text.count("is not in this page") == 1
+
+
+def test_a_finding_outlives_its_run():
+    snapshot = Snapshot()
+    forge(snapshot, {}, b"mesh-b", [b"a.log"], life=Life.FIXED)
+    assert "Run 1 is no longer stored" in page_of(overview(TEN, snapshot), {}).text
+
+
+def test_the_command_writes_a_private_page_of_a_real_sweep(box):
+    name = os.fsdecode(b"mesh-" + HOSTILE.replace(b"/", b""))
+    box.write("line", HOSTILE)
+    box.tool(
+        name, """bash -c 'printf "%s\\n" "$1" >> "$MESH_HOME/<mark>.log"' - "$(< "$BOX/line")" """
+    )
+    assert box.sweep(backend="ebpf").code == 1
+    box.read("report", "-o", "page.html")
+    path = box.root / "page.html"
+    assert (stat.S_IMODE(path.stat().st_mode), path.stat().st_uid) == (0o600, box.owner.pw_uid)
+    page = Page(path.read_text("utf-8"))
+    assert_inert(page)
+    assert f"mesh-{HOSTILE_SHOWN.replace('/', '')}: forgery" in page.text
+    assert "/<mark>.log | <img src=x onerror=alert(1)></pre></script>" in page.text
+    assert " - $'<img src=x onerror=alert(1)></pre></script>" in page.text
+
+
+OPEN_ALL = """Promise.all([...document.querySelectorAll("details")].map((each) => new Promise((done) => {
+    each.addEventListener("toggle", () => done());
+    each.open = true;
+})))"""
+VISIBLE = (
+    "[...document.querySelectorAll('{}')].filter(e => e.checkVisibility()).map(e => e.textContent)"
+)
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+@pytest.mark.parametrize("name", ["busy", "hostile"])
+def test_nothing_overflows_even_with_everything_open(browser, files, name, width):
+    browser.open(files[name], width)
+    browser.evaluate(OPEN_ALL)
+    assert browser.evaluate("innerWidth") == width
+    too_wide = """[...document.querySelectorAll("html, .card")]
+        .filter((each) => each.scrollWidth > each.clientWidth).map((each) => each.id || each.tagName)"""
+    assert browser.evaluate(too_wide) == []
+
+
+def test_the_colours_follow_the_scheme(browser, files):
+    def red_of(scheme):
+        browser.open(files["one pass"], scheme=scheme)
+        style = "getComputedStyle(document.body)"
+        colours = browser.evaluate(f"[{style}.backgroundColor, {style}.color]")
+        return [int(re.search(r"\d+", colour)[0]) for colour in colours]
+
+    (paper, ink), (night, chalk) = red_of("light"), red_of("dark")
+    assert max(ink, night) < 50 < 200 < min(paper, chalk)
+
+
+@pytest.mark.parametrize(
+    ("words", "state", "expected"),
+    [
+        ("EVENTS.log wifi", "all", ["mesh-wifi-scan"]),
+        ("mesh-emit", "open", ["mesh-cam-probe", "mesh-chat-send", "mesh-wifi-scan"]),
+        ("", "accepted", ["mesh-dns-ping"]),
+        (".log", "closed", ["mesh-voice-beat"]),
+        ("voice", "open", []),
+    ],
+)
+def test_findings_are_filtered_by_text_and_state(browser, files, words, state, expected):
+    browser.open(files["busy"])
+    browser.evaluate(f"document.querySelector('#filter [value={state}]').click()")
+    browser.evaluate("document.getElementById('words').focus()")
+    browser.call("Input.insertText", text=words)
+    assert browser.evaluate(VISIBLE.format(".finding .tool")) == expected
+    assert browser.evaluate(VISIBLE.format("#shown")) == [f"{len(expected)} shown"]
+    assert len(browser.evaluate(VISIBLE.format(".cause"))) == min(1, len(expected))
+
+
+def test_a_finding_opens_to_its_dump(browser, files):
+    browser.open(files["busy"])
+    assert browser.evaluate(VISIBLE.format("pre")) == []
+    browser.evaluate("""new Promise((done) => {
+        const finding = document.querySelectorAll(".shared .finding")[1];
+        finding.addEventListener("toggle", () => done());
+        finding.querySelector("summary").click();
+    })""")
+    [dump] = browser.evaluate(VISIBLE.format(".finding pre"))
+    assert dump.startswith("mesh-chat-send: forgery")
+    assert "| probe ok\n" in dump
+
+
+@pytest.mark.parametrize("name", ["hostile", "empty store"])
+def test_the_page_fetches_nothing_and_raises_nothing(browser, files, name):
+    browser.open(files[name])
+    browser.evaluate(OPEN_ALL)
+    assert browser.evaluate("document.querySelectorAll('img, mark').length") == 0
+    asked = [event["request"]["url"] for event in browser.seen("Network.requestWillBeSent")]
+    assert asked == [files[name].as_uri()]
+    # A breach of the policy is logged here.
+    assert browser.seen("Log.entryAdded") + browser.seen("Runtime.exceptionThrown") == []
