@@ -1,0 +1,1 @@
+"""Repeat the kernel-facing tests on other kernels and filesystems, under QEMU."""

@@ -1,0 +1,37 @@
+"""The archive that a guest boots from: busybox, the modules that it needs, and its job."""
+
+import lzma
+import shutil
+import subprocess
+from pathlib import Path
+
+from tests.support.world import sh
+
+_MODULES = ("virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "overlay", "loop", "crc32c_generic")
+
+
+def build_initramfs(kernel, filesystem, job, folder):
+    tree, archive = folder / "initramfs", folder / "initramfs.cpio"
+    for name in ("bin", "modules"):
+        (tree / name).mkdir(parents=True)
+    shutil.copy("/bin/busybox", tree / "bin")
+    shutil.copy(Path(__file__).with_name("init"), tree)
+    (tree / "job").write_text(job)
+    for place, module in enumerate(_in_load_order(kernel, _MODULES + filesystem.modules)):
+        read = lzma.open if module.suffix == ".xz" else open
+        with read(module, "rb") as content:
+            (tree / "modules" / f"{place:02}.ko").write_bytes(content.read())
+    names = "".join(f"{path.relative_to(tree)}\n" for path in sorted(tree.rglob("*")))
+    with archive.open("wb") as output:
+        words = ("busybox", "cpio", "-o", "-H", "newc", "-R", "0:0")
+        sh(*words, cwd=tree, input=names.encode(), stdout=output, stderr=subprocess.DEVNULL)
+    return archive
+
+
+def _in_load_order(kernel, names):
+    words = ["/sbin/modprobe", "--config=/dev/null", "--show-depends", "--all"]
+    words += ["--dirname", kernel.root, "--set-version", kernel.release, *names]
+    steps = [line.split() for line in subprocess.check_output(words, text=True).splitlines()]
+    paths = dict.fromkeys(Path(step[1]) for step in steps if step[0] == "insmod")
+    # Those under arch/ are optional accelerators, which refuse to load on some processors.
+    return [path for path in paths if "/kernel/arch/" not in str(path)]
