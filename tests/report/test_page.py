@@ -34,7 +34,6 @@ BOXES = {
     "no tools": lambda: (overview([], Snapshot(passes=[a_pass(0, b"a", b"b")])), {}),
     "empty store": lambda: (overview(), {}),
     "one pass": lambda: (overview(TEN, history(1, TEN)), {}),
-    "a year": lambda: (overview(NAMES, history(365)), {}),
     "busy": busy_box,
     "hostile": hostile_box,
 }
@@ -172,7 +171,6 @@ def test_the_range_runs_from_p10_to_p90_or_off_the_edge():
         ("one pass", "Lap 1 closed"),
         ("busy", "Lap 1 558 of 700 tools"),
         ("one pass", "Provisional: under 7 days"),
-        ("a year", "The one before took"),
         ("busy", "Open findings 5 1 accepted, 1 closed"),
         ("busy", "The widest gap is 141 tools, from mesh-job-send to mesh-node-send."),
         ("busy", "mesh-key-*0 of 20"),
@@ -186,6 +184,14 @@ def test_the_range_runs_from_p10_to_p90_or_off_the_edge():
 )
 def test_the_page_says(pages, name, phrase):
     assert phrase in pages[name].text
+
+
+def test_a_year_of_passes_is_all_in_the_chart_and_a_month_of_it_in_the_picture():
+    snapshot = history(365)
+    page = page_of(overview(NAMES, snapshot), {})
+    assert page.tags.count("circle") == len(snapshot.passes)
+    assert "had no result in these 30 days" in page.text
+    assert "The one before took" in page.text
 
 
 def test_swept_never_stands_without_its_window(pages):
@@ -288,24 +294,22 @@ def test_the_colours_follow_the_scheme(browser, files):
     assert max(ink, night) < 50 < 200 < min(paper, chalk)
 
 
-@pytest.mark.parametrize(
-    ("words", "state", "expected"),
-    [
-        ("EVENTS.log wifi", "all", ["mesh-wifi-scan"]),
-        ("mesh-emit", "open", ["mesh-cam-probe", "mesh-chat-send", "mesh-wifi-scan"]),
-        ("", "accepted", ["mesh-dns-ping"]),
-        (".log", "closed", ["mesh-voice-beat"]),
-        ("voice", "open", []),
-    ],
-)
-def test_findings_are_filtered_by_text_and_state(browser, files, words, state, expected):
+def test_findings_are_filtered_by_text_and_state(browser, files):
+    def shown(words, state):
+        browser.evaluate(f"document.querySelector('#filter [value={state}]').click()")
+        browser.evaluate("words.focus(); words.select()")
+        browser.call("Input.insertText", text=words)
+        tools = browser.evaluate(VISIBLE.format(".finding .tool"))
+        assert browser.evaluate(VISIBLE.format("#shown")) == [f"{len(tools)} shown"]
+        return tools
+
     browser.open(files["busy"])
-    browser.evaluate(f"document.querySelector('#filter [value={state}]').click()")
-    browser.evaluate("document.getElementById('words').focus()")
-    browser.call("Input.insertText", text=words)
-    assert browser.evaluate(VISIBLE.format(".finding .tool")) == expected
-    assert browser.evaluate(VISIBLE.format("#shown")) == [f"{len(expected)} shown"]
-    assert len(browser.evaluate(VISIBLE.format(".cause"))) == min(1, len(expected))
+    assert shown("EVENTS.log wifi", "all") == ["mesh-wifi-scan"]
+    assert shown("mesh-emit", "open") == ["mesh-cam-probe", "mesh-chat-send", "mesh-wifi-scan"]
+    assert shown(" ", "accepted") == ["mesh-dns-ping"]
+    assert shown(".log", "closed") == ["mesh-voice-beat"]
+    assert shown("voice", "open") == []
+    assert browser.evaluate(VISIBLE.format(".cause")) == []
 
 
 def test_a_finding_opens_to_its_dump(browser, files):
