@@ -16,6 +16,8 @@ from bpf.libbpf import INSTALL_BCC
 
 _HERE = Path(__file__).parent
 _DISTRIBUTION_MODULES = "/usr/lib/python3/dist-packages"
+# bcc optimises the code itself, so clang need not do it first.
+_FLAGS = ("-w", "-Xclang", "-disable-llvm-passes")
 
 # Each name becomes a constant in the C source. Of several spellings, the first that exists wins.
 _OFFSETS = {
@@ -93,7 +95,7 @@ def compile_probes() -> Any:
     # putenv leaves os.environ alone, so that traced commands do not inherit this.
     os.putenv("BCC_KERNEL_SOURCE", str(_HERE / "shim"))
     try:
-        return bcc.BPF(text=(_HERE / "probes.bpf.c").read_bytes(), cflags=["-w", *flags])
+        return bcc.BPF(text=(_HERE / "probes.bpf.c").read_bytes(), cflags=[*_FLAGS, *flags])
     except Exception as error:  # bcc raises nothing narrower
         raise Unavailable(
             f"bcc could not build the probes or their maps ({error})",

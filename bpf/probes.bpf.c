@@ -21,6 +21,7 @@
 #define FILE_MARK 0xe          /* MODIFY | ATTRIB | CLOSE_WRITE */
 #define FOLDER_MARK 0x10000300 /* RENAME | CREATE | DELETE */
 #define AIO_BATCH 32
+#define PID_SLOTS 65536
 #define UNKNOWN ((u64)-1)
 
 /* Each hook has its own scratch record, because one hook can preempt another. */
@@ -82,8 +83,10 @@ struct losses {
     u64 ring, maps;
 };
 
+/* The last exit among the pids that share a slot. */
 struct departure {
-    u64 at, was_member;
+    u64 at;
+    u32 pid, was_member;
 };
 
 /* The tracer's pid namespace: every pid is given as the tracer, and so fanotify, sees it. */
@@ -101,10 +104,13 @@ BPF_HASH(trees, u32, struct losses, 1024);
 BPF_HASH(supervisors, u32, u32, 1024);
 BPF_HASH(anchors, u64, u32, 1024);
 BPF_HASH(tallies, struct tally_key, struct tally, 65536);
-BPF_TABLE("lru_hash", u32, struct departure, departures, 32768);
+BPF_ARRAY(departures, struct departure, PID_SLOTS);
 BPF_ARRAY(views, struct view, 1);
 BPF_PERCPU_ARRAY(scratch, struct file_record, SCRATCH_SLOTS);
 BPF_RINGBUF_OUTPUT(ring, 2048);
+
+/* bpf_probe_read_user by number: for each call by name, bcc reads all of /proc/kallsyms again. */
+static long (*read_user)(void *to, u32 size, const void *from) = (void *)112;
 
 static u64 word(u64 address)
 {
@@ -123,7 +129,7 @@ static u32 half(u64 address)
 static u64 user_word(u64 address)
 {
     u64 value;
-    bpf_probe_read_user(&value, sizeof(value), (void *)address);
+    read_user(&value, sizeof(value), (void *)address);
     return value;
 }
 
@@ -281,7 +287,7 @@ static void send_file(struct member *who, struct tally_key *key, struct deed *de
     u64 sampled = deed->bytes;
     if (sampled > SAMPLE_BYTES)
         sampled = SAMPLE_BYTES;
-    if (!deed->buffer || bpf_probe_read_user(record->sample, sampled, (void *)deed->buffer))
+    if (!deed->buffer || read_user(record->sample, sampled, (void *)deed->buffer))
         sampled = 0;
     record->head = (struct head){
         deed->kind, who->tree, who->pid, anchor, word(deed->inode + INODE_NUMBER), sampled};
@@ -519,7 +525,10 @@ int on_fork(struct bpf_raw_tracepoint_args *ctx)
 
     struct member child = {};
     child.pid = visible_pid(task);
-    struct departure *last = departures.lookup(&child.pid);
+    u32 slot = child.pid % PID_SLOTS;
+    struct departure *last = departures.lookup(&slot);
+    if (last && last->pid != child.pid)
+        last = NULL;
     if (!parent) {
         if (last && last->was_member) {
             last->was_member = 0;
@@ -552,7 +561,7 @@ int on_exec(struct bpf_raw_tracepoint_args *ctx)
     u64 length = word(memory + MM_ARG_END) - start;
     if (length > ARGV_BYTES)
         length = ARGV_BYTES;
-    if (bpf_probe_read_user(record->argv, length, (void *)start))
+    if (read_user(record->argv, length, (void *)start))
         length = 0;
     send(who->tree, record, __builtin_offsetof(struct exec_record, argv) + length);
     return 0;
@@ -563,9 +572,9 @@ int on_exit(struct bpf_raw_tracepoint_args *ctx)
     u64 task = bpf_get_current_task();
     struct member *who = members.lookup(&task);
     if (!half(word(task + TASK_SIGNAL) + SIGNAL_LIVE)) {
-        u32 pid = visible_pid(task);
-        struct departure now = {bpf_ktime_get_ns(), who != NULL};
-        departures.update(&pid, &now);
+        struct departure now = {bpf_ktime_get_ns(), visible_pid(task), who != NULL};
+        u32 slot = now.pid % PID_SLOTS;
+        departures.update(&slot, &now);
         if (who)
             send_head(who, KIND_EXIT, 0, 0);
     }

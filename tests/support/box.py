@@ -188,9 +188,9 @@ class Gate:
             box.undo.callback(os.close, self._ends[-1])
         self.code = f'echo $$ > "$BOX/{name}.up"; read -r _ < "$BOX/{name}.down"'
 
-    def reached(self):
+    def reached(self, patience=PATIENCE):
         """The pid of the test that is waiting."""
-        assert select.select([self._ends[0]], [], [], PATIENCE)[0], "no test reached the gate"
+        assert select.select([self._ends[0]], [], [], patience)[0], "no test reached the gate"
         line = b""
         while not line.endswith(b"\n"):
             line += os.read(self._ends[0], 1)

@@ -22,6 +22,12 @@ def _borrowed(pid, is_wanted):
         ).read_text()
 
     number = next(int(n) for n in os.listdir(f"/proc/{pid}/fd") if is_wanted(*describe(n)))
+    with borrowed_descriptor(pid, number) as descriptor:
+        yield descriptor
+
+
+@contextmanager
+def borrowed_descriptor(pid, number):
     process = os.pidfd_open(pid)
     descriptor = ctypes.CDLL(None).syscall(_PIDFD_GETFD, process, number, 0)
     os.close(process)

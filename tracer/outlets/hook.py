@@ -1,5 +1,6 @@
 """Call one of the owner's programs."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -11,6 +12,8 @@ from tracer.corpus.rules import refusal_to_run
 from tracer.sweep.state import Sweep
 from tracer.tracing.jobs import SANDBOX, Surroundings
 
+log = logging.getLogger(__name__)
+
 _STDERR = 2
 
 
@@ -21,6 +24,7 @@ def call_hook(
     owner, signals = sweep.options.owner, sweep.stop.signals
     if refusal := refusal_to_run(sweep.options, argv[0]):
         return refusal
+    log.info("calling %s as %s", os.fsdecode(argv[0]), owner.name)
     # A file, not a pipe, so that a hook that does not read cannot block us.
     with open(os.memfd_create("digest"), "w+b") as source:
         source.write(text)

@@ -39,7 +39,8 @@ def pass_words(entry: Pass, is_running: bool) -> str:
 def _facts(view: Overview) -> Iterator[tuple[str, str]]:
     ledger = view.ledger
     since = "" if ledger.lap_opened is None else f", open since {timestamp(ledger.lap_opened)}"
-    yield f"Lap {ledger.lap}", f"{view.in_lap:,} of {len(view.tools):,} have a result{since}"
+    fresh = " (the last has only just closed)" if ledger.lap_closed and not view.in_lap else ""
+    yield f"Lap {ledger.lap}", f"{view.in_lap:,} of {len(view.tools):,} have a result{since}{fresh}"
     if ledger.lap_closed is None:
         yield "Last lap", "none has closed yet"
     else:

@@ -95,6 +95,8 @@ def _check(request: Request) -> Corpus:
         corpus.check_name(name)
     preflight.check_machine(options)
     corpus.require_some(options)
+    config = os.fsdecode(options.config.path) if options.config else "none"
+    log.info("%d tools, run as %s; config: %s", len(corpus.scripts), options.owner.name, config)
     for name in corpus.unreadable:
         log.warning("%s is not swept: %s", os.fsdecode(name), corpus.omitted[name])
     for name in sorted(options.tool.keys() - corpus.scripts.keys() - corpus.omitted.keys()):

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import select
 import time
 from collections.abc import Iterator
@@ -68,6 +69,7 @@ class Session:
         self.rig.folders.index.open_baseline(trace.tree)
         trace.started = True
         self._flights[supervisor] = Flight(job, trace, time.time_ns())
+        log.info("starting %s, with a limit of %g s", os.fsdecode(job.tool), job.launch.limit)
         supervisor.launch(job.launch)
 
     def wait(self) -> list[Traced]:

@@ -1,0 +1,42 @@
+"""python -m tests.bench [NAME...]: print the figures that docs/benchmarks.md quotes."""
+
+import os
+import sys
+
+from tests.bench import growth, overhead, storms
+from tests.support.box import Box
+from tests.support.world import enter_world
+
+BENCHMARKS = {
+    function.__name__: function
+    for function in (
+        overhead.full_pass,
+        overhead.empty_tools,
+        overhead.bystander,
+        overhead.start_up,
+        overhead.jobs,
+        storms.million_lines,
+        storms.forking_writers,
+        storms.noisy_outsiders,
+        growth.tenfold,
+        growth.year_of_history,
+        growth.leaks,
+    )
+}
+
+
+def main():
+    names = sys.argv[1:] or list(BENCHMARKS)
+    if unknown := set(names) - BENCHMARKS.keys():
+        sys.exit(f"no such benchmark: {', '.join(unknown)}; choose from {', '.join(BENCHMARKS)}")
+    print(f"Linux {os.uname().release}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
+    print("Each figure is the median of paired runs, then the least and the most.")
+    with enter_world() as world:
+        for name in names:
+            print(f"\n{name}: {BENCHMARKS[name].__doc__}")
+            with Box(world) as box:
+                for line in BENCHMARKS[name](box):
+                    print(f"  {line}", flush=True)
+
+
+main()

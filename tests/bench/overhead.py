@@ -1,0 +1,104 @@
+"""What tracing adds to the tests, and to the rest of the box."""
+
+import sys
+
+from tests.bench.measure import bare_loop, fresh_sweep, ratio, rounds, spread, timed
+from tests.support.box import finish
+from tests.support.world import CHECKOUT
+
+SHELL_WORK = """
+scratch=$(mktemp -d)
+for round in 1 2 3; do
+    seq 1 12000 | sort -r | grep 7 | sed 's/7/seven/' > "$scratch/$round"
+    lines=$(wc -l < "$scratch/$round") stamp=$(date +%s)
+    echo "$stamp $lines" >> "$scratch/log"
+done
+rm -r "$scratch"
+"""
+FILE_CALLS = "trace=openat,write,writev,pwrite64,rename,renameat2,unlinkat,utimensat,ftruncate"
+SIZES = 'stat -c "%n %s" "$MESH_HOME"/*.log'
+
+
+def shell_corpus(box, count):
+    for number in range(count):
+        forge = f'echo alive >> "$MESH_HOME/{number % 150}.log"' * (number % 20 == 0)
+        box.tool(f"mesh-{number:04}", SHELL_WORK + forge)
+
+
+def full_pass(box):
+    """700 bash tools, 5% forgers, 150 busy logs; start-up included (target 1.20x, ahead of strace)"""
+    shell_corpus(box, 700)
+    box.noise(*(f"{number}.log" for number in range(150)))
+    strace = ("strace", "-f", "--seccomp-bpf", "-e", FILE_CALLS, "-o", box.root / "strace.out")
+    seconds = rounds(
+        3,
+        meshtrace=lambda: fresh_sweep(box).seconds,
+        bare=lambda: bare_loop(box),
+        strace=lambda: bare_loop(box, wrapper=strace),
+        sizes=lambda: bare_loop(
+            box, f'a=$({SIZES}); {{ "$tool" --test; [[ $a == $({SIZES}) ]]; }}'
+        ),
+    )
+    for name in ("meshtrace", "strace", "sizes"):
+        yield f"{name} / bare loop: {ratio(seconds[name], seconds['bare'])} s"
+
+
+def empty_tools(box):
+    """700 tools that exit at once; start-up aside (target 3 ms more a tool)"""
+    for number in range(700):
+        box.tool(f"mesh-{number:04}")
+    seconds = rounds(
+        7,
+        whole=lambda: fresh_sweep(box).seconds,
+        start_up=lambda: fresh_sweep(box, "--budget", "1ms", ok=(4,)).seconds,
+        bare=lambda: bare_loop(box),
+    )
+    extra = [((w - s) / 699 - b / 700) * 1000 for w, s, b in zip(*seconds.values(), strict=True)]
+    yield f"added for each tool: {spread(extra, ' ms')}"
+
+
+def bystander(box):
+    """shell work outside the tree, during a pass (target 1.10x)"""
+    gate = box.gate()
+    box.tool("mesh-waits", gate.code)
+
+    def work():
+        return timed(box, "bash", "-c", f"for i in {{1..40}}; do {SHELL_WORK} done").seconds
+
+    def work_while_armed():
+        sweep = box.start("sweep", "--backend", "ebpf")
+        gate.reached()
+        seconds = work()
+        gate.open()
+        assert finish(sweep).code == 0
+        return seconds
+
+    seconds = rounds(9, armed=work_while_armed, unarmed=work)
+    yield f"armed / unarmed: {ratio(seconds['armed'], seconds['unarmed'])} s"
+
+
+def start_up(box):
+    """run -- true, beside a process that loads an empty bcc program (target 2.5x)"""
+    box.environment["BCC_KERNEL_SOURCE"] = str(CHECKOUT / "bpf/shim")
+    empty = (
+        "import bcc; module = bcc.BPF(text='int empty(void *context) { return 0; }');"
+        "module.load_func('empty', module.RAW_TRACEPOINT)"
+    )
+    seconds = rounds(
+        11,
+        ours=lambda: timed(box, box.world.meshtrace, "run", "--backend", "ebpf", "true").seconds,
+        empty=lambda: timed(box, sys._base_executable, "-c", empty, ok=(0,)).seconds,
+    )
+    yield f"run -- true / empty program: {ratio(seconds['ours'], seconds['empty'])} s"
+
+
+def jobs(box):
+    """64 tools that sleep 1 s; start-up included (target 12x)"""
+    for number in range(64):
+        box.tool(f"mesh-{number:04}", "sleep 1")
+    seconds = rounds(
+        3,
+        one=lambda: fresh_sweep(box).seconds,
+        many=lambda: fresh_sweep(box, "--jobs", "16").seconds,
+    )
+    yield f"--jobs 1 / --jobs 16: {ratio(seconds['one'], seconds['many'])} s"

@@ -1,0 +1,64 @@
+"""Floods of events, from inside the tree and from outside."""
+
+import os
+import signal
+import time
+
+from tests.bench.measure import bare_loop, fresh_report, ratio, rounds
+from tests.bench.overhead import shell_corpus
+
+
+def storm(box, label, body, size):
+    log = box.mesh / "storm.log"
+    box.tool("mesh-storm", f'L="{log}"; DEEDS="{box.world.deeds}"\n{body}')
+    tests = []
+
+    def traced():
+        box.write(log)
+        report = fresh_report(box)
+        (run,) = report["runs"]
+        assert (sum(write["bytes"] for write in run["writes"]), run["events_lost"]) == (size, 0)
+        tests.append(run["seconds"])
+        return report["seconds"]
+
+    def untraced():
+        box.write(log)
+        return bare_loop(box)
+
+    seconds = rounds(5, traced=traced, untraced=untraced)
+    yield f"{label}, the test alone: {ratio(tests, seconds['untraced'])} s"
+    yield f"{label}, until stored: {ratio(seconds['traced'], seconds['untraced'])} s; bytes exact, none lost"
+
+
+def million_lines(box):
+    """a million appends; start-up aside (target 3x)"""
+    yield from storm(box, "C", '$DEEDS lines "$L" 1000000', 6_000_000)
+    yield from storm(
+        box, "bash", 'for ((i = 0; i < 1000000; i++)); do echo alive; done >> "$L"', 6_000_000
+    )
+
+
+def forking_writers(box):
+    """20,000 forked writers; start-up aside (target 1.3x)"""
+    yield from storm(box, "C", '$DEEDS children "$L" 20000', 120_000)
+    yield from storm(
+        box, "bash", 'for ((i = 0; i < 20000; i++)); do (echo alive >> "$L"); done', 120_000
+    )
+
+
+def noisy_outsiders(box):
+    """200 tools beside 20,000 outside writes a second (target: the same verdicts, none lost)"""
+    shell_corpus(box, 200)
+    logs = [box.write(box.mesh / f"{number}.log") for number in range(150)]
+    quiet = fresh_report(box)
+    began = time.perf_counter()
+    noise = [box.spawn(box.world.deeds, "noise", "5000", *logs) for _ in range(4)]
+    noisy = fresh_report(box)
+    for process in noise:
+        os.kill(process.pid, signal.SIGKILL)
+    rate = sum(log.stat().st_size for log in logs) / 6 / (time.perf_counter() - began)
+    pairs = list(zip(quiet["runs"], noisy["runs"], strict=True))
+    same = sum(a["verdict"] == b["verdict"] for a, b in pairs)
+    lost = sum(run["events_lost"] for run in noisy["runs"])
+    yield f"{rate:,.0f} writes a second: {same} of {len(pairs)} verdicts the same, {lost} events lost"
+    yield f"the pass took {noisy['seconds']:.1f} s, against {quiet['seconds']:.1f} s"
