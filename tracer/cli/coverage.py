@@ -75,11 +75,11 @@ def plan(flags: Flags) -> Status:
 def forecast(flags: Flags) -> Status:
     """Say how long a lap takes, and what would make it fit."""
     from tracer.corpus.scan import Corpus, scan
-    from tracer.report.documents import texts_of
     from tracer.report.loading import open_reading
     from tracer.report.outlook import build_forecast, hindsight
     from tracer.report.outlook_documents import forecast_document
     from tracer.report.outlook_text import forecast_lines
+    from tracer.report.run_document import texts_of
     from tracer.report.words import quarantine_lines
 
     with open_reading(flags, os.environ) as reading:

@@ -37,9 +37,9 @@ def dump(
     ] = False,
 ) -> Status:
     """Show who wrote what in a tool's last run, or in every tool's."""
-    from tracer.report.documents import run_document
     from tracer.report.dump_text import dump_lines
     from tracer.report.loading import open_reading
+    from tracer.report.run_document import run_document
 
     name = None if tool is None else os.fsencode(tool)
     with open_reading(flags, os.environ) as reading:
@@ -61,8 +61,9 @@ def dump(
 
 def _show_causes(reading: "Reading", tool: bytes | None) -> None:
     from tracer.findings.causes import by_cause
-    from tracer.report.documents import cause_document, run_document
+    from tracer.report.documents import cause_document
     from tracer.report.dump_text import cause_lines
+    from tracer.report.run_document import run_document
 
     causes = by_cause(finding for finding in reading.store.findings() if finding.is_open)
     causes = [cause for cause in causes if tool is None or tool in cause.callers]

@@ -68,8 +68,8 @@ def install(
 
     The schedule keeps the owner, the folders and the options that are given here.
     """
-    from tracer.dropin.placing import script
     from tracer.install import plans, schedule
+    from tracer.install.placing import script
 
     if printing:
         show(script().decode().splitlines())

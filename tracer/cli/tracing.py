@@ -85,8 +85,8 @@ def run(
     """
     options, stop = resolve(flags, os.environ), Stop()
 
-    from tracer.report.documents import run_document
     from tracer.report.dump_text import dump_lines
+    from tracer.report.run_document import run_document
     from tracer.sweep.outcome import Tally
     from tracer.sweep.single import run_once
 

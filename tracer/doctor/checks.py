@@ -13,8 +13,8 @@ from tracer.attribution.policy import Policy
 from tracer.config.options import Options
 from tracer.corpus.scan import scan
 from tracer.doctor.results import Check, Health
-from tracer.dropin import placing
 from tracer.errors import Failure
+from tracer.install import placing
 from tracer.install.changes import is_ours
 from tracer.store.reader import open_reader
 from tracer.text import counted

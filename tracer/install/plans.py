@@ -6,9 +6,8 @@ import sys
 
 from tracer.config.options import Options
 from tracer.config.pinning import pinned_flags
-from tracer.dropin import placing
 from tracer.errors import Failure
-from tracer.install import schedule
+from tracer.install import placing, schedule
 from tracer.install.changes import Change, Remove, Write, carry_out, content_of
 from tracer.store import folder
 from tracer.system.paths import changeable_by_others

@@ -4,9 +4,9 @@ from dataclasses import asdict
 
 from scheduler.costliest import Spender
 from scheduler.forecast import Forecast
-from tracer.report.documents import Document, texts_of, time_of
 from tracer.report.outlook import Hindsight, Plan
 from tracer.report.outlook_text import advice
+from tracer.report.run_document import Document, texts_of, time_of
 from tracer.text import decoded, timestamp
 
 _CAPACITY_KEYS = (

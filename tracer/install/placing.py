@@ -1,4 +1,4 @@
-"""Putting the script in the tool folder, and the old one back."""
+"""Putting the drop-in script in the tool folder, and the old one back."""
 
 import itertools
 import os
@@ -15,7 +15,7 @@ _BACKUP = b".pre-meshtrace"
 
 
 def script() -> bytes:
-    return files(__package__).joinpath(NAME.decode()).read_bytes()
+    return files("tracer.dropin").joinpath(NAME.decode()).read_bytes()
 
 
 def receipt_path(options: Options) -> bytes:
