@@ -16,8 +16,8 @@ from bpf.libbpf import INSTALL_BCC
 
 _HERE = Path(__file__).parent
 _DISTRIBUTION_MODULES = "/usr/lib/python3/dist-packages"
-# bcc optimises the code itself, so clang need not do it first.
-_FLAGS = ("-w", "-Xclang", "-disable-llvm-passes")
+# For a quicker start: nothing reads debug information, and bcc optimises the code itself.
+_FLAGS = ("-w", "-g0", "-Xclang", "-disable-llvm-passes")
 
 # Each name becomes a constant in the C source. Of several spellings, the first that exists wins.
 _OFFSETS = {
