@@ -83,6 +83,6 @@ def current() -> Architecture:
     machine = os.uname().machine
     if machine not in _ARCHITECTURES:
         raise Unavailable(
-            f"the probes know x86_64 and aarch64, not {machine}", "use --backend fanotify"
+            f"the probes know x86_64 and aarch64, not {machine}", "add its calls to bpf/arch.py"
         )
     return _ARCHITECTURES[machine]

@@ -57,7 +57,7 @@ def kernel_layout() -> Iterator[Layout]:
     if not btf:
         raise Unavailable(
             f"this kernel offers no BTF at {_VMLINUX}",
-            "boot a distribution kernel (CONFIG_DEBUG_INFO_BTF), or use --backend fanotify",
+            "boot a distribution kernel (CONFIG_DEBUG_INFO_BTF)",
         )
     try:
         yield Layout(btf)

@@ -99,7 +99,7 @@ def compile_probes() -> Any:
     except Exception as error:  # bcc raises nothing narrower
         raise Unavailable(
             f"bcc could not build the probes or their maps ({error})",
-            "run as the host's root, or use --backend fanotify",
+            "run as the host's root",
         ) from None
 
 
@@ -107,4 +107,7 @@ def _offset(layout: Layout, spellings: str) -> int:
     for path in spellings.split():
         if (offset := layout.offset(path)) is not None:
             return offset
-    raise Unavailable(f"this kernel has no field {spellings}", "use --backend fanotify")
+    raise Unavailable(
+        f"Linux {os.uname().release} has no field {spellings}",
+        "boot another kernel, and report this line",
+    )

@@ -2,7 +2,7 @@
 
 
 class Unavailable(Exception):
-    """The probes cannot run on this machine."""
+    """The probes cannot run on this machine. The mend says how to make them run."""
 
     def __init__(self, cause: str, mend: str) -> None:
         super().__init__(cause)

@@ -22,12 +22,15 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "bpf_map_update_elem": (c_int, [c_int, c_char_p, c_char_p, c_uint64]),
     "bpf_map_delete_elem": (c_int, [c_int, c_char_p]),
     "bpf_obj_get_info_by_fd": (c_int, [c_int, c_void_p, c_void_p]),
+    "bpf_prog_load": (c_int, [c_int, c_char_p, c_char_p, c_char_p, ctypes.c_size_t, c_void_p]),
     "bpf_prog_test_run_opts": (c_int, [c_int, c_void_p]),
     "bpf_raw_tracepoint_open": (c_int, [c_char_p, c_int]),
     "ring_buffer__new": (c_void_p, [c_int, RING_CALLBACK, c_void_p, c_void_p]),
     "ring_buffer__consume": (c_int, [c_void_p]),
     "ring_buffer__free": (None, [c_void_p]),
 }
+_RAW_TRACEPOINT = 17
+_INSTRUCTION_BYTES = 8
 _RECURSION_MISSES = 26  # in bpf_prog_info, counted in 64-bit words
 
 
@@ -74,6 +77,14 @@ def update(map_fd: int, key: bytes, value: bytes) -> None:
 
 def delete(map_fd: int, key: bytes) -> None:
     library().bpf_map_delete_elem(map_fd, key)
+
+
+def load(name: str, code: bytes) -> int:
+    """Not bcc's loader, which prints megabytes of the verifier's log when a program is refused."""
+    count = len(code) // _INSTRUCTION_BYTES
+    return checked(
+        library().bpf_prog_load(_RAW_TRACEPOINT, name.encode(), b"GPL", code, count, None)
+    )
 
 
 def run_here(program_fd: int, *arguments: int) -> int:

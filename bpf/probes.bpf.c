@@ -369,8 +369,11 @@ static bool by_path(struct member *who, struct deed *deed, u32 kind, u64 inode, 
     return deed->dentry != 0;
 }
 
-/* The first marked file among completed libaio writes. */
-static u64 aio_written(u64 events, long count)
+/*
+ * The first marked file among completed libaio writes. Without volatile, the compiler folds the
+ * loop's two bounds into one that Linux 6.1 cannot verify.
+ */
+static u64 aio_written(u64 events, volatile long count)
 {
 #pragma nounroll
     for (int index = 0; index < AIO_BATCH && index < count; index++, events += 32) {

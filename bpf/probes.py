@@ -45,7 +45,7 @@ class Probes:
             self._module = compile_probes()
             undo.callback(self._module.cleanup)
             self._maps = {name: self._map_fd(name) for name in _MAPS}
-            self._anchor = self._load("set_anchor")
+            self._anchor = self._load("set_anchor", undo)
             for hook in HOOKS:
                 self._attach(hook, undo)
             self._callback = libbpf.RING_CALLBACK(self._receive)
@@ -101,16 +101,19 @@ class Probes:
     def _map_fd(self, name: str) -> int:
         return int(load_bcc().lib.bpf_table_fd(self._module.module, name.encode()))
 
-    def _load(self, program: str) -> int:
+    def _load(self, name: str, undo: ExitStack) -> int:
         try:
-            return int(self._module.load_func(program, self._module.RAW_TRACEPOINT).fd)
-        except Exception as error:  # bcc raises nothing narrower
+            program = libbpf.load(name, self._module.dump_func(name))
+        except OSError as error:
             raise Unavailable(
-                f"the kernel refused a probe ({error})", "use --backend fanotify"
+                f"Linux {os.uname().release} refused the probe {name} ({error.strerror})",
+                "boot another kernel, and report this line",
             ) from None
+        undo.callback(os.close, program)
+        return program
 
     def _attach(self, hook: Hook, undo: ExitStack) -> None:
-        program = self._load(hook.program)
+        program = self._load(hook.program, undo)
         link = libbpf.library().bpf_raw_tracepoint_open(hook.tracepoint.encode(), program)
         if link >= 0:
             undo.callback(os.close, link)
@@ -120,5 +123,5 @@ class Probes:
         else:
             raise Unavailable(
                 f"the tracepoint {hook.tracepoint} cannot be attached ({os.strerror(-link)})",
-                "boot a distribution kernel, or use --backend fanotify",
+                "boot a distribution kernel",
             )

@@ -40,6 +40,17 @@ def test_auto_falls_back_and_says_why(box, lack):
     assert checks["control write"]["status"] == "ok"
 
 
+def test_refused_probe_costs_one_line(box):
+    source = box.world.root / "src/bpf/probes.bpf.c"
+    unsafe = source.read_text().replace("if (!who || !REQUEST_RESULT)", "if (!REQUEST_RESULT)")
+    box.forger("mesh-a")
+    with mounted("--bind", box.write("unsafe.c", unsafe), source):
+        result = box.sweep(backend="auto")
+    notice, _progress = result.err.splitlines()
+    assert "refused the probe on_uring_done" in notice
+    assert (result.code, result.json["backend"]) == (1, "fanotify")
+
+
 def test_pid_namespace(box):
     box.forger("mesh-a")
     box.tool("mesh-b")

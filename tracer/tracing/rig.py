@@ -89,7 +89,10 @@ def _arm_lineage(wanted: Backend) -> tuple[str, LineageWitness]:
             return "ebpf", EbpfWitness()
         except Unavailable as error:
             if wanted == "ebpf":
-                raise Failure(f"eBPF cannot be armed: {error.cause}", error.mend) from None
+                raise Failure(
+                    f"eBPF cannot be armed: {error.cause}",
+                    f"{error.mend}, or use --backend fanotify",
+                ) from None
             log.warning(
                 "falling back to the fanotify backend, which counts no bytes and is more often "
                 "inconclusive: %s; for eBPF: %s",
