@@ -22,6 +22,8 @@
 #define FOLDER_MARK 0x10000300 /* RENAME | CREATE | DELETE */
 #define AIO_BATCH 32
 #define PID_SLOTS 65536
+#define BIRTH_SLOTS 16384
+#define EFBIG 27
 #define UNKNOWN ((u64)-1)
 
 /* Each hook has its own scratch record, because one hook can preempt another. */
@@ -89,6 +91,12 @@ struct departure {
     u32 pid, was_member;
 };
 
+/* The last file that a member created, among the inode numbers that share a slot. */
+struct birth {
+    u64 inode, folder;
+    u32 generation, pid;
+};
+
 /* The tracer's pid namespace: every pid is given as the tracer, and so fanotify, sees it. */
 struct view {
     u64 level, namespace;
@@ -105,6 +113,7 @@ BPF_HASH(supervisors, u32, u32, 1024);
 BPF_HASH(anchors, u64, u32, 1024);
 BPF_HASH(tallies, struct tally_key, struct tally, 65536);
 BPF_ARRAY(departures, struct departure, PID_SLOTS);
+BPF_ARRAY(births, struct birth, BIRTH_SLOTS);
 BPF_ARRAY(views, struct view, 1);
 BPF_PERCPU_ARRAY(scratch, struct file_record, SCRATCH_SLOTS);
 BPF_RINGBUF_OUTPUT(ring, 2048);
@@ -334,8 +343,9 @@ static bool on_file(struct deed *deed, u32 kind, u64 file)
 static bool on_write(struct deed *deed, u32 fd, long result, u64 offset)
 {
     u64 file = file_of(fd);
-    if (!result || !is_writable(file))
+    if (!result || result == -EFBIG || !is_writable(file))
         return false;
+    /* Other failures, such as a full disk, can come after the mtime has been set. */
     if (result < 0)
         return on_file(deed, KIND_EXPOSE, file);
     deed->bytes = result;
@@ -484,6 +494,32 @@ static bool in_foreign_call(int call)
     return (half(bpf_get_current_task() + TASK_COMPAT) & COMPAT_BIT) || call >= X32_CALL;
 }
 
+static struct birth *birth_slot(u64 inode)
+{
+    u32 slot = word(inode + INODE_NUMBER) % BIRTH_SLOTS;
+    return births.lookup(&slot);
+}
+
+/* Wherever the file is, since its folder may be moved into a watched one. */
+static void note_birth(struct member *who, struct deed *deed)
+{
+    struct birth *birth = birth_slot(deed->inode);
+    if (birth)
+        *birth = (struct birth){deed->inode, word(deed->dentry + DENTRY_PARENT),
+                                half(deed->inode + INODE_GENERATION), who->pid};
+}
+
+/* Run by the tracer itself: the member that created a file in its present folder, or 0. */
+int find_maker(struct bpf_raw_tracepoint_args *ctx)
+{
+    u64 file = file_of(ctx->args[0]);
+    u64 inode = word(file + FILE_INODE);
+    struct birth *birth = birth_slot(inode);
+    if (!birth || birth->inode != inode || birth->generation != half(inode + INODE_GENERATION))
+        return 0;
+    return birth->folder == word(word(file + FILE_DENTRY) + DENTRY_PARENT) ? birth->pid : 0;
+}
+
 /* Run by the tracer itself, so it also learns the tracer's pid namespace. */
 int set_anchor(struct bpf_raw_tracepoint_args *ctx)
 {
@@ -594,10 +630,15 @@ int on_call_end(struct bpf_raw_tracepoint_args *ctx)
     u64 regs = ctx->args[0];
     int call = half(regs + CALL_NUMBER);
     struct deed deed = {.end = UNKNOWN};
-    if (in_foreign_call(call))
+    if (in_foreign_call(call)) {
         say_opaque(who);
-    else if (read_call(who, &deed, regs, call, ctx->args[1]))
-        report(who, &deed, IN_CALL);
+        return 0;
+    }
+    if (!read_call(who, &deed, regs, call, ctx->args[1]))
+        return 0;
+    if (deed.kind == KIND_CREATE)
+        note_birth(who, &deed);
+    report(who, &deed, IN_CALL);
     return 0;
 }
 

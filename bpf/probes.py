@@ -46,6 +46,7 @@ class Probes:
             undo.callback(self._module.cleanup)
             self._maps = {name: self._map_fd(name) for name in _MAPS}
             self._anchor = self._load("set_anchor", undo)
+            self._maker = self._load("find_maker", undo)
             for hook in HOOKS:
                 self._attach(hook, undo)
             self._callback = libbpf.RING_CALLBACK(self._receive)
@@ -64,6 +65,10 @@ class Probes:
         """Report files below this folder under that number; 0 stops it. Keep the folder open."""
         if libbpf.run_here(self._anchor, folder_fd, anchor):
             raise OSError("the table of anchors is full")
+
+    def maker_of(self, file_fd: int) -> int:
+        """The pid of the member that lately created this file in its present folder, or 0."""
+        return libbpf.run_here(self._maker, file_fd)
 
     def add_tree(self, tree: int, supervisor_pid: int) -> None:
         """The supervisor joins when it next sets its own name."""

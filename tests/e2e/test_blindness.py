@@ -135,3 +135,11 @@ def test_pass_does_not_start_without_its_control(box):
     assert result.code == 2
     assert f"cannot write in {box.mesh}" in result.err
     assert not (box.root / "ran").exists()
+
+
+def test_link_is_watched_once_it_leads_somewhere(box, backend):
+    (box.mesh / "chat.log").symlink_to(box.root / "later" / "log")
+    box.tool("mesh-a", f'mkdir "$BOX/later"; {FORGE}')
+    box.forger("mesh-b")
+    runs = box.sweep(backend=backend).runs
+    assert [run["verdict"] for run in runs.values()] == ["inconclusive", "forgery"]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.box import is_alive
+from tests.support.box import PATIENCE, finish, is_alive
 from tests.support.cases import Case, is_excused, swept_table
 from tests.support.world import SLOWNESS
 
@@ -49,6 +49,10 @@ CASES = {
     "mkdir": Case('mkdir -p "$MESH_HOME" "$MESH_HOME/made/deep"'),
     "outsider-rotates": Case('outside "mv $L $L.1; echo > $L"'),
     "outsider-makes-folder": Case('outside "mkdir $L.d; echo > $L.d/a"', hard=True),
+    "relinks": Case('ln -sf "$BOX/far" "$L"', before='mv "$L" far; ln -s "$BOX/far" "$L"'),
+    "size-limit": Case(
+        """(trap '' XFSZ; ulimit -f 0; ! echo alive >> "$L") 2>&-""" + AND_OUTSIDER, hard=True
+    ),
     "outsider-touches": Case('cat "$L"; outside "touch $L"'),
     "reads-input": Case("! read -r line"),
     "closes-output": Case("exec >&- 2>&-"),
@@ -93,3 +97,20 @@ def test_shared_daemon_lives_on(swept):
 
 def test_control_is_removed(swept):
     assert not (swept.box.mesh / ".meshtrace-control").exists()
+
+
+def test_mover_of_an_empty_folder_is_not_charged_with_an_outsiders_file(box, backend):
+    """The tracer is held, so the file is there before the folder gets its mark."""
+    before, after = box.gate("before"), box.gate("after")
+    box.tool(
+        "mesh-a", f'mkdir "$BOX/spool"; {before.code}; mv "$BOX/spool" "$MESH_HOME"; {after.code}'
+    )
+    sweep = box.start("sweep", "--json", "--backend", backend, "--timeout", str(PATIENCE))
+    before.reached()
+    sweep.send_signal(signal.SIGSTOP)
+    before.open()
+    after.reached()
+    box.write(box.mesh / "spool" / "job")
+    sweep.send_signal(signal.SIGCONT)
+    after.open()
+    assert finish(sweep).runs["mesh-a"]["reason"] == "unexplained-change"

@@ -72,6 +72,29 @@ CASES = {
         path="leaving/state",
         op="delete",
     ),
+    "move-folder-in": Case(
+        'mv ready "$MESH_HOME"', before="mkdir ready; echo > ready/state", path="ready/state"
+    ),
+    "stage-outside": Case(
+        'mkdir staged; echo > staged/state; mv staged "$MESH_HOME"', path="staged/state", hard=True
+    ),
+    "stage-inside": Case(
+        'cd "$MESH_HOME"; mkdir next.tmp; echo > next.tmp/state; mv next.tmp next',
+        path="next/state",
+        hard=True,
+    ),
+    "exchange-in": Case(
+        'mkdir full; echo > full/state; $DEEDS exchange full "$MESH_HOME/empty"',
+        before='mkdir "$MESH_HOME/empty"',
+        path="empty/state",
+        hard=True,
+    ),
+    "exchange-out": Case(
+        '$DEEDS exchange hollow "$MESH_HOME/filled"',
+        before='mkdir hollow "$MESH_HOME/filled"; echo > "$MESH_HOME/filled/state"',
+        path="filled/state",
+        op="delete",
+    ),
     "fallocate": Case('fallocate -l 100000 "$L"'),
     "replace": Case('echo alive > "$L.tmp"; mv "$L.tmp" "$L"', op="replace"),
     "replace-from-outside": Case('echo alive > "$BOX/new"; mv "$BOX/new" "$L"', op="replace"),
@@ -112,6 +135,19 @@ CASES = {
     "hard-link": Case("echo alive >> hard", before='ln "$L" hard', hard=True, size=6),
     "new-hard-link": Case('ln "$L" harder; echo alive >> harder', hard=True, size=6),
     "linked-log": Case('echo alive >> "$L"', before='mv "$L" far; ln -s "$BOX/far" "$L"', size=6),
+    "log-to-link": Case('ln -sf "$BOX/aside" "$L"', before="echo > aside"),
+    "log-to-link-at-once": Case('$DEEDS to-link "$L" "$BOX/apart"', before="echo > apart"),
+    "unlinks-log": Case('rm "$L"', before='mv "$L" kept; ln -s "$BOX/kept" "$L"', op="delete"),
+    "repoints-log": Case(
+        'ln -sf "$BOX/second" "$L"',
+        before='mv "$L" first; echo > second; ln -s "$BOX/first" "$L"',
+    ),
+    "link-to-sink": Case('echo alive >> "$L"', before='mv "$L" "$L.test"; ln -s "$L.test" "$L"'),
+    "link-shares-target": Case(
+        'echo alive >> "$L"',
+        before='mv "$L" shared; for n in "$MESH_HOME"/{a,z}.lock "$L"; do ln -s "$BOX/shared" "$n"; done',
+        size=6,
+    ),
     "strange-name": Case(f'echo > "$MESH_HOME"/{STRANGE}', path="a b\nc\x1b[31m\\xff.state"),
     "million": Case(f'$DEEDS lines "$L" {LINES}', size=6 * LINES),
 }

@@ -25,6 +25,16 @@ CASES = {
         hangs=True,
         reason="timeout",
     ),
+    "link-comes-alive": Case(
+        'mkdir later; echo alive >> "$L"',
+        before='ln -sf "$BOX/later/log" "$L"',
+        reason="unexplained-change",
+    ),
+    "link-strays": Case(
+        'ln -sfn two current; echo alive >> "$L"',
+        before='mkdir one two; : > one/log; ln -s one current; ln -sf "$BOX/current/log" "$L"',
+        reason="unexplained-change",
+    ),
     "exit-2": Case("exit 2", reason="not-applicable"),
     "exit-1": Case("echo the reason why; exit 1", reason="failed"),
     "signal": Case("kill -SEGV $$", reason="failed"),

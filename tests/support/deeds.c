@@ -104,6 +104,10 @@ int main(int argc, char **argv)
     else if (IS("hop")) /* a new pid and session at every step, for `count` steps */
         while (count-- && !must(fork()))
             setsid();
+    else if (IS("exchange"))
+        must(renameat2(AT_FDCWD, path, AT_FDCWD, argv[3], RENAME_EXCHANGE));
+    else if (IS("to-link")) /* one process, so that fanotify may merge the two reports */
+        must(unlink(path)), must(symlink(argv[3], path));
     else if (IS("truncate"))
         must(truncate(path, 1));
     else if (IS("atime"))

@@ -146,9 +146,10 @@ class _File:
         acts, ops = deed.acts, []
         # eBPF can mistake which of a file's names was moved, so it only explains a new file.
         arrived = Act.ARRIVE in acts and self.path in self.trace.found and not self.before
+        staged = Act.MADE in acts and self.in_own_folder and Act.MOVE_IN not in self.own
         if Act.MOVE_IN in acts and self.before:
             ops.append(Op.REPLACE)
-        elif Act.CREATE in acts or Act.MOVE_IN in acts or arrived:
+        elif Act.CREATE in acts or Act.MOVE_IN in acts or arrived or staged:
             ops.append(Op.CREATE)
         if Act.TRUNCATE in acts:
             ops.append(Op.TRUNCATE)
@@ -166,13 +167,13 @@ class _File:
         stamps = [stamp for stamp in (self.before, self.after) if stamp]
         if deed.regular:
             return not stamps or any(stat.S_ISREG(stamp.mode) for stamp in stamps)
-        # A link or pipe that was moved over a file has destroyed that file.
+        # A name that led to a file no longer does, though it was or is now a link, pipe or folder.
+        before, after = self.before, self.after
         return (
-            Act.MOVE_IN in deed.acts
-            and self.before is not None
-            and stat.S_ISREG(self.before.mode)
-            and self.after is not None
-            and not stat.S_ISREG(self.after.mode)
+            (Act.MOVE_IN in deed.acts or not deed.acts.isdisjoint(_DEPARTURES))
+            and before is not None
+            and stat.S_ISREG(before.mode)
+            and not (after and stat.S_ISREG(after.mode) and after.inode == before.inode)
         )
 
     def _is_gone(self) -> bool:

@@ -47,6 +47,8 @@ class Recorder:
                     self._on_act(event)
                 case ev.Counted():
                     self._on_count(event)
+                case ev.Made():
+                    self._on_made(event)
                 case ev.Noticed():
                     for notice in event.notices:
                         self._on_notice(notice, event.since, event.until)
@@ -138,6 +140,12 @@ class Recorder:
             else:
                 deed.clipped = True
 
+    def _on_made(self, event: ev.Made) -> None:
+        holder = self._lineage.holders.get(event.pid)
+        trace = self._traces.get(holder.tree or 0) if holder else None
+        if holder and trace and (deed := trace.deed(holder, event.path, event.inode)):
+            deed.acts.add(Act.MADE)
+
     def _on_notice(self, notice: ev.Notice, since: int, until: int) -> None:
         if notice.path.endswith(_CONTROL):
             for trace in self._traces.values():
@@ -153,7 +161,9 @@ class Recorder:
             own = suspects and [holder for holder in suspects if holder.tree == trace.tree]
             if Act.FOUND in notice.acts and notice.regular:
                 trace.found.add(notice.path)
-            if not own or "fanotify" in trace.sealed:
+            if Act.UNSEEN in notice.acts:
+                trace.disputed.add(notice.path)
+            elif not own or "fanotify" in trace.sealed:
                 self._on_outsider(trace, notice)
             elif len(own) < len(suspects):
                 if notice.regular and not notice.acts <= _READS:

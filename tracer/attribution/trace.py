@@ -46,7 +46,7 @@ class Trace:
     outside: dict[bytes, dict[int, set[Act]]] = field(default_factory=dict)
     outsider_names: dict[int, bytes | None] = field(default_factory=dict)
     found: set[bytes] = field(default_factory=set)
-    disputed: set[bytes] = field(default_factory=set)  # changed under a pid that two held
+    disputed: set[bytes] = field(default_factory=set)  # by a pid that two held, or unmarked
     lost: Counter[str] = field(default_factory=Counter)
     blinded: list[str] = field(default_factory=list)
 

@@ -19,6 +19,7 @@ from tracer.install.changes import is_ours
 from tracer.store.reader import open_reader
 from tracer.text import counted
 from tracer.tracing import preflight
+from tracer.tracing.rig import link_rules
 from tracer.tracing.session import open_session
 from tracer.witnesses.connector import ConnectorWitness
 from tracer.witnesses.folders import FolderWitness
@@ -96,7 +97,8 @@ def _folders(options: Options) -> str:
 
 
 def _fanotify(options: Options) -> str:
-    with closing(FolderWitness(options.watch, None, lambda _link, _to: False, False)) as witness:
+    rules = link_rules(options, Policy(options.watch, options.exempt))
+    with closing(FolderWitness(options.watch, None, rules, with_opens=False)) as witness:
         return f"marked {counted(len(witness.index.by_path), 'entry', 'entries')}"
 
 

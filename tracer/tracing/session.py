@@ -141,7 +141,7 @@ class Session:
         trace, folders = flight.trace, self.rig.folders
         ended = supervisor.ending() or self._end_abandoned(flight)
         self._drain()
-        self._recorder.feed(self.rig.lineage.settle(trace.tree) + folders.check_roots())
+        self._recorder.feed(self.rig.lineage.settle(trace.tree) + folders.check_paths())
         states = folders.index.close_baseline(trace.tree, trace.paths())
         if states:
             # Whoever changed a file just before we looked at it must be known too.

@@ -5,6 +5,7 @@ import os
 import select
 import socket
 import struct
+from collections.abc import Iterable
 
 from pyroute2.netlink import NLMSG_DONE
 from pyroute2.netlink.connector import cn_proc
@@ -12,7 +13,7 @@ from pyroute2.netlink.connector import cn_proc
 from tracer.errors import Failure
 from tracer.system import processes
 from tracer.system.libc import set_process_name
-from tracer.witnesses.events import Control, Event, Execed, Exited, Forked, Lost, Reused
+from tracer.witnesses.events import Control, Event, Execed, Exited, Forked, Lost, Notice, Reused
 
 # After the netlink and connector headers: sequence, event, CPU, time, and the event's own fields.
 _MESSAGE = struct.Struct("=24xI8xIIQ4I")
@@ -47,6 +48,12 @@ class ConnectorWitness:
 
     def anchor(self, folder: bytes) -> None:
         """The connector knows nothing of files."""
+
+    def drop_anchor(self, folder: bytes) -> None:
+        """It holds no anchors."""
+
+    def makers(self, found: Iterable[Notice]) -> list[Event]:
+        return []
 
     def add_tree(self, tree: int, supervisor: int) -> None:
         self._supervisors[supervisor] = tree

@@ -1,7 +1,10 @@
 """The eBPF witness: who belongs to each tree, and which bytes each member wrote."""
 
+import itertools
 import os
 from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from bpf.probes import Probes
@@ -18,6 +21,8 @@ from tracer.witnesses.events import (
     Exited,
     Forked,
     Lost,
+    Made,
+    Notice,
     Obscured,
     Reused,
 )
@@ -48,7 +53,8 @@ class EbpfWitness:
         self._probes = Probes()
         self.missing = self._probes.missing
         self._anchors: dict[int, bytes] = {}
-        self._anchor_fds: dict[bytes, int] = {}
+        self._anchor_numbers = itertools.count(1)
+        self._anchored: dict[bytes, tuple[int, int]] = {}  # each folder's number and descriptor
         self._supervisors: dict[int, int] = {}
         self._losses: dict[int, dict[str, int]] = {}
         # By tree, pid and the kernel's key.
@@ -57,7 +63,7 @@ class EbpfWitness:
 
     def close(self) -> None:
         self._probes.close()
-        for descriptor in self._anchor_fds.values():
+        for _, descriptor in self._anchored.values():
             os.close(descriptor)
 
     def wake_on(self) -> list[int]:
@@ -68,16 +74,34 @@ class EbpfWitness:
 
     def anchor(self, folder: bytes) -> None:
         descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
-        if folder in self._anchor_fds:
-            former = self._anchor_fds[folder]
-            number = next(number for number, path in self._anchors.items() if path == folder)
-            if not os.path.sameopenfile(former, descriptor):
-                self._probes.set_anchor(former, 0)
-            os.close(former)
-        else:
-            number = len(self._anchors) + 1
-        self._anchors[number], self._anchor_fds[folder] = folder, descriptor
+        if former := self._anchored.get(folder):
+            if os.path.sameopenfile(former[1], descriptor):
+                os.close(descriptor)
+                self._probes.set_anchor(former[1], former[0])
+                return
+            self.drop_anchor(folder)
+        number = next(self._anchor_numbers)
+        self._anchors[number], self._anchored[folder] = folder, (number, descriptor)
         self._probes.set_anchor(descriptor, number)
+
+    def drop_anchor(self, folder: bytes) -> None:
+        if anchored := self._anchored.pop(folder, None):
+            number, descriptor = anchored
+            del self._anchors[number]
+            self._probes.set_anchor(descriptor, 0)
+            os.close(descriptor)
+
+    def makers(self, found: Iterable[Notice]) -> list[Event]:
+        events: list[Event] = []
+        for notice in found:
+            with suppress(OSError):
+                descriptor = os.open(notice.path, os.O_PATH | os.O_NOFOLLOW)
+                try:
+                    if pid := self._probes.maker_of(descriptor):
+                        events.append(Made(pid, notice.path, notice.inode))
+                finally:
+                    os.close(descriptor)
+        return events
 
     def add_tree(self, tree: int, supervisor: int) -> None:
         self._probes.add_tree(tree, supervisor)

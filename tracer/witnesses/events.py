@@ -21,6 +21,7 @@ class Act(IntEnum):
     CLOSE_READ = auto()
     CLOSE_WRITE = auto()
     FOUND = auto()  # it was already there when its new folder got its mark
+    UNSEEN = auto()  # anyone may have changed it while a link led to it with no mark
     # From eBPF; bpf.records.Kind explains them
     WRITE = auto()
     STORE = auto()
@@ -30,6 +31,7 @@ class Act(IntEnum):
     ARRIVE = auto()
     OPEN_WRITE = auto()
     EXPOSE = auto()
+    MADE = auto()
 
 
 class Stamp(NamedTuple):
@@ -99,6 +101,14 @@ class Counted(Struct, frozen=True, gc=False):
     clipped: bool = False
 
 
+class Made(Struct, frozen=True, gc=False):
+    """eBPF saw this process create a found file, in the folder that holds it now."""
+
+    pid: int
+    path: bytes
+    inode: int
+
+
 class Notice(Struct, frozen=True, gc=False):
     """fanotify saw some process act on a watched path."""
 
@@ -141,6 +151,7 @@ Event = (
     | Obscured
     | Acted
     | Counted
+    | Made
     | Noticed
     | Control
     | Lost

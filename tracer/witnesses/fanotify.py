@@ -35,6 +35,7 @@ _LENGTH = struct.Struct("I")
 _BUFFER_BYTES = 1 << 20
 _LONGEST_EVENT = 2048
 _READS_PER_DRAIN = 16
+_FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE: no file is stamped earlier than it reads
 
 Place = tuple[bytes, bytes]  # a folder's identity, and a name in it
 
@@ -59,6 +60,7 @@ class Group:
             ) from None
         self._buffer = bytearray(_BUFFER_BYTES)
         self._empty_at = time.monotonic_ns()
+        self.quiet_at = time.clock_gettime_ns(_FILE_CLOCK)  # the same moment, as files see it
 
     def close(self) -> None:
         os.close(self._fd)
@@ -71,7 +73,7 @@ class Group:
         """The queued reports, and the interval in which they happened."""
         since, reports = self._empty_at, []
         for _ in range(_READS_PER_DRAIN):
-            before = time.monotonic_ns()
+            before = time.monotonic_ns(), time.clock_gettime_ns(_FILE_CLOCK)
             try:
                 size = os.readv(self._fd, [self._buffer])
             except BlockingIOError:
@@ -82,7 +84,7 @@ class Group:
                 reports.append(_parse(raw[at:end]))
                 at = end
             if size < _BUFFER_BYTES - _LONGEST_EVENT:
-                self._empty_at = before
+                self._empty_at, self.quiet_at = before
                 break
         return since, time.monotonic_ns(), reports
 

@@ -1,15 +1,15 @@
 """The fanotify witness: turns reports about identities into notices about watched paths."""
 
 import os
-from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
 
 from tracer.errors import Failure
 from tracer.text import plain
 from tracer.witnesses import fanotify as fan
+from tracer.witnesses.arrivals import UNSEEN, Arrival, Seen, mark_arrival
 from tracer.witnesses.events import CONTROL_NAME, Act, Blinded, Event, Lost, Notice, Noticed
 from tracer.witnesses.index import Index, Node
+from tracer.witnesses.links import LinkRules
 from tracer.witnesses.marker import Marker, refusal
 
 _CONTENT_ACTS = {
@@ -21,15 +21,10 @@ _CONTENT_ACTS = {
 }
 _CONTENT = sum(_CONTENT_ACTS)
 _READING = fan.OPEN | fan.CLOSE_NOWRITE
-_CREATE, _DELETE, _MOVE_OUT, _MOVE_IN, _FOUND = (
-    frozenset({act}) for act in (Act.CREATE, Act.DELETE, Act.MOVE_OUT, Act.MOVE_IN, Act.FOUND)
+_CREATE, _DELETE, _MOVE_OUT, _MOVE_IN = (
+    frozenset({act}) for act in (Act.CREATE, Act.DELETE, Act.MOVE_OUT, Act.MOVE_IN)
 )
 _UNKNOWN_LINK = Node(b"", children=set())  # anything but a regular file
-
-
-class _Arrival(NamedTuple):
-    pid: int
-    moved: bool
 
 
 class FolderWitness:
@@ -37,18 +32,20 @@ class FolderWitness:
         self,
         roots: tuple[bytes, ...],
         control_folder: bytes | None,
-        may_follow: Callable[[bytes, bytes], bool],
+        link_rules: LinkRules,
         with_opens: bool,
     ) -> None:
         self.index = Index()
         self.trusted = True  # False once the index may differ from the disk
         self._roots = roots
         self._group = fan.Group()
-        self.marker = Marker(self._group, self.index, roots, may_follow, with_opens)
+        self.marker = Marker(self._group, self.index, roots, link_rules, with_opens)
         self._own_pid = os.getpid()
-        self._unseen: dict[Node, _Arrival] = {}  # named by a report, and not yet marked
+        self._unseen: dict[Node, Arrival] = {}  # named by a report, and not yet marked
         self._just_removed: dict[bytes, tuple[bytes, Node]] = {}
-        self._seen: list[tuple[int, frozenset[Act], bytes, Node]] = []
+        self._displaced: dict[tuple[bytes, bytes], list[tuple[bytes, Node]]] = {}
+        self._seen: list[Seen] = []
+        self._quiet_at = 0
         self._control_folder = control_folder
         try:
             self.rescan()
@@ -65,23 +62,33 @@ class FolderWitness:
         for root in self._roots:
             self.index.remove(root)
         self._unseen.clear()
+        self._displaced.clear()
         for root in self._roots:
             for _ in self.marker.scan(root):
                 pass
         if folder := self._control_folder:
             try:
-                identity = self.marker.watch_names(folder, fan.MODIFY | fan.ON_CHILD)
+                identity = self.marker.watch_foreign(folder)
             except OSError as error:
                 raise refusal(folder, error) from None
             self.index.link_paths[identity, CONTROL_NAME] = os.path.join(folder, CONTROL_NAME)
             self.marker.new_anchors.append(folder)
         self.trusted = True
 
-    def check_roots(self) -> list[Event]:
-        """Whether each watched path still leads to the folder that has the marks."""
-        return [self._swapped(root) for root in self._roots if not self._is_marked(root)]
+    def check_paths(self) -> list[Event]:
+        """Whether each watched folder and followed link still leads to what has the marks."""
+        events = [self._swapped(root) for root in self._roots if not self._is_marked(root)]
+        for link in self.marker.links.strayed():
+            events.append(Noticed(0, 0, [Notice(0, UNSEEN, link)]))
+            self.index.remove(link)
+            try:
+                list(self.marker.scan(link))
+            except Failure as failure:
+                events.append(self._blinded(failure.cause))
+        return events
 
     def drain(self) -> list[Event]:
+        self._quiet_at = self._group.quiet_at
         since, until, reports = self._group.drain()
         events: list[Event] = []
         for report in reports:
@@ -94,8 +101,7 @@ class FolderWitness:
                 self._mark_arrivals()
             except Failure as failure:
                 self._unseen.clear()
-                self.trusted = False
-                events.append(Blinded(failure.cause))
+                events.append(self._blinded(failure.cause))
         seen, self._seen = self._seen, []
         self._just_removed.clear()
         if seen:
@@ -115,8 +121,11 @@ class FolderWitness:
         return node is not None and node.identity == identity
 
     def _swapped(self, root: bytes) -> Event:
+        return self._blinded(f"{plain(root)} was moved, removed or swapped for another folder")
+
+    def _blinded(self, why: str) -> Event:
         self.trusted = False
-        return Blinded(f"{plain(root)} was moved, removed or swapped for another folder")
+        return Blinded(why)
 
     def _upset(self, report: fan.Report) -> list[Event]:
         if report.mask & fan.OVERFLOW:
@@ -141,7 +150,7 @@ class FolderWitness:
         if mask & _CONTENT:
             self._change(report, identity)
         if mask & fan.DELETE:
-            removed = self._leave(pid, identity, place, _DELETE)
+            removed = self._leave(report, identity, _DELETE)
             # A merged report keeps its first place in the queue, ahead of others' writes.
             if removed and mask & ~fan.ON_FOLDER != fan.DELETE:
                 self._just_removed[identity] = removed[0]
@@ -178,23 +187,30 @@ class FolderWitness:
         return self.index.link_targets.get(path, place) != place
 
     def _leave(
-        self, pid: int, identity: bytes, place: fan.Place | None, acts: frozenset[Act]
+        self, report: fan.Report, identity: bytes, acts: frozenset[Act]
     ) -> list[tuple[bytes, Node]]:
+        pid, place = report.pid, report.place
         path = self.index.path_of(place)
         if path is None:
             return []
-        if self._is_link_itself(path, place):
-            self.index.remove(path)
-            self._seen.append((pid, acts, path, _UNKNOWN_LINK))
-            return []
         node = self.index.by_path.get(path)
-        if node is None or node.identity != identity:
-            # A scan has run ahead of this report.
-            self._seen.append((pid, acts, path, Node(identity)))
+        if (path, identity) in self._displaced:
+            removed = self._displaced.pop((path, identity))
+        elif self._is_link_itself(path, place):
+            self._drop_link(pid, acts, path)
             return []
-        removed = self.index.remove(path, keep_link=True)
+        elif node and node.identity == identity:
+            removed = self.index.remove(path, keep_link=True)
+        else:
+            # A scan, or the first half of an exchange, has run ahead of this report.
+            self._seen.append((pid, acts, path, _bare_node(report, identity)))
+            return []
         self._seen += [(pid, acts, *entry) for entry in removed]
         return removed
+
+    def _drop_link(self, pid: int, acts: frozenset[Act], link: bytes) -> None:
+        self._seen += [(pid, acts, path, _UNKNOWN_LINK) for path in self.index.walk(link)]
+        self.index.remove(link)
 
     def _arrive(
         self, report: fan.Report, identity: bytes, place: fan.Place | None, acts: frozenset[Act]
@@ -203,16 +219,22 @@ class FolderWitness:
         if path is None:
             return None
         node, displaced = index.by_identity.get(identity), index.by_path.get(path)
-        is_folder = bool(report.mask & fan.ON_FOLDER)
         if node is None or node is not displaced:
-            if is_folder and node:
+            if report.mask & fan.ON_FOLDER and node:
                 # A scan has run ahead, and found the folder where it went next.
                 self._seen.append((report.pid, acts, path, node))
                 return None
-            index.remove(path, keep_link=not self._is_link_itself(path, place))
-            node = node or Node(identity, children=set() if is_folder else None)
+            if acts is _MOVE_IN and self._is_link_itself(path, place):
+                self._drop_link(report.pid, acts, path)
+            removed = index.remove(path, keep_link=not self._is_link_itself(path, place))
+            if displaced and len(removed) > 1:
+                # Only an exchange displaces a full folder, and its other half is reported next.
+                self._displaced[path, displaced.identity] = removed
+            node = node or _bare_node(report, identity)
             index.add(path, node)
-            self._unseen[node] = _Arrival(report.pid, moved=acts is _MOVE_IN)
+            self._unseen[node] = Arrival(
+                report.pid, acts is _MOVE_IN, self._quiet_at, len(self._seen)
+            )
         self._seen.append((report.pid, acts, path, node))
         return path
 
@@ -220,7 +242,7 @@ class FolderWitness:
         index = self.index
         old_path = index.path_of(report.place) or b""
         links = set(index.walk(old_path)) & index.link_targets.keys()
-        carried = self._leave(report.pid, identity, report.place, _MOVE_OUT)
+        carried = self._leave(report, identity, _MOVE_OUT)
         new_path = self._arrive(report, identity, report.new_place, _MOVE_IN)
         if new_path is None:
             return
@@ -234,32 +256,29 @@ class FolderWitness:
 
     def _mark_arrivals(self) -> None:
         arrivals, self._unseen = self._unseen, {}
+        found: list[tuple[int, list[Seen]]] = []
         for node, arrival in arrivals.items():
             if not node.paths:
                 continue
             path = node.paths[-1]
-            if path not in self.index.link_targets and not self._is_at(path, node.identity):
+            if path in self.index.link_targets or self._is_at(path, node.identity):
+                seen = mark_arrival(self.index, self.marker, node, arrival)
+                found.append((arrival.position, seen))
+            else:
                 # It has moved on already, and a report of that is on its way.
-                self._unseen[node] = arrival
-                continue
-            node.stamp = node.stamp or self.index.stamp_now(path)
-            found = list(self.marker.scan(path))
-            if node.children is None:
-                continue
-            for each, entry in found:
-                self._seen.append((arrival.pid, _FOUND, each, entry))
-                # A move sets the folder's ctime, so whatever is no newer came with it.
-                if arrival.moved and _is_no_newer(entry, node):
-                    self._seen.append((arrival.pid, _MOVE_IN, each, entry))
+                self._unseen[node] = arrival._replace(position=0)
+        # Beside its arrival: after a closing control, it would count as an outsider's.
+        for position, seen in sorted(found, key=lambda each: each[0], reverse=True):
+            self._seen[position:position] = seen
+
+
+def _bare_node(report: fan.Report, identity: bytes) -> Node:
+    return Node(identity, children=set() if report.mask & fan.ON_FOLDER else None)
 
 
 @cache
 def _content_acts(mask: int) -> frozenset[Act]:
     return frozenset(act for bit, act in _CONTENT_ACTS.items() if mask & bit)
-
-
-def _is_no_newer(entry: Node, folder: Node) -> bool:
-    return bool(entry.stamp and folder.stamp and entry.stamp.ctime <= folder.stamp.ctime)
 
 
 def _lineage(path: bytes, top: bytes) -> list[bytes]:

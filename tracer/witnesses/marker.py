@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from tracer import limits
 from tracer.errors import Failure
@@ -13,13 +13,12 @@ from tracer.system.paths import is_within
 from tracer.text import plain
 from tracer.witnesses import fanotify as fan
 from tracer.witnesses.index import Index, Node
+from tracer.witnesses.links import LinkRules, Links
 
 _CHANGES = fan.MODIFY | fan.ATTRIB | fan.CLOSE_WRITE
-_NAMES = fan.CREATE | fan.DELETE | fan.RENAME | fan.ON_FOLDER
-_FOLDER = _CHANGES | _NAMES | fan.ON_CHILD
+_FOLDER = _CHANGES | fan.CREATE | fan.DELETE | fan.RENAME | fan.ON_FOLDER | fan.ON_CHILD
 _ROOT = _FOLDER | fan.MOVE_SELF | fan.DELETE_SELF
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE)
-_NOT_STORAGE = (b"/proc", b"/sys")
 
 
 class Marker:
@@ -28,14 +27,13 @@ class Marker:
         group: fan.Group,
         index: Index,
         roots: tuple[bytes, ...],
-        may_follow: Callable[[bytes, bytes], bool],
+        link_rules: LinkRules,
         with_opens: bool,
     ) -> None:
         # Folders that a walk up from a file, inside the kernel, must recognise.
         self.new_anchors: list[bytes] = []
-        self._group, self._index = group, index
-        self._roots, self._real_roots = roots, [os.path.realpath(root) for root in roots]
-        self._may_follow = may_follow
+        self.links = Links(index, roots, link_rules, self.watch_foreign)
+        self._group, self._index, self._roots = group, index, roots
         # Opens are asked of files only: on folders, our own walk would flood the queue.
         self._file_mask = _CHANGES | (fan.OPEN | fan.CLOSE_NOWRITE if with_opens else 0)
         self._filesystem_ids: dict[int, bytes] = {}
@@ -49,9 +47,9 @@ class Marker:
                 self._index.in_memory.add(status.st_dev)
         return self._filesystem_ids[status.st_dev] + libc.file_handle(path, follow)
 
-    def watch_names(self, folder: bytes, also: int = 0) -> bytes:
+    def watch_foreign(self, folder: bytes) -> bytes:
         """Watch a folder that is not ours for the few names in it that are."""
-        self._group.mark(folder, _NAMES | also, follow=True)
+        self._group.mark(folder, _FOLDER, follow=True)
         return self.identify(folder, os.stat(folder), follow=True)
 
     def scan(self, path: bytes, device: int | None = None) -> Iterator[tuple[bytes, Node]]:
@@ -76,7 +74,7 @@ class Marker:
         self._check_limits(path)
         follow = path in self._roots or path in index.link_targets
         status = os.stat(path, follow_symlinks=follow)
-        if stat.S_ISLNK(status.st_mode) and self._follow(path):
+        if stat.S_ISLNK(status.st_mode) and self.links.follow(path):
             follow, status = True, os.stat(path)
         is_folder = stat.S_ISDIR(status.st_mode)
         # Identity first: if the file is replaced before the mark, a notice of that will follow.
@@ -105,24 +103,6 @@ class Marker:
             return self.identify(node.paths[0], os.stat(node.paths[0]), True) == node.identity
         except OSError:
             return False
-
-    def _follow(self, path: bytes) -> bool:
-        """Let a link that leads outside stand for its target, which need not exist yet."""
-        target = os.path.realpath(path)
-        folder, name = os.path.split(target)
-        if (
-            any(is_within(target, root) or is_within(root, target) for root in self._real_roots)
-            or any(is_within(target, system) for system in _NOT_STORAGE)
-            or (os.path.lexists(target) and not (os.path.isfile(target) or os.path.isdir(target)))
-            or not self._may_follow(path, folder)
-        ):
-            return False
-        place = (self.watch_names(folder), name)
-        if self._index.path_of(place):
-            return False
-        self._index.remove(path)
-        self._index.add_link(path, place)
-        return True
 
     def _check_limits(self, path: bytes) -> None:
         mend = "watch a smaller folder, or move that part out of it"
