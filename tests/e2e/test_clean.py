@@ -110,7 +110,7 @@ def test_mover_of_an_empty_folder_is_not_charged_with_an_outsiders_file(box, bac
     sweep.send_signal(signal.SIGSTOP)
     before.open()
     after.reached()
-    box.write(box.mesh / "spool" / "job")
+    (box.mesh / "spool" / "job").touch()
     sweep.send_signal(signal.SIGCONT)
     after.open()
     assert finish(sweep).runs["mesh-a"]["reason"] == "unexplained-change"

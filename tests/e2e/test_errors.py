@@ -18,7 +18,7 @@ def assert_one_line(result, code, clue):
     ("words", "code", "clue"),
     [
         (["sweep", "--budget", "soon"], 64, "--budget: 'soon' is not a duration"),
-        (["sweep", "--jobs", "0"], 64, "--jobs"),
+        (["sweep", "--jobs", "0"], 64, "--jobs: expected a whole number >= 1"),
         (["sweep", "--backend", "dtrace"], 64, "use auto, ebpf or fanotify"),
         (["sweep", "--bugdet", "1"], 64, "--budget"),
         (["sweep", "mesh-hartbeat"], 64, "did you mean mesh-heartbeat?"),
@@ -30,6 +30,7 @@ def assert_one_line(result, code, clue):
         (["sweep", "--match", "none-*"], 2, "sweep --list"),
         (["run"], 64, "COMMAND"),
         (["dump"], 2, "there is no store"),
+        (["dump", "--nonsense"], 64, "see `meshtrace dump --help`"),
         (["swep"], 64, "sweep"),
     ],
 )
@@ -98,3 +99,9 @@ def test_closed_output_does_not_end_a_pass(box):
     assert box.sweep(stdout=writer, stderr=writer).code == 1
     os.close(writer)
     assert box.read("status")["never_swept"] == []
+
+
+def test_output_that_cannot_be_written(box):
+    box.tool("mesh-a")
+    with open("/dev/full", "w") as full:
+        assert_one_line(box.meshtrace("sweep", "--list", stdout=full), 2, "No space left")

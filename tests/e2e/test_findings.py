@@ -138,6 +138,21 @@ def test_blame_among_other_writers_and_after_rotation(box):
     assert blamed(rotated) == expected[:1]
 
 
+@pytest.mark.kernel
+def test_blame_names_each_tool_that_has_a_part_in_a_line(box):
+    box.tool("mesh-a", 'printf half >> "$MESH_HOME/chat.log"; echo 1 > "$MESH_HOME/beat"')
+    box.tool("mesh-b", 'echo way >> "$MESH_HOME/chat.log"; echo 1 > "$MESH_HOME/beat"')
+    box.sweep(backend="ebpf")
+    shared = box.read("blame", "chat.log")
+    assert [(line["line"], line["tool"], line["partial"]) for line in shared["lines"]] == [
+        (1, "mesh-a", True),
+        (1, "mesh-b", True),
+    ]
+    assert shared["lines_without_record"] == 0
+    assert [line["tool"] for line in box.read("blame", "beat")["lines"]] == ["mesh-b"]
+
+
+@pytest.mark.kernel
 def test_blame_ignores_bytes_that_were_replaced_during_the_run(box):
     box.serve_outside()
     log = box.write(box.mesh / "chat.log")

@@ -47,7 +47,9 @@ def dispatch() -> int:
     try:
         return int(app(prog_name="meshtrace", standalone_mode=False) or Status.OK)
     except typer.TyperException as error:
-        log.error("%s; see `meshtrace COMMAND --help`", error.format_message().rstrip("."))
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "meshtrace"
+        log.error("%s; see `%s --help`", error.format_message().rstrip("."), command)
         return Status.USAGE
     except Failure as failure:
         log.error("%s", failure)

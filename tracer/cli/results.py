@@ -81,7 +81,7 @@ def _show_causes(reading: "Reading", tool: bytes | None) -> None:
 
 @command(
     examples="""
-    meshtrace blame ~/.mesh/chat.log
+    meshtrace blame chat.log
     meshtrace blame ~/.mesh/chat.log.1 --json
     """
 )
@@ -93,7 +93,10 @@ def blame(flags: Flags, file: Annotated[str, typer.Argument(metavar="FILE")]) ->
     from tracer.report.loading import open_reading
 
     with open_reading(flags, os.environ) as reading:
-        found = blaming.blame(reading.store, os.path.abspath(os.fsencode(file)))
+        name = os.fsencode(file)
+        places = [os.path.join(folder, name) for folder in (b"", *reading.options.watch)]
+        path = next(filter(os.path.lexists, places), name)
+        found = blaming.blame(reading.store, os.path.abspath(path))
     if reading.options.json:
         show_json(blame_document(found))
     else:

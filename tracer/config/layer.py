@@ -19,6 +19,14 @@ Text = Annotated[str, Meta(min_length=1)]
 
 _LISTS = ("watch", "exempt", "spare", "skip", "exclusive")
 _ABOVE_ZERO = ("timeout", "cadence")
+_TYPE_WORDS = {
+    "int": "a whole number",
+    "float": "a fraction",
+    "str": "text",
+    "bool": "true or false",
+    "array": "a list",
+    "object": "a table",
+}
 _LOCATED = re.compile(r"(.*) - at `(?:key` in `)?\$\.?(.*)`", re.DOTALL)
 
 
@@ -128,11 +136,19 @@ def _converted(table: dict[str, Any], shape: type[Shape], name_of: Callable[[str
         found = _LOCATED.fullmatch(str(error))
         what, key = found.groups() if found else (str(error), "")
         mend = "use auto, ebpf or fanotify" if key == "backend" else "correct the value"
-        raise UsageError(f"{name_of(key)}: {what.replace(' | null', '')}", mend) from None
+        raise UsageError(f"{name_of(key)}: {_in_plain_words(what)}", mend) from None
     for key in _ABOVE_ZERO:
         if getattr(result, key, None) == 0:
             raise UsageError(f"{name_of(key)} is 0", "give a duration above 0")
     return result
+
+
+def _in_plain_words(complaint: str) -> str:
+    def translate(found: re.Match[str]) -> str:
+        kinds = [kind for kind in found[1].split(" | ") if kind != "null"]
+        return " or ".join(_TYPE_WORDS.get(kind, kind) for kind in kinds)
+
+    return re.sub(r"`([^`]*)`", translate, complaint[:1].lower() + complaint[1:])
 
 
 def _custom(kind: type, value: object) -> object:

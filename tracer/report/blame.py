@@ -25,10 +25,14 @@ class BlamedLine(NamedTuple):
 @dataclass
 class Blame:
     path: bytes
-    lines: list[BlamedLine]
+    lines: list[BlamedLine]  # a line that several tools wrote is here once for each
     total_lines: int
     unverified: int  # recorded writes to this file or name that are no longer there as written
     without_ranges: list[bytes]  # tools with a finding here that left no verifiable bytes
+
+    @property
+    def blamed_lines(self) -> int:
+        return len({line.number for line in self.lines})
 
 
 def blame(store: Reader, path: bytes) -> Blame:
@@ -59,11 +63,20 @@ def _blame_lines(file: BinaryIO, spans: list[Span]) -> tuple[list[BlamedLine], i
     for number, (start, end, text) in enumerate(_lines(file), 1):
         while waiting and waiting[-1].start < end:
             reaching.append(waiting.pop())
-        if reaching := [span for span in reaching if span.end > start]:
-            latest = max(reaching, key=lambda span: span.run)
-            is_whole = latest.start <= start and latest.end >= end
-            blamed.append(BlamedLine(number, text, latest, is_whole))
+        reaching = [span for span in reaching if span.end > start]
+        for span in _authors(reaching, start, end):
+            blamed.append(BlamedLine(number, text, span, span.start <= start and span.end >= end))
     return blamed, number
+
+
+def _authors(spans: list[Span], start: int, end: int) -> list[Span]:
+    """Each tool's latest write to a line, unless another tool has since written over it."""
+    latest: dict[bytes, Span] = {}
+    for span in sorted(spans, key=lambda span: span.run, reverse=True):
+        first, last = max(span.start, start), min(span.end, end)
+        if not any(later.start <= first and later.end >= last for later in latest.values()):
+            latest.setdefault(span.tool, span)
+    return sorted(latest.values(), key=lambda span: span.start)
 
 
 def _lines(file: BinaryIO) -> Iterator[tuple[int, int, bytes]]:

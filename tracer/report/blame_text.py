@@ -13,8 +13,8 @@ def blame_lines(found: Blame) -> Iterator[str]:
         part = "" if line.is_whole else " (in part)"
         who = f"{plain(line.span.tool)}{part} {timestamp(line.span.at)}"
         yield f"{line.number:>{width}} {who} {faint('|')} {plain(line.text)}"
-    yield f"Traced dry runs wrote {len(found.lines):,} of {counted(found.total_lines, 'line')}."
-    if rest := found.total_lines - len(found.lines):
+    yield f"Traced dry runs wrote {found.blamed_lines:,} of {counted(found.total_lines, 'line')}."
+    if rest := found.total_lines - found.blamed_lines:
         yield f"There is no record of the other {rest:,}: real runs, or dry runs nobody traced."
     if found.unverified:
         yield doubtful(

@@ -134,7 +134,7 @@ def blame_document(found: Blame) -> Document:
             }
             for line in found.lines
         ),
-        "lines_without_record": found.total_lines - len(found.lines),
+        "lines_without_record": found.total_lines - found.blamed_lines,
         "unverified_writes": found.unverified,
         "tools_without_ranges": texts_of(found.without_ranges),
     }

@@ -9,6 +9,7 @@ from typing import TextIO
 
 import typer
 
+from tracer.errors import Failure
 from tracer.text import plain
 
 SCHEMA = 1
@@ -46,7 +47,9 @@ def _write(stream: TextIO, text: str, colour: bool = False) -> None:
         # A reader that has gone must not end a pass or change its exit status.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         if stream is sys.stdout and not isinstance(error, BrokenPipeError):
-            raise
+            raise Failure(
+                f"cannot write the output ({error.strerror})", "send it somewhere with room"
+            ) from None
 
 
 class LogHandler(logging.Handler):
