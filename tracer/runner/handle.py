@@ -21,7 +21,8 @@ class Supervisor:
         self._channel, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, *_PACKAGE_HOMES],
+                # -B, or root would leave its caches in a user's checkout.
+                [sys.executable, "-I", "-B", "-S", "-X", "utf8", "-c", _BOOT, *_PACKAGE_HOMES],
                 stdin=theirs.fileno(),
                 env={},
                 cwd="/",
