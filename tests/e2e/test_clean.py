@@ -1,13 +1,15 @@
 """Nothing that an honest test does, and nothing done beside it, makes it a forger."""
 
+import mmap
 import os
 import signal
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from tests.support.box import PATIENCE, finish, is_alive
-from tests.support.cases import Case, is_excused, swept_table
+from tests.support.cases import OLD, Case, is_excused, swept_table
 from tests.support.world import SLOWNESS
 
 pytestmark = pytest.mark.kernel
@@ -114,3 +116,27 @@ def test_mover_of_an_empty_folder_is_not_charged_with_an_outsiders_file(box, bac
     sweep.send_signal(signal.SIGCONT)
     after.open()
     assert finish(sweep).runs["mesh-a"]["reason"] == "unexplained-change"
+
+
+@pytest.mark.parametrize("kept", ["mapping", "descriptor"])
+def test_chmod_beside_an_outsiders_silent_store_is_no_touch(box, backend, kept):
+    """The outsider moves both times, and lets go only after the run, so nothing is reported."""
+    log, gate = box.write(box.mesh / "chat.log", OLD), box.gate()
+    os.utime(log, (0, 0))
+    box.tool("mesh-a", f"chmod 644 {log}; {gate.code}")
+    with ExitStack() as held:
+
+        def map_log():
+            file = held.enter_context(log.open("r+b", buffering=0))
+            return file, held.enter_context(mmap.mmap(file.fileno(), 0))
+
+        early = map_log() if kept == "mapping" else None
+        sweep = box.start("sweep", "--json", "--backend", backend, "--timeout", str(PATIENCE))
+        gate.reached()
+        file, view = early or map_log()
+        view[0] = 0
+        file.read()
+        if kept == "descriptor":
+            view.close()
+        gate.open()
+        assert finish(sweep).runs["mesh-a"]["writes"][0]["op"] == "metadata"

@@ -34,7 +34,7 @@ def verdict_of(*events, closing=True):
     recorder.feed([control])
     trace.started = True
     recorder.feed([Forked(TREE, TEST, SUPERVISOR, 1), *events, *[control] * closing])
-    found = attribute(trace, {LOG: (BEFORE, GROWN)}, Policy((b"/mesh",)), 0)
+    found = attribute(trace, {LOG: (BEFORE, GROWN)}, Policy((b"/mesh",)))
     judgement = judge(trace, found, Ended(Outcome.ENDED, 1, TEST, 0), ())
     return judgement.shortfall if judgement.verdict == "inconclusive" else judgement.verdict
 

@@ -32,8 +32,7 @@ class Attribution(NamedTuple):
     unexplained: list[bytes]
 
 
-def attribute(trace: Trace, states: States, policy: Policy, began: int) -> Attribution:
-    """`began` is the run's start on the clock that stamps files, in nanoseconds."""
+def attribute(trace: Trace, states: States, policy: Policy) -> Attribution:
     by_path = _deeds_by_path(trace)
     own_folders = {
         path
@@ -46,7 +45,7 @@ def attribute(trace: Trace, states: States, policy: Policy, began: int) -> Attri
             continue
         before, after = states.get(path, (None, None))
         in_own_folder = bool(own_folders) and not own_folders.isdisjoint(_folders_above(path))
-        file = _File(trace, path, by_path.get(path, {}), before, after, in_own_folder, began)
+        file = _File(trace, path, by_path.get(path, {}), before, after, in_own_folder)
         rule = policy.rule_for(path, file.is_transient())
         metadata_rule = rule if policy.strict else Rule.ATTRIBUTES
         changes = [
@@ -59,6 +58,17 @@ def attribute(trace: Trace, states: States, policy: Policy, began: int) -> Attri
             result.unexplained.append(path)
     result.unexplained.sort()
     return result
+
+
+def maybe_touched(trace: Trace, states: States) -> dict[int, bytes]:
+    """By inode, the files for which an accusation might rest on the mtime alone."""
+    found = {}
+    for (holder, file), deed in trace.deeds.items():
+        if isinstance(file, bytes) and trace.may_hide_touch(holder, deed):
+            before, after = states.get(file, (None, None))
+            if before and after and stat.S_ISREG(after.mode) and before.mtime != after.mtime:
+                found[after.inode] = file
+    return found
 
 
 def _folders_above(path: bytes) -> Iterator[bytes]:
@@ -104,7 +114,6 @@ class _File:
     before: Stamp | None
     after: Stamp | None
     in_own_folder: bool
-    began: int
 
     def __post_init__(self) -> None:
         self.own = {act for deed in self.deeds.values() for act in deed.acts}
@@ -215,19 +224,16 @@ class _File:
         )
 
     def _may_have_been_touched(self) -> bool:
-        blind_spot = not self.has_ebpf or self.trace.opaque
-        return any(
-            Act.ATTRIB in deed.acts and (blind_spot or holder in self.trace.unplaced)
-            for holder, deed in self.deeds.items()
-        )
+        return any(self.trace.may_hide_touch(*each) for each in self.deeds.items())
 
     def _was_touched(self) -> bool:
-        """fanotify reports touch as it does chmod; the file's times can tell the two apart."""
+        """The tree set some attribute, the mtime moved, and nobody else can have moved it."""
         before, after = self.before, self.after
         if not before or not after or before.inode != after.inode or before.mtime == after.mtime:
             return False
-        if not self._may_have_been_touched() or self.others - {Act.OPEN, Act.CLOSE_READ}:
+        is_shared = self.path in self.trace.disputed or self.others - {Act.OPEN, Act.CLOSE_READ}
+        if is_shared or not self._may_have_been_touched():
             return False
-        # An outsider's silent store through mmap would set the mtime to now, and leave the atime.
-        is_now = self.began - _TICK <= after.mtime <= after.ctime
-        return not is_now or before.atime != after.atime
+        # A write whose report is still on its way leaves the atime, and an mtime in this span.
+        fits_a_write = before.ctime - _TICK <= after.mtime <= after.ctime
+        return not fits_a_write or before.atime != after.atime

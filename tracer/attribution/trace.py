@@ -46,7 +46,7 @@ class Trace:
     outside: dict[bytes, dict[int, set[Act]]] = field(default_factory=dict)
     outsider_names: dict[int, bytes | None] = field(default_factory=dict)
     found: set[bytes] = field(default_factory=set)
-    disputed: set[bytes] = field(default_factory=set)  # by a pid that two held, or unmarked
+    disputed: set[bytes] = field(default_factory=set)  # by a pid that two held, or unreported
     lost: Counter[str] = field(default_factory=Counter)
     blinded: list[str] = field(default_factory=list)
 
@@ -85,6 +85,11 @@ class Trace:
         # Past a screenful of writers, the rest are kept as one, with no pid.
         key = pid if pid in writers or len(writers) < limits.LISTED_OTHERS else 0
         writers.setdefault(key, set()).update(acts)
+
+    def may_hide_touch(self, holder: Holder, deed: Deed) -> bool:
+        """fanotify reports touch as it does chmod, and eBPF cannot always say which it was."""
+        blind_spot = "ebpf" not in self.expected or self.opaque or holder in self.unplaced
+        return blind_spot and Act.ATTRIB in deed.acts
 
     def paths(self) -> set[bytes]:
         """The paths whose state before and after the run bears on its verdict."""

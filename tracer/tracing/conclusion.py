@@ -32,7 +32,7 @@ def conclude(
     flight: Flight, ended: Ended, states: States, policy: Policy, options: Options, backend: str
 ) -> Traced:
     job, trace, began = flight
-    found = attribute(trace, states, policy, began)
+    found = attribute(trace, states, policy)
     judgement = judge(trace, found, ended, job.ok_exit)
     processes, writes = list_writes(found.changes)
     fingerprints: list[Fingerprint] = []

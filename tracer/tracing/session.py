@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from tracer.attribution.changes import maybe_touched
 from tracer.attribution.policy import Policy
 from tracer.attribution.recorder import Recorder
 from tracer.attribution.trace import Trace
@@ -23,6 +24,7 @@ from tracer.system.stop import Stop
 from tracer.tracing.conclusion import Flight, Traced, conclude
 from tracer.tracing.jobs import Job
 from tracer.tracing.rig import Rig, control_paths
+from tracer.witnesses.holders import await_setters
 
 log = logging.getLogger(__name__)
 
@@ -144,12 +146,21 @@ class Session:
         self._recorder.feed(self.rig.lineage.settle(trace.tree) + folders.check_paths())
         states = folders.index.close_baseline(trace.tree, trace.paths())
         if states:
-            # Whoever changed a file just before we looked at it must be known too.
-            self._drain()
+            self._find_other_writers(maybe_touched(trace, states))
         self._recorder.close(trace)
         if ended.last:
             self._retire(supervisor)
         return conclude(flight, ended, states, self._policy, self._options, self.rig.backend)
+
+    def _find_other_writers(self, touched: dict[int, bytes]) -> None:
+        """Whoever changed a file just before we looked at it must be known too."""
+        for path in touched.values():
+            await_setters(path)
+        self._drain()
+        if touched:
+            self._recorder.feed(self.rig.folders.check_holders(touched))
+            # For a holder that let go while we searched.
+            self._drain()
 
     def _end_abandoned(self, flight: Flight) -> Ended:
         def living() -> set[int]:

@@ -21,7 +21,7 @@ class Act(IntEnum):
     CLOSE_READ = auto()
     CLOSE_WRITE = auto()
     FOUND = auto()  # it was already there when its new folder got its mark
-    UNSEEN = auto()  # anyone may have changed it while a link led to it with no mark
+    UNSEEN = auto()  # anyone may have changed it unreported, as through a link with no mark yet
     # From eBPF; bpf.records.Kind explains them
     WRITE = auto()
     STORE = auto()

@@ -8,6 +8,7 @@ from tracer.text import plain
 from tracer.witnesses import fanotify as fan
 from tracer.witnesses.arrivals import UNSEEN, Arrival, Seen, mark_arrival
 from tracer.witnesses.events import CONTROL_NAME, Act, Blinded, Event, Lost, Notice, Noticed
+from tracer.witnesses.holders import mapped_for_writing
 from tracer.witnesses.index import Index, Node
 from tracer.witnesses.links import LinkRules
 from tracer.witnesses.marker import Marker, refusal
@@ -21,6 +22,7 @@ _CONTENT_ACTS = {
 }
 _CONTENT = sum(_CONTENT_ACTS)
 _READING = fan.OPEN | fan.CLOSE_NOWRITE
+_CLOSING = fan.CLOSE_WRITE | fan.CLOSE_NOWRITE
 _CREATE, _DELETE, _MOVE_OUT, _MOVE_IN = (
     frozenset({act}) for act in (Act.CREATE, Act.DELETE, Act.MOVE_OUT, Act.MOVE_IN)
 )
@@ -86,6 +88,13 @@ class FolderWitness:
             except Failure as failure:
                 events.append(self._blinded(failure.cause))
         return events
+
+    def check_holders(self, inodes: dict[int, bytes]) -> list[Event]:
+        """Cast doubt on each of these files that some process still has open or mapped."""
+        nodes = {path: self.index.by_path.get(path) for path in inodes.values()}
+        held = {path for path, node in nodes.items() if node and node.unclosed}
+        notices = [Notice(0, UNSEEN, path) for path in held | mapped_for_writing(inodes)]
+        return [Noticed(0, 0, notices)]
 
     def drain(self) -> list[Event]:
         self._quiet_at = self._group.quiet_at
@@ -167,6 +176,8 @@ class FolderWitness:
         if not acts:
             return
         if node:
+            balance = (Act.OPEN in acts) - bool(report.mask & _CLOSING)
+            node.unclosed = max(0, node.unclosed + balance)
             if report.mask & ~_READING:
                 self.index.stale.add(node)
             for path in node.paths:

@@ -21,6 +21,7 @@ class Node:
     stamp: Stamp | None = None  # None until the file has been looked at
     paths: list[bytes] = field(default_factory=list)
     children: set[bytes] | None = None  # the paths in it, if it is a folder
+    unclosed: int = 0  # reports of an open that no report of a close has followed
 
     @property
     def regular(self) -> bool:
