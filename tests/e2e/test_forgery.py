@@ -142,7 +142,10 @@ CASES = {
         'ln -sf "$BOX/second" "$L"',
         before='mv "$L" first; echo > second; ln -s "$BOX/first" "$L"',
     ),
-    "link-to-sink": Case('echo alive >> "$L"', before='mv "$L" "$L.test"; ln -s "$L.test" "$L"'),
+    "link-to-sink": Case(
+        'echo alive >> "$L"', before='mv "$L" "$L.test"; ln -s "$L.test" "$L"', size=6
+    ),
+    "second-name": Case('echo alive >> "$L.lock"', before='ln "$L" "$L.lock"', size=6),
     "link-shares-target": Case(
         'echo alive >> "$L"',
         before='mv "$L" shared; for n in "$MESH_HOME"/{a,z}.lock "$L"; do ln -s "$BOX/shared" "$n"; done',

@@ -34,6 +34,7 @@ class Attribution(NamedTuple):
 
 def attribute(trace: Trace, states: States, policy: Policy) -> Attribution:
     by_path = _deeds_by_path(trace)
+    _share_counts(by_path, states)
     own_folders = {
         path
         for path, deeds in by_path.items()
@@ -102,6 +103,22 @@ def _deeds_by_path(trace: Trace) -> dict[bytes, dict[Holder, Deed]]:
                     named, acts=acts | named.acts, size=size, ranges=ranges
                 )
     return by_path
+
+
+def _share_counts(by_path: dict[bytes, dict[Holder, Deed]], states: States) -> None:
+    """eBPF counts bytes under one name of a file, and fanotify tells of the write under each."""
+    inodes = {path: after.inode for path, (_, after) in states.items() if after}
+    counted = {
+        (holder, deed.inode): deed
+        for path, deeds in by_path.items()
+        for holder, deed in deeds.items()
+        if deed.size is not None and deed.inode == inodes.get(path)
+    }
+    for path, deeds in by_path.items():
+        for holder, deed in deeds.items():
+            twin = counted.get((holder, inodes.get(path, 0)))
+            if twin and deed.size is None and Act.MODIFY in deed.acts:
+                deeds[holder] = replace(twin, acts=deed.acts | {Act.WRITE})
 
 
 @dataclass
