@@ -63,6 +63,8 @@ def _blame_lines(file: BinaryIO, spans: list[Span]) -> tuple[list[BlamedLine], i
     for number, (start, end, text) in enumerate(_lines(file), 1):
         while waiting and waiting[-1].start < end:
             reaching.append(waiting.pop())
+        if not reaching:
+            continue
         reaching = [span for span in reaching if span.end > start]
         for span in _authors(reaching, start, end):
             blamed.append(BlamedLine(number, text, span, span.start <= start and span.end >= end))
