@@ -18,10 +18,10 @@ class Failure(Exception):
 
     status = Status.CANNOT
 
-    def __init__(self, cause: str, mend: str) -> None:
-        super().__init__(f"{cause}; {mend}")
+    def __init__(self, cause: str, hint: str) -> None:
+        super().__init__(f"{cause}; {hint}")
         self.cause = cause
-        self.mend = mend
+        self.hint = hint
 
 
 class UsageError(Failure):

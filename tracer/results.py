@@ -35,7 +35,7 @@ class Op(StrEnum):
     METADATA = "metadata"
 
 
-class Rule(StrEnum):
+class Category(StrEnum):
     """Why a file is durable or exempt. Reports list files in this order."""
 
     DECLARED = "declared"
@@ -45,6 +45,8 @@ class Rule(StrEnum):
     SINK = "sink"
     SCRATCH = "scratch"
     TRANSIENT = "transient"
+    EMPTY_WAL = "empty-wal"
+    RESTORED = "restored"
     ATTRIBUTES = "attributes"
 
     @property
@@ -56,8 +58,16 @@ class Rule(StrEnum):
         return _RANKS[self]
 
 
-_DURABLE = frozenset({Rule.DECLARED, Rule.LOG, Rule.FILE})
-_RANKS = {rule: rank for rank, rule in enumerate(Rule)}
+_DURABLE = frozenset({Category.DECLARED, Category.LOG, Category.FILE})
+_RANKS = {rule: rank for rank, rule in enumerate(Category)}
+
+
+class RuleSet(StrEnum):
+    """Which changes count: the values of --rules."""
+
+    MESH = "mesh"
+    NET = "net"
+    STRICT = "strict"
 
 
 class Process(Struct, frozen=True, omit_defaults=True):
@@ -71,13 +81,23 @@ class Process(Struct, frozen=True, omit_defaults=True):
 class Write(Struct, frozen=True, omit_defaults=True):
     path: bytes
     op: Op
-    rule: Rule
+    rule: Category
     size: int | None
     process: int  # an index into Run.processes
     inode: int = 0
     ranges: tuple[tuple[int, int], ...] = ()
     ranges_clipped: bool = False
     sample: bytes = b""
+    evidence: str | None = None  # the rule that proved it; None in runs stored without one
+    hint: str | None = None  # the likely cause and its fix, where the change is easy to misread
+
+
+class Doubt(Struct, frozen=True):
+    """A durable file that the run may have changed."""
+
+    path: bytes
+    rule: str
+    text: str  # what was uncertain, and what to do
 
 
 class Other(Struct, frozen=True):
@@ -127,6 +147,7 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     scripts: dict[bytes, str] = {}  # the hash of each script in a writer's chain
     writes: tuple[Write, ...] = ()
     unexplained: tuple[bytes, ...] = ()
+    doubts: tuple[Doubt, ...] = ()  # why each of those paths is in doubt
     others: tuple[Other, ...] = ()
     others_unlisted: int = 0
     leaked: tuple[Leftover, ...] = ()

@@ -12,8 +12,8 @@ from tracer.config.layer import Accepted, ToolSettings
 from tracer.config.options import resolve
 from tracer.corpus.scan import Corpus, Omission, Script
 from tracer.report.overview import build_overview
-from tracer.results import Op, Process, Reason, Rule, Run, Verdict, Write
-from tracer.store.entries import Finding, Life, Pass, Snapshot, Standing
+from tracer.results import Category, Op, Process, Reason, Run, Verdict, Write
+from tracer.store.entries import Finding, FindingState, Pass, Snapshot, ToolStatus
 
 MIDNIGHT = 20_700 * DAY
 NOW = MIDNIGHT + 9 * 3600
@@ -79,9 +79,9 @@ def _sweep(snapshot, tools, costs, wall, is_killed):
         now = Moment(now.wall + cost, now.elapsed + cost)
         state = apply(state, Finished(step.name, cost, False, now))
         snapshot.standings[step.name] = (
-            Standing(Verdict.INCONCLUSIVE, Reason.TIMEOUT)
+            ToolStatus(Verdict.INCONCLUSIVE, Reason.TIMEOUT)
             if cost > 300
-            else Standing(Verdict.CLEAN, None, Verdict.CLEAN, now.wall, now.wall)
+            else ToolStatus(Verdict.CLEAN, None, Verdict.CLEAN, now.wall, now.wall)
         )
     sample = PassSample(
         started=wall,
@@ -104,7 +104,7 @@ def quarantine(snapshot, name):
     snapshot.records[name] = Record(digest="0", interruptions=3, tried_at=NOW)
 
 
-def forge(snapshot, runs, tool, files, helper=None, line=b"alive", life=Life.OPEN):
+def forge(snapshot, runs, tool, files, helper=None, line=b"alive", life=FindingState.OPEN):
     """Add a run that wrote these files, itself or through a helper, and its findings."""
     scripts = [BIN + b"/" + name for name in (tool, helper) if name]
     processes = tuple(
@@ -129,7 +129,7 @@ def forge(snapshot, runs, tool, files, helper=None, line=b"alive", life=Life.OPE
         control=True,
         processes=processes,
         writes=tuple(
-            Write(path, Op.WRITE, Rule.LOG, len(line) + 1, len(scripts) - 1, sample=line)
+            Write(path, Op.WRITE, Category.LOG, len(line) + 1, len(scripts) - 1, sample=line)
             for path in paths
         ),
         repeat=(b"sudo", b"meshtrace", b"run", b"--", *argv),
@@ -138,7 +138,7 @@ def forge(snapshot, runs, tool, files, helper=None, line=b"alive", life=Life.OPE
         tool=tool,
         path=b"",
         life=life,
-        rule=Rule.LOG,
+        rule=Category.LOG,
         op=Op.WRITE,
         comm=b"bash",
         author=scripts[-1],
@@ -147,11 +147,11 @@ def forge(snapshot, runs, tool, files, helper=None, line=b"alive", life=Life.OPE
         run=number,
         first_seen=began(20),
         last_seen=began(2),
-        closed_at=None if life in (Life.OPEN, Life.REOPENED) else began(1),
+        closed_at=None if life in (FindingState.OPEN, FindingState.REOPENED) else began(1),
     )
     snapshot.findings += [msgspec.structs.replace(finding, path=path) for path in paths]
     if finding.is_open:
-        snapshot.standings[tool] = Standing().after(runs[number])
+        snapshot.standings[tool] = ToolStatus().after(runs[number])
 
 
 def busy_box():
@@ -161,7 +161,14 @@ def busy_box():
         forge(snapshot, runs, tool, [b"events.log"], helper=b"mesh-emit", line=b"probe ok")
     forge(snapshot, runs, b"mesh-backup-check", [b"backup.log", b"state/backup.json"])
     forge(snapshot, runs, b"mesh-dns-ping", [b"dns.cache"])
-    forge(snapshot, runs, b"mesh-voice-beat", [b"voice.log"], line=b"heard you", life=Life.FIXED)
+    forge(
+        snapshot,
+        runs,
+        b"mesh-voice-beat",
+        [b"voice.log"],
+        line=b"heard you",
+        life=FindingState.FIXED,
+    )
     quarantine(snapshot, b"mesh-power-drain")
     return overview(NAMES, snapshot, {b"mesh-dns-ping": ("dns.cache", "only a cache")}), runs
 

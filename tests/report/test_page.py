@@ -27,7 +27,7 @@ from tests.report.simulated import (
 from tracer.report.page.charts import cost_chart, range_chart
 from tracer.report.page.render import render_page
 from tracer.report.page.windows import draw_windows
-from tracer.store.entries import Life, Snapshot
+from tracer.store.entries import FindingState, Snapshot
 
 TEN = [b"mesh-%c" % letter for letter in b"bdfhjlnprt"]
 BOXES = {
@@ -220,7 +220,7 @@ def test_hostile_text_is_shown_as_text_and_never_in_an_attribute(pages):
 def test_a_flood_of_findings_shares_one_dump_and_crowds_out_no_other_tool():
     snapshot, runs = Snapshot(), {}
     forge(snapshot, runs, b"mesh-b", [b"%d.log" % n for n in range(10_000)])
-    forge(snapshot, runs, b"mesh-d", [b"closed.log"], life=Life.FIXED)
+    forge(snapshot, runs, b"mesh-d", [b"closed.log"], life=FindingState.FIXED)
     forge(snapshot, runs, b"mesh-t", [b"last.log"])
     page = page_of(overview(TEN, snapshot), runs)
     assert page.text.count("mesh-b: forgery") == 1
@@ -242,7 +242,7 @@ def test_the_cap_on_dumps_is_stated():
 
 def test_a_finding_outlives_its_run():
     snapshot = Snapshot()
-    forge(snapshot, {}, b"mesh-b", [b"a.log"], life=Life.FIXED)
+    forge(snapshot, {}, b"mesh-b", [b"a.log"], life=FindingState.FIXED)
     assert "Run 1 is no longer stored" in page_of(overview(TEN, snapshot), {}).text
 
 

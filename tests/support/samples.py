@@ -1,6 +1,6 @@
 """Made-up results, for tests and benchmarks that need a history and no kernel."""
 
-from tracer.results import Op, Process, Reason, Rule, Run, Verdict, Write
+from tracer.results import Category, Op, Process, Reason, Run, Verdict, Write
 
 
 def sample_run(tool=b"mesh-a", forges=False, fails=False, started=0.0):
@@ -19,5 +19,5 @@ def sample_run(tool=b"mesh-a", forges=False, fails=False, started=0.0):
         exit_code=int(fails),
         control=True,
         processes=(Process(1, b"sh", (b"sh",)),),
-        writes=(Write(b"/mesh/chat.log", Op.WRITE, Rule.LOG, 6, 0),) * forges,
+        writes=(Write(b"/mesh/chat.log", Op.WRITE, Category.LOG, 6, 0),) * forges,
     )

@@ -4,7 +4,7 @@ import pytest
 
 from tracer.corpus.rules import policy_for
 from tracer.corpus.scan import reread, scan
-from tracer.results import Rule
+from tracer.results import Category
 
 
 def put(options, name, content, mode=0o755):
@@ -57,18 +57,18 @@ def test_tool_that_loses_its_test_during_a_pass_is_not_run(options_with):
 @pytest.mark.parametrize(
     ("path", "rule"),
     [
-        ("chat.log", Rule.LOG),
-        ("log-attest.log", Rule.LOG),
-        ("test-forgery.log", Rule.LOG),
-        (".hidden", Rule.FILE),
-        ("guardian-test.log", Rule.SINK),
-        ("Dry_Run/x", Rule.SINK),
-        ("x.pid", Rule.SCRATCH),
-        ("__pycache__/x.pyc", Rule.SCRATCH),
-        ("a.lock", Rule.DECLARED),
-        ("b.lock", Rule.DECLARED),
-        ("c d.lock", Rule.DECLARED),
-        ("cache/declared", Rule.CONFIG),
+        ("chat.log", Category.LOG),
+        ("log-attest.log", Category.LOG),
+        ("test-forgery.log", Category.LOG),
+        (".hidden", Category.FILE),
+        ("guardian-test.log", Category.SINK),
+        ("Dry_Run/x", Category.SINK),
+        ("x.pid", Category.SCRATCH),
+        ("__pycache__/x.pyc", Category.SCRATCH),
+        ("a.lock", Category.DECLARED),
+        ("b.lock", Category.DECLARED),
+        ("c d.lock", Category.DECLARED),
+        ("cache/declared", Category.CONFIG),
     ],
 )
 def test_first_rule_that_fits_decides(options_with, tmp_path, path, rule):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tracer.attribution.lineage import Holder
 from tracer.attribution.policy import Policy
 from tracer.attribution.trace import Deed, Trace
-from tracer.results import Op, Rule
+from tracer.results import Category, Op
 from tracer.witnesses.events import Act, Stamp
 
 States = Mapping[bytes, tuple[Stamp | None, Stamp | None]]
@@ -23,7 +23,7 @@ _TICK = 20_000_000  # File times lag the clock by less than this many nanosecond
 class Change(NamedTuple):
     path: bytes
     op: Op
-    rule: Rule
+    rule: Category
     deed: Deed
 
 
@@ -48,7 +48,7 @@ def attribute(trace: Trace, states: States, policy: Policy) -> Attribution:
         in_own_folder = bool(own_folders) and not own_folders.isdisjoint(_folders_above(path))
         file = _File(trace, path, by_path.get(path, {}), before, after, in_own_folder)
         rule = policy.rule_for(path, file.is_transient())
-        metadata_rule = rule if policy.strict else Rule.ATTRIBUTES
+        metadata_rule = rule if policy.strict else Category.ATTRIBUTES
         changes = [
             Change(path, op, metadata_rule if op is Op.METADATA else rule, deed)
             for op, deed in file.proven(policy.strict)

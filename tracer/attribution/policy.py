@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from tracer.results import Rule
+from tracer.results import Category, RuleSet
 from tracer.system.paths import is_within
 
 _SINK_WORDS = frozenset({"test", "tests", "selftest", "dry", "dryrun", "sandbox", "fixture"})
@@ -19,7 +19,12 @@ class Policy:
     exempt: tuple[bytes, ...] = ()
     declared: frozenset[bytes] = frozenset()  # absolute paths
     own_logs: frozenset[bytes] = frozenset()  # names at the top of a watched folder
-    strict: bool = False
+    rules: RuleSet = RuleSet.MESH
+    durable: tuple[bytes, ...] = ()  # globs that no rule by name may exempt
+
+    @property
+    def strict(self) -> bool:
+        return self.rules is RuleSet.STRICT
 
     def inside(self, path: bytes) -> bytes | None:
         """The path below its watched folder."""
@@ -42,20 +47,20 @@ class Policy:
     def is_exempted(self, path: bytes) -> bool:
         return any(self.matches(path, glob) for glob in self.exempt)
 
-    def rule_for(self, path: bytes, transient: bool) -> Rule:
+    def rule_for(self, path: bytes, transient: bool) -> Category:
         inside = self.inside(path) or b""
         if self.is_exempted(path):
-            return Rule.CONFIG
+            return Category.CONFIG
         if path in self.declared:
-            return Rule.DECLARED
+            return Category.DECLARED
         if inside in self.own_logs:
-            return Rule.LOG
+            return Category.LOG
         if not self.strict:
             words = _WORD.findall(inside.decode("utf-8", "replace").lower())
             if not _SINK_WORDS.isdisjoint(words):
-                return Rule.SINK
+                return Category.SINK
             if inside.endswith(_SCRATCH_ENDINGS) or b"__pycache__" in inside.split(b"/"):
-                return Rule.SCRATCH
+                return Category.SCRATCH
             if transient:
-                return Rule.TRANSIENT
-        return Rule.LOG if inside.endswith(b".log") else Rule.FILE
+                return Category.TRANSIENT
+        return Category.LOG if inside.endswith(b".log") else Category.FILE

@@ -41,11 +41,11 @@ def sweep(
     from tracer.outlets.progress import progress_listener
     from tracer.outlets.summary import Summary
     from tracer.sweep.opening import Request, run_sweep
-    from tracer.tracing.jobs import login_surroundings
+    from tracer.tracing.jobs import login_context
 
     listeners = [progress_listener(), Summary(), *configured_outlets(options)]
     named = [os.fsencode(name) for name in names or ()]
-    done = run_sweep(Request(options, login_surroundings(options), stop, listeners, named))
+    done = run_sweep(Request(options, login_context(options), stop, listeners, named))
     return done.tally.status(bool(done.truncated))
 
 

@@ -121,8 +121,8 @@ def _known(
         key = spelling.replace("-", "_")
         if key not in shape.__struct_fields__:
             keys = shape.__struct_fields__
-            mend = did_you_mean(key, keys, f"the keys here are {', '.join(keys)}")
-            raise UsageError(f"{name_of(spelling)} is not a known key", mend)
+            hint = did_you_mean(key, keys, f"the keys here are {', '.join(keys)}")
+            raise UsageError(f"{name_of(spelling)} is not a known key", hint)
         if key in table:
             raise UsageError(f"{name_of(spelling)} is set twice", "keep one spelling")
         table[key] = value
@@ -135,8 +135,8 @@ def _converted(table: dict[str, Any], shape: type[Shape], name_of: Callable[[str
     except msgspec.ValidationError as error:
         found = _LOCATED.fullmatch(str(error))
         what, key = found.groups() if found else (str(error), "")
-        mend = "use auto, ebpf or fanotify" if key == "backend" else "correct the value"
-        raise UsageError(f"{name_of(key)}: {_in_plain_words(what)}", mend) from None
+        hint = "use auto, ebpf or fanotify" if key == "backend" else "correct the value"
+        raise UsageError(f"{name_of(key)}: {_in_plain_words(what)}", hint) from None
     for key in _ABOVE_ZERO:
         if getattr(result, key, None) == 0:
             raise UsageError(f"{name_of(key)} is 0", "give a duration above 0")

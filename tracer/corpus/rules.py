@@ -5,6 +5,7 @@ import os
 from tracer.attribution.policy import Policy
 from tracer.config.options import Options
 from tracer.corpus.scan import Corpus
+from tracer.results import RuleSet
 from tracer.system.paths import changeable_by_others, is_within
 from tracer.text import plain
 
@@ -21,7 +22,7 @@ def policy_for(options: Options, corpus: Corpus) -> Policy:
         options.exempt,
         frozenset(declared),
         frozenset(corpus.own_logs),
-        options.strict,
+        RuleSet.STRICT if options.strict else RuleSet.MESH,
     )
 
 

@@ -51,7 +51,7 @@ def _try(name: str, check: Callable[[], str], vital: bool = False) -> Check:
     try:
         return Check(name, Health.OK, check(), vital=vital)
     except (Failure, Unavailable) as error:
-        return Check(name, Health.FAIL, error.cause, error.mend, vital)
+        return Check(name, Health.FAIL, error.cause, error.hint, vital)
 
 
 def _try_as_root(name: str, check: Callable[[], str], vital: bool = False) -> Check:
@@ -79,13 +79,13 @@ def _hooks(can_compile: bool) -> Iterator[Check]:
         with closing(Probes()) as probes:
             missing = probes.missing
     except Unavailable as error:
-        yield Check("hooks", Health.FAIL, error.cause, error.mend)
+        yield Check("hooks", Health.FAIL, error.cause, error.hint)
         return
     for hook in HOOKS:
         name = f"hook {hook.tracepoint}"
         if hook in missing:
-            mend = "load its module (sudo modprobe ext4), or boot a distribution kernel"
-            yield Check(name, Health.FAIL, f"absent, so there is no {hook.without}", mend)
+            hint = "load its module (sudo modprobe ext4), or boot a distribution kernel"
+            yield Check(name, Health.FAIL, f"absent, so there is no {hook.without}", hint)
         else:
             yield Check(name, Health.OK, "attached")
 

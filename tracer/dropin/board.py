@@ -14,7 +14,7 @@ from tracer.outlets.outbox import mark_told, untold
 from tracer.store.entries import Channel, Finding
 from tracer.sweep.state import Listener, Sweep
 from tracer.text import plain
-from tracer.tracing.jobs import Surroundings
+from tracer.tracing.jobs import ExecContext
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +24,13 @@ _MOST_ITEMS = 200  # so that a post fits in one argument
 
 
 class Board(Listener):
-    def __init__(self, settings: Settings, surroundings: Surroundings) -> None:
+    def __init__(self, settings: Settings, context: ExecContext) -> None:
         self._caps = {Channel.FYI: settings.cap, Channel.TASK: settings.task_cap}
         self._tape = plain(dotfiles.path_of(settings.options, dotfiles.TAPE))
-        environment = surroundings.environment | {b"MESH_WHO": b"mesh-test-forgery"}
-        self._surroundings = replace(surroundings, environment=environment)
+        environment = context.environment | {b"MESH_WHO": b"mesh-test-forgery"}
+        self._context = replace(context, environment=environment)
         beside = os.path.join(settings.options.tools, _CHAT)
-        self._chat = surroundings.find(beside) or surroundings.find(_CHAT)
+        self._chat = context.find(beside) or context.find(_CHAT)
 
     def opened(self, sweep: Sweep) -> None:
         """What earlier passes left goes first, but an edited tool waits to be checked again."""
@@ -50,7 +50,7 @@ class Board(Listener):
             if not batch or not self._chat:
                 continue
             text = self._fyi(batch, len(causes)) if channel is Channel.FYI else _task(batch)
-            if problem := call_hook(sweep, self._surroundings, [self._chat, text.encode()]):
+            if problem := call_hook(sweep, self._context, [self._chat, text.encode()]):
                 log.warning("mesh-chat failed: %s; the post will be tried again", problem)
             else:
                 mark_told(sweep, channel, (each for cause in batch for each in cause.findings))

@@ -17,7 +17,7 @@ from tracer.report.terminal import say, show
 from tracer.sweep.opening import Request, run_sweep
 from tracer.system.stop import Stop
 from tracer.text import plain, timestamp
-from tracer.tracing.jobs import surroundings_of
+from tracer.tracing.jobs import context_of
 
 
 def show_coverage(flags: Flags, caller: int) -> Status:
@@ -29,12 +29,12 @@ def show_coverage(flags: Flags, caller: int) -> Status:
 def sweep_as_of_old(flags: Flags, caller: int, tool: str | None, stop: Stop) -> Status:
     settings = read_settings(flags, environment_of_caller(caller))
     options = settings.options
-    surroundings = surroundings_of(caller, options)
+    context = context_of(caller, options)
     cursor = CursorFile(settings) if settings.uses_cursor and tool is None else None
-    listeners = [Narrator(), Board(settings, surroundings), *configured_outlets(options)]
+    listeners = [Narrator(), Board(settings, context), *configured_outlets(options)]
     request = Request(
         options,
-        surroundings,
+        context,
         stop,
         [cursor, *listeners] if cursor else listeners,
         names=[] if tool is None else [os.fsencode(tool)],

@@ -17,7 +17,7 @@ from tracer.system.owner import Owner, find_owner
 from tracer.system.stop import Stop
 from tracer.text import plain
 from tracer.tracing import preflight
-from tracer.tracing.jobs import Job, Surroundings, make_job
+from tracer.tracing.jobs import ExecContext, Job, make_job
 from tracer.tracing.session import open_session
 
 _SECONDS = 10
@@ -56,9 +56,9 @@ def _trace_both(owner: Owner, folder: str, stop: Stop) -> tuple[Run, Run]:
 
 
 def _job(options: Options, code: bytes) -> Job:
-    surroundings = Surroundings({}, options.watch[0], 0o022)
+    context = ExecContext({}, options.watch[0], 0o022)
     argv = (b"sh", b"-c", code)
-    return make_job(options, surroundings, b"/bin/sh", argv, digest=None, limit=_SECONDS, repeat=())
+    return make_job(options, context, b"/bin/sh", argv, digest=None, limit=_SECONDS, repeat=())
 
 
 @contextmanager

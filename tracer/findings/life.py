@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from scheduler.history import DAY
 from tracer.results import Run, Write
-from tracer.store.entries import Channel, Finding, Life
+from tracer.store.entries import Channel, Finding, FindingState
 
 _QUIET_AFTER_REOPENING = 7 * DAY
 FORGOTTEN_AFTER = 30 * DAY
@@ -28,7 +28,7 @@ def after_run(
                 edited = finding.digest != run.digest or any(
                     digest_now(script) != digest for script, digest in finding.scripts.items()
                 )
-                life = Life.FIXED if edited else Life.NOT_REPRODUCED
+                life = FindingState.FIXED if edited else FindingState.NOT_REPRODUCED
                 changed.append(replace(finding, life=life, closed_at=run.started))
     return changed
 
@@ -38,7 +38,7 @@ def gone_with_their_tools(
 ) -> Iterator[Finding]:
     for finding in known:
         if finding.is_open and finding.tool not in present:
-            yield replace(finding, life=Life.GONE, closed_at=now)
+            yield replace(finding, life=FindingState.GONE, closed_at=now)
 
 
 def _seen(before: Finding | None, run: Run, write: Write) -> Finding:
@@ -47,7 +47,7 @@ def _seen(before: Finding | None, run: Run, write: Write) -> Finding:
     finding = Finding(
         tool=run.tool,
         path=write.path,
-        life=Life.OPEN,
+        life=FindingState.OPEN,
         rule=write.rule,
         op=write.op,
         comm=chain[-1].comm,
@@ -64,7 +64,7 @@ def _seen(before: Finding | None, run: Run, write: Write) -> Finding:
     is_news = _is_reopening_news(before, run.started)
     return replace(
         finding,
-        life=before.life if before.is_open else Life.REOPENED,
+        life=before.life if before.is_open else FindingState.REOPENED,
         first_seen=before.first_seen,
         reannounced_at=run.started if is_news else before.reannounced_at,
         untold=finding.untold if is_news else before.untold,
@@ -75,7 +75,7 @@ def _is_reopening_news(before: Finding, now: float) -> bool:
     """A write that only comes and goes was never mended, so its return is no news."""
     if before.closed_at is None:
         return False
-    if before.life is Life.NOT_REPRODUCED:
+    if before.life is FindingState.NOT_REPRODUCED:
         return now - before.closed_at > FORGOTTEN_AFTER
     last = before.reannounced_at
     return last is None or abs(now - last) > _QUIET_AFTER_REOPENING

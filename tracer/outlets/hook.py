@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from tracer import limits
 from tracer.corpus.rules import refusal_to_run
 from tracer.sweep.state import Sweep
-from tracer.tracing.jobs import SANDBOX, Surroundings
+from tracer.tracing.jobs import SANDBOX, ExecContext
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ _STDERR = 2
 
 
 def call_hook(
-    sweep: Sweep, surroundings: Surroundings, argv: Sequence[bytes], text: bytes = b""
+    sweep: Sweep, context: ExecContext, argv: Sequence[bytes], text: bytes = b""
 ) -> str | None:
     """Returns what went wrong, if anything. A new signal to the pass ends the hook too."""
     owner, signals = sweep.options.owner, sweep.stop.signals
@@ -34,9 +34,9 @@ def call_hook(
                 argv,
                 stdin=source,
                 stdout=_STDERR,
-                env={k: v for k, v in surroundings.environment.items() if k != SANDBOX},
-                cwd=surroundings.folder,
-                umask=surroundings.umask,
+                env={k: v for k, v in context.environment.items() if k != SANDBOX},
+                cwd=context.folder,
+                umask=context.umask,
                 user=owner.uid,
                 group=owner.gid,
                 extra_groups=owner.groups,

@@ -11,10 +11,10 @@ from tracer.findings.life import FORGOTTEN_AFTER
 from tracer.outlets.hook import call_hook
 from tracer.outlets.outbox import mark_told, untold
 from tracer.report.words import quarantine_lines
-from tracer.store.entries import Channel, Finding, Life
+from tracer.store.entries import Channel, Finding, FindingState
 from tracer.sweep.state import Listener, Sweep
 from tracer.text import counted, plain
-from tracer.tracing.jobs import login_surroundings
+from tracer.tracing.jobs import login_context
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +39,10 @@ class Notifier(Listener):
     def _send(self, sweep: Sweep, waiting: list[Finding]) -> bool:
         batch = waiting[: limits.DIGEST_FINDINGS]
         text = "".join(f"{line}\n" for line in _digest(sweep, batch, len(waiting) - len(batch)))
-        surroundings = login_surroundings(sweep.options)
-        program = surroundings.find(self._command.split()[0])
+        context = login_context(sweep.options)
+        program = context.find(self._command.split()[0])
         problem = (program and refusal_to_run(sweep.options, program)) or call_hook(
-            sweep, surroundings, [b"/bin/sh", b"-c", self._command], text.encode()
+            sweep, context, [b"/bin/sh", b"-c", self._command], text.encode()
         )
         if problem:
             log.warning("the --notify command failed: %s; its findings will be sent again", problem)
@@ -64,7 +64,7 @@ def _digest(sweep: Sweep, batch: list[Finding], held_back: int) -> Iterator[str]
         yield ""
         yield f"written by {plain(cause.author)}"
         for finding in cause.findings:
-            life = "new" if finding.life is Life.OPEN else finding.life
+            life = "new" if finding.life is FindingState.OPEN else finding.life
             yield f"  {life}: {plain(finding.tool)} -> {plain(finding.path)} ({finding.op})"
     yield ""
     if held_back:

@@ -10,17 +10,19 @@ from tracer.corpus.rules import acceptance
 from tracer.findings.causes import Cause
 from tracer.report.terminal import bad, columns, doubtful, faint, good, heading, some
 from tracer.report.words import chain_words, deed_words, exit_words, verdict_words
-from tracer.results import Leftover, Op, Process, Rule, Run, Verdict, Write
+from tracer.results import Category, Leftover, Op, Process, Run, Verdict, Write
 from tracer.text import command_line, counted, plain, span, timestamp
 
 _TREE_LINES, _LIST_LINES, _OUTPUT_LINES, _FIRST_LINES, _ARGV_WIDTH = 40, 8, 10, 3, 240
 _COLOURS = {Verdict.FORGERY: bad, Verdict.CLEAN: good, Verdict.INCONCLUSIVE: doubtful}
 _EXEMPTIONS = {
-    Rule.CONFIG: "by the config",
-    Rule.SINK: "a dry-run sink",
-    Rule.SCRATCH: "a scratch file",
-    Rule.TRANSIENT: "gone again",
-    Rule.ATTRIBUTES: "mode or owner only",
+    Category.CONFIG: "by the config",
+    Category.SINK: "a dry-run sink",
+    Category.SCRATCH: "a scratch file",
+    Category.TRANSIENT: "gone again",
+    Category.EMPTY_WAL: "an empty SQLite log, as readers leave",
+    Category.RESTORED: "the same as before the run",
+    Category.ATTRIBUTES: "mode or owner only",
 }
 
 
@@ -110,7 +112,7 @@ def _draw(branch: _Branch, depth: int, run: Run, options: Options) -> Iterator[s
     yield f"{indent}{faint(who)} {command}"
     for (path, op), writes in branch.writes.items():
         reason = acceptance(options, run.tool, path)
-        remark = " (declared)" if writes[0].rule is Rule.DECLARED else ""
+        remark = " (declared)" if writes[0].rule is Category.DECLARED else ""
         remark += f" (accepted: {plain(reason)})" if reason else ""
         yield f"{indent}  {bad(deed_words(op, _total(writes)))}  {plain(path)}{remark}"
         yield from _first_lines(writes[0], indent + "    ")

@@ -34,8 +34,8 @@ def forecast_lines(forecast: Forecast, earlier: Hindsight | None) -> Iterator[st
 def advice(forecast: Forecast) -> str:
     fit, change = forecast.capacity, forecast.change
     if fit is None:
-        mend = "Run a sweep, or try `meshtrace forecast --seconds-per-tool S`."
-        return f"The cost of a lap is {forecast.reason}. {mend}"
+        hint = "Run a sweep, or try `meshtrace forecast --seconds-per-tool S`."
+        return f"The cost of a lap is {forecast.reason}. {hint}"
     if change is None:
         return "A lap fits in one pass, and the pass in the cadence. Nothing needs to change."
     ways = [

@@ -14,7 +14,7 @@ from scheduler.state import Ledger, Moment, Record, Settings
 from tracer.config.options import Options
 from tracer.corpus.rules import acceptance
 from tracer.corpus.scan import Corpus
-from tracer.store.entries import Finding, Pass, Snapshot, Standing
+from tracer.store.entries import Finding, Pass, Snapshot, ToolStatus
 from tracer.store.lock import lock_holder
 from tracer.text import plain, span
 
@@ -26,7 +26,7 @@ _USUAL_OF_LAST = 14
 class ToolRow(NamedTuple):
     name: bytes
     record: Record
-    standing: Standing
+    standing: ToolStatus
     in_lap: bool
 
 
@@ -140,7 +140,7 @@ def build_overview(options: Options, corpus: Corpus, snapshot: Snapshot, now: fl
         records = dict(opened.records)
     rows = []
     for name in corpus.scripts:
-        record, standing = records.get(name, Record()), snapshot.standings.get(name, Standing())
+        record, standing = records.get(name, Record()), snapshot.standings.get(name, ToolStatus())
         rows.append(ToolRow(name, record, standing, swept_in_lap(ledger, record)))
     host = os.uname().nodename
     return Overview(

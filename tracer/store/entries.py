@@ -10,10 +10,10 @@ from msgspec import Struct
 from scheduler.history import PassSample
 from scheduler.state import Ledger, Record
 from tracer.config.options import Binding
-from tracer.results import Op, Reason, Rule, Run, Verdict
+from tracer.results import Category, Op, Reason, Run, Verdict
 
 
-class Standing(Struct, frozen=True, omit_defaults=True):
+class ToolStatus(Struct, frozen=True, omit_defaults=True):
     """How a tool's runs have ended."""
 
     verdict: Verdict | None = None
@@ -22,9 +22,9 @@ class Standing(Struct, frozen=True, omit_defaults=True):
     conclusive_at: float | None = None
     complete_at: float | None = None  # its last run in which nothing could have been missed
 
-    def after(self, run: Run) -> "Standing":
+    def after(self, run: Run) -> "ToolStatus":
         decided = run.verdict is not Verdict.INCONCLUSIVE
-        return Standing(
+        return ToolStatus(
             run.verdict,
             run.reason,
             run.verdict if decided else self.conclusive,
@@ -49,7 +49,7 @@ class Pass(Struct, frozen=True, kw_only=True, omit_defaults=True):
     forecast: tuple[float | None, float | None, float | None] | None = None  # days per lap
 
 
-class Life(StrEnum):
+class FindingState(StrEnum):
     OPEN = "open"
     REOPENED = "reopened"
     FIXED = "fixed"
@@ -66,8 +66,8 @@ class Channel(StrEnum):
 class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tool: bytes
     path: bytes
-    life: Life
-    rule: Rule
+    life: FindingState
+    rule: Category
     op: Op
     comm: bytes
     author: bytes  # the script that did the writing
@@ -82,7 +82,7 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def is_open(self) -> bool:
-        return self.life in (Life.OPEN, Life.REOPENED)
+        return self.life in (FindingState.OPEN, FindingState.REOPENED)
 
 
 class Span(Struct, frozen=True):
@@ -104,7 +104,7 @@ class Snapshot:
     binding: Binding | None = None
     ledger: Ledger = field(default_factory=Ledger)
     records: dict[bytes, Record] = field(default_factory=dict)
-    standings: dict[bytes, Standing] = field(default_factory=dict)
+    standings: dict[bytes, ToolStatus] = field(default_factory=dict)
     passes: list[Pass] = field(default_factory=list)  # oldest first
     findings: list[Finding] = field(default_factory=list)
 

@@ -20,11 +20,11 @@ from tracer.store.connection import (
     explained,
     store_path,
 )
-from tracer.store.entries import Finding, Pass, Snapshot, Span, Standing, unpack_run
+from tracer.store.entries import Finding, Pass, Snapshot, Span, ToolStatus, unpack_run
 from tracer.system.paths import as_controller
 
 _BINDING, _LEDGER, _RECORD = Decoder(Binding), Decoder(Ledger), Decoder(Record)
-_STANDING, _PASS, _FINDING = Decoder(Standing), Decoder(Pass), Decoder(Finding)
+_STANDING, _PASS, _FINDING = Decoder(ToolStatus), Decoder(Pass), Decoder(Finding)
 
 Rights = Callable[[], AbstractContextManager[None]]
 
@@ -69,10 +69,10 @@ class Reader:
                 findings=self.findings(),
             )
 
-    def standing(self, tool: bytes) -> Standing:
+    def standing(self, tool: bytes) -> ToolStatus:
         with self._transaction():
             rows = self._rows("SELECT standing FROM tools WHERE name = ?", tool)
-            return _STANDING.decode(rows[0][0]) if rows and rows[0][0] else Standing()
+            return _STANDING.decode(rows[0][0]) if rows and rows[0][0] else ToolStatus()
 
     def findings(self, tool: bytes | None = None) -> list[Finding]:
         where, values = ("", ()) if tool is None else ("WHERE tool = ?", (tool,))

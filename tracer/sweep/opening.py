@@ -24,7 +24,7 @@ from tracer.sweep.outcome import Tally
 from tracer.sweep.state import Clock, Listener, Sweep
 from tracer.system.stop import Stop
 from tracer.tracing import preflight
-from tracer.tracing.jobs import Job, Surroundings, make_job
+from tracer.tracing.jobs import ExecContext, Job, make_job
 from tracer.tracing.session import open_session
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Request:
     options: Options
-    surroundings: Surroundings
+    context: ExecContext
     stop: Stop
     listeners: Sequence[Listener]
     names: Sequence[bytes] = ()
@@ -120,7 +120,7 @@ def _job(request: Request, corpus: Corpus, start: Start) -> Job:
     ending = (b"--", script.name) if script.name.startswith(b"-") else (script.name,)
     return make_job(
         options,
-        request.surroundings,
+        request.context,
         script.path,
         (script.path, *script.args),
         digest=script.digest,

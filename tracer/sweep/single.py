@@ -12,18 +12,18 @@ from tracer.errors import Failure
 from tracer.results import Run
 from tracer.system.stop import Stop
 from tracer.tracing import preflight
-from tracer.tracing.jobs import make_job, surroundings_of
+from tracer.tracing.jobs import context_of, make_job
 from tracer.tracing.session import open_session
 
 
 def run_once(options: Options, argv: tuple[bytes, ...], stop: Stop) -> Run:
     preflight.check_usage(options)
     preflight.check_machine(options)
-    surroundings = surroundings_of(os.getpid(), options)
+    context = context_of(os.getpid(), options)
     executable = argv[0]
     if b"/" not in executable:
         # sudo replaces PATH, so the tool folder is searched after it.
-        executable = surroundings.find(executable) or os.path.join(options.tools, executable)
+        executable = context.find(executable) or os.path.join(options.tools, executable)
     name, corpus, digest = os.path.basename(executable), Corpus(), None
     # The corpus only adds to what is durable, and a gate for CI has none.
     with suppress(Failure):
@@ -35,7 +35,7 @@ def run_once(options: Options, argv: tuple[bytes, ...], stop: Stop) -> Run:
     limit = float(options.settings_of(name).timeout or options.timeout)
     job = make_job(
         options,
-        surroundings,
+        context,
         executable,
         argv,
         digest=digest,

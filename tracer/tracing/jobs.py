@@ -14,7 +14,7 @@ SANDBOX = b"MESH_TEST_SANDBOX"
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ExecContext:
     environment: dict[bytes, bytes]
     folder: bytes
     umask: int
@@ -32,7 +32,7 @@ class Job:
     repeat: tuple[bytes, ...]
 
 
-def login_surroundings(options: Options) -> Surroundings:
+def login_context(options: Options) -> ExecContext:
     owner = options.owner
     environment = _identity(options) | {
         b"SHELL": owner.shell,
@@ -43,24 +43,24 @@ def login_surroundings(options: Options) -> Surroundings:
     if os.path.isdir(runtime := b"/run/user/%d" % owner.uid):
         environment[b"XDG_RUNTIME_DIR"] = runtime
     folder = owner.home if os.path.isdir(owner.home) else b"/"
-    return Surroundings(environment | options.env, folder, 0o022)
+    return ExecContext(environment | options.env, folder, 0o022)
 
 
-def surroundings_of(pid: int, options: Options) -> Surroundings:
+def context_of(pid: int, options: Options) -> ExecContext:
     """A caller's own. If it is not the owner, as after sudo, the owner's identity is put back."""
     environment = processes.environment_of(pid)
     if processes.real_uid_of(pid) != options.owner.uid:
         environment |= _identity(options)
     # Held open, since the caller may be killed, or its folder renamed, before the pass ends.
     folder = os.open(f"/proc/{pid}/cwd", os.O_PATH)
-    return Surroundings(
+    return ExecContext(
         environment, b"/proc/%d/fd/%d" % (os.getpid(), folder), processes.umask_of(pid)
     )
 
 
 def make_job(
     options: Options,
-    surroundings: Surroundings,
+    context: ExecContext,
     executable: bytes,
     argv: tuple[bytes, ...],
     *,
@@ -74,9 +74,9 @@ def make_job(
     launch = Launch(
         argv=argv,
         executable=executable,
-        environment=surroundings.environment | {SANDBOX: b"1"},
-        folder=surroundings.folder,
-        umask=surroundings.umask,
+        environment=context.environment | {SANDBOX: b"1"},
+        folder=context.folder,
+        umask=context.umask,
         limit=limit,
         grace=options.kill_after,
         show_on=show_on,

@@ -12,7 +12,7 @@ from tracer.attribution.trace import Controls
 from tracer.config.layer import Backend
 from tracer.config.options import Options
 from tracer.errors import Failure
-from tracer.results import Rule
+from tracer.results import Category
 from tracer.witnesses.events import CONTROL_NAME, Act, Event, Notice, Noticed
 from tracer.witnesses.folders import FolderWitness
 from tracer.witnesses.links import LinkRules
@@ -49,7 +49,7 @@ def link_rules(options: Options, policy: Policy) -> LinkRules:
 
     def outranks(link: bytes, other_name: bytes) -> bool:
         other = policy.rule_for(other_name, transient=False)
-        is_exempt_by_name = not other.durable and other is not Rule.CONFIG
+        is_exempt_by_name = not other.durable and other is not Category.CONFIG
         return is_exempt_by_name and policy.rule_for(link, transient=False).durable
 
     return LinkRules(may_follow, outranks)
@@ -121,13 +121,13 @@ def _arm_lineage(wanted: Backend) -> tuple[str, LineageWitness]:
             if wanted == "ebpf":
                 raise Failure(
                     f"eBPF cannot be armed: {error.cause}",
-                    f"{error.mend}, or use --backend fanotify",
+                    f"{error.hint}, or use --backend fanotify",
                 ) from None
             log.warning(
                 "falling back to the fanotify backend, which counts no bytes and is more often "
                 "inconclusive: %s; for eBPF: %s",
                 error.cause,
-                error.mend,
+                error.hint,
             )
     from tracer.witnesses.connector import ConnectorWitness
 

@@ -132,9 +132,9 @@ def _subscribe() -> socket.socket:
     Its own reader blocks for ever where the kernel ignores the request, raises on a process
     name that is not UTF-8, and is too slow for a fork storm.
     """
-    mend = "install bcc (sudo apt-get install python3-bpfcc) and use --backend ebpf"
+    hint = "install bcc (sudo apt-get install python3-bpfcc) and use --backend ebpf"
     if os.readlink("/proc/self/ns/pid") != _INITIAL_PID_NAMESPACE:
-        raise Failure("the process connector does not work inside a pid namespace", mend)
+        raise Failure("the process connector does not work inside a pid namespace", hint)
     request = cn_proc.proc_event_control()
     request.update(
         idx=cn_proc.CN_IDX_PROC, val=cn_proc.CN_VAL_PROC, len=4, action=cn_proc.PROC_CN_MCAST_LISTEN
@@ -146,10 +146,10 @@ def _subscribe() -> socket.socket:
             reader.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
             source.put(request, NLMSG_DONE, msg_flags=0, msg_seq=0)
     except OSError as error:
-        raise Failure(f"the process connector cannot be reached ({error})", mend) from None
+        raise Failure(f"the process connector cannot be reached ({error})", hint) from None
     # pyroute2 may have swallowed the kernel's answer, so cause an event of our own.
     set_process_name(processes.comm_of(os.getpid()) or b"meshtrace")
     if not select.select([reader], [], [], _ANSWER_SECONDS)[0]:
         reader.close()
-        raise Failure("the process connector does not answer", mend)
+        raise Failure("the process connector does not answer", hint)
     return reader

@@ -105,25 +105,25 @@ class Marker:
             return False
 
     def _check_limits(self, path: bytes) -> None:
-        mend = "watch a smaller folder, or move that part out of it"
+        hint = "watch a smaller folder, or move that part out of it"
         if len(self._index.by_path) > limits.ENTRIES:
-            raise Failure(f"the watched folders hold over {limits.ENTRIES:,} entries", mend)
+            raise Failure(f"the watched folders hold over {limits.ENTRIES:,} entries", hint)
         if len(path) > limits.PATH_BYTES:
-            raise Failure(f"{plain(path[:100])}... is over {limits.PATH_BYTES} bytes long", mend)
+            raise Failure(f"{plain(path[:100])}... is over {limits.PATH_BYTES} bytes long", hint)
         if path.count(b"/") > limits.DEPTH:
             root = next(root for root in self._roots if is_within(path, root))
             if path.count(b"/", len(root)) > limits.DEPTH:
-                raise Failure(f"{plain(path[:100])}... is over {limits.DEPTH} folders deep", mend)
+                raise Failure(f"{plain(path[:100])}... is over {limits.DEPTH} folders deep", hint)
 
 
 def refusal(path: bytes, error: OSError) -> Failure:
     if error.errno in _GONE:
         return Failure(f"{plain(path)} is not a folder", "create it, or name another with --watch")
     if error.errno == errno.EXDEV:
-        mend = "on a btrfs subvolume, use Linux 6.8 or later and watch that one subvolume only"
+        hint = "on a btrfs subvolume, use Linux 6.8 or later and watch that one subvolume only"
     else:
-        mend = "keep it on ext4, xfs, btrfs or tmpfs; or, for a link, list it under `exempt`"
-    return Failure(f"fanotify cannot watch {plain(path)} ({error.strerror})", mend)
+        hint = "keep it on ext4, xfs, btrfs or tmpfs; or, for a link, list it under `exempt`"
+    return Failure(f"fanotify cannot watch {plain(path)} ({error.strerror})", hint)
 
 
 def _tmpfs_devices() -> set[int]:
