@@ -1,17 +1,29 @@
-"""The capacity report, as data."""
+"""The forecast: how many days a lap takes, and when the corpus will outgrow its window."""
 
+import heapq
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
-from scheduler.bootstrap import periods_per_lap
-from scheduler.capacity import Capacity, Change, capacity, least_change
-from scheduler.costliest import Spender, costliest_families, costliest_tools
-from scheduler.history import DAY, PassSample, by_period, real_window
-from scheduler.trends import days_until_over, slope_per_day
+import numpy as np
+
+from scheduler.capacity import (
+    DAY,
+    Capacity,
+    PassSample,
+    Remedy,
+    capacity,
+    family,
+    least_change,
+    real_window,
+)
 
 PROVISIONAL_DAYS = 7
+HISTORY_DAYS = 28
+_MOST_PERIODS = 112
 
 NO_TOOLS = "unknown: the corpus is empty"
 NO_COSTS = "unknown: no tool has a measured cost yet"
@@ -20,10 +32,22 @@ NO_WINDOW = "never: a window of 0 starts nothing"
 NO_DELIVERY = "never: no recent pass has delivered any work"
 OUTGROWN = "never: the corpus grows as fast as passes sweep it"
 MAYBE_NEVER = "possibly never: recent passes delivered too little to rule that out"
+_COSTLIEST_SHOWN = 10
+_SEED = 2700
+_TRIALS = 2000
+_HORIZON = 48
+_WORK_SIGMA = 0.1
+_HORIZON_DAYS = 3650
 
 
-@dataclass(frozen=True, slots=True)
-class WhatIf:
+class CostShare(NamedTuple):
+    name: bytes
+    tools: int
+    seconds: float
+    share: float  # of all measured seconds
+
+
+class WhatIf(NamedTuple):
     window: float | None = None
     jobs: int | None = None
     corpus_size: int | None = None
@@ -43,8 +67,7 @@ class DaysPerLap:
     provisional: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class Forecast:
+class Forecast(NamedTuple):
     tools: int
     measured: int  # tools with a cost of their own
     budget: float
@@ -54,19 +77,17 @@ class Forecast:
     capacity: Capacity | None  # against `window`
     against_budget: Capacity | None
     reason: str | None  # why those two are None
-    change: Change | None  # None if a lap fits already, or nothing is known
+    change: Remedy | None  # None if a lap fits already, or nothing is known
     days_per_lap: DaysPerLap
-    history_days: float
     delivered: tuple[float, ...]  # the rotation's tool-seconds in each period, oldest first
     cost_history: tuple[tuple[float, float], ...]  # (wall, seconds per tool)
-    size_history: tuple[tuple[float, int], ...]  # (wall, tools)
     cost_trend: float | None  # seconds per tool gained in a day
     growth: float | None  # tools gained in a day
     # Wall times. None if the lap doesn't fit even now, or still will in ten years.
     outgrows_window_at: float | None
     outgrows_cadence_at: float | None
-    costliest_tools: tuple[Spender, ...]
-    costliest_families: tuple[Spender, ...]
+    costliest_tools: tuple[CostShare, ...]
+    costliest_families: tuple[CostShare, ...]
 
 
 def forecast(
@@ -80,7 +101,7 @@ def forecast(
 ) -> Forecast:
     """`costs` has every tool of the corpus, with None for one that has not been measured.
 
-    `window` (the budget), `cadence` and `jobs` say how the box runs today; a supposition goes in
+    `window` (the budget), `cadence` and `jobs` say how the box runs today; a hypothesis goes in
     `what_if`. Leave a pass that is still running out of `samples`: it would read as a short one.
     """
     if not 0 < cadence < math.inf:
@@ -127,16 +148,14 @@ def forecast(
         reason=reason,
         change=least_change(fit) if fit else None,
         days_per_lap=days,
-        history_days=history_days,
         delivered=tuple(math.fsum(s.rotation_seconds for s in period) for period in periods),
         cost_history=cost_history,
-        size_history=size_history,
         cost_trend=cost_trend,
         growth=growth,
         outgrows_window_at=outgrows(real),
         outgrows_cadence_at=outgrows(cadence),
-        costliest_tools=costliest_tools(measured),
-        costliest_families=costliest_families(measured),
+        costliest_tools=_costliest(measured, lambda name: name),
+        costliest_families=_costliest(measured, family),
     )
 
 
@@ -176,3 +195,96 @@ def _days_per_lap(
     )
     reason = OUTGROWN if p50 is None else MAYBE_NEVER if p90 is None else None
     return DaysPerLap(p10, p50, p90, reason, provisional)
+
+
+def periods_per_lap(
+    delivered: Sequence[float], work: float, growth: float
+) -> tuple[float, float, float]:
+    """P10, P50 and P90; infinite where the lap doesn't close.
+
+    All arguments are tool-seconds: `growth` is the work added in a period, and an infinite entry of
+    `delivered` is a period that covered the corpus alone.
+    """
+    rng = np.random.default_rng(_SEED)
+    history = np.asarray(delivered, dtype=np.float64)
+    trials = np.arange(_TRIALS)
+    # Resampling the history first captures the uncertainty of the rate itself. Without it the band
+    # holds only the variance of the next few days, and is too narrow.
+    resampled = rng.choice(history, (_TRIALS, len(history))) - growth
+    days = resampled[trials[:, None], rng.integers(len(history), size=(_TRIALS, _HORIZON))]
+    need = max(work, 1e-9) * rng.lognormal(0.0, _WORK_SIGMA, _TRIALS)
+
+    done = np.cumsum(days, axis=1)
+    reached = done >= need[:, None]
+    last = reached.argmax(axis=1)
+    before = np.where(last > 0, done[trials, last - 1], 0.0)
+    closing = days[trials, last]
+    rate = np.minimum(resampled, need[:, None]).mean(axis=1)
+    with np.errstate(all="ignore"):  # both arms of each `where` are computed
+        within = last + np.where(np.isinf(closing), 1.0, (need - before) / closing)
+        # Over a longer lap the daily variance has averaged out, so the mean rate finishes it.
+        beyond = np.where(rate > 0, _HORIZON + (need - done[:, -1]) / rate, np.inf)
+    # No tool runs twice in a pass, so spare capacity doesn't make a lap shorter than one.
+    periods = np.sort(np.maximum(1.0, np.where(reached.any(axis=1), within, beyond)))
+    p10, p50, p90 = (float(periods[_TRIALS * tenths // 10]) for tenths in (1, 5, 9))
+    return p10, p50, p90
+
+
+def slope_per_day(points: Sequence[tuple[float, float]]) -> float | None:
+    """The median slope between (wall time, value) points, so that one odd day doesn't tilt it."""
+    if len(points) < 3:
+        return None
+    walls, values = np.array(points, dtype=np.float64).T
+    days = (walls[:, None] - walls) / DAY
+    apart = days >= 0.5
+    if days.max() < 1.5:
+        return None
+    return float(np.median((values[:, None] - values)[apart] / days[apart]))
+
+
+def days_until_over(
+    now: Capacity, room: float, tools_per_day: float, seconds_per_day: float
+) -> int | None:
+    """Days until a lap needs more than `room`. None if it does already, or not within ten years."""
+    if now.lap_wall_seconds > room:
+        return None
+    days = np.arange(1, _HORIZON_DAYS + 1)
+    # A fall can't go on for ever, so it is not allowed to cancel a rise in the other factor.
+    rounds = np.ceil((now.tools + max(0.0, tools_per_day) * days) / now.jobs)
+    over = rounds * (now.seconds_per_tool + max(0.0, seconds_per_day) * days) > room
+    return int(days[over.argmax()]) if over.any() else None
+
+
+def by_period(samples: Sequence[PassSample], now: float, cadence: float) -> list[list[PassSample]]:
+    """The passes of each recent day (or other cadence), oldest first, with empty ones kept.
+
+    Periods are centred on the latest pass. Cut at midnight, they would turn a pass that starts
+    near it into a run of empty and double days.
+    """
+    past = [s for s in samples if s.started <= now and s.budget > 0]
+    if not past:
+        return []
+    latest = max(s.started for s in past)
+    # A pass that is only a little late has not been missed yet.
+    missed = max(0, math.floor((now - latest) / cadence - 0.25))
+    oldest = missed + round((latest - min(s.started for s in past)) / cadence)
+    wanted = min(max(HISTORY_DAYS, math.ceil(HISTORY_DAYS * DAY / cadence)), _MOST_PERIODS)
+    periods: list[list[PassSample]] = [[] for _ in range(min(oldest + 1, wanted))]
+    for sample in past:
+        age = missed + round((latest - sample.started) / cadence)
+        if age < len(periods):
+            periods[-1 - age].append(sample)
+    return periods
+
+
+def _costliest(
+    measured: Mapping[bytes, float], key: Callable[[bytes], bytes]
+) -> tuple[CostShare, ...]:
+    groups: defaultdict[bytes, list[float]] = defaultdict(list)
+    for name, cost in measured.items():
+        groups[key(name)].append(cost)
+    total = sum(measured.values()) or 1.0
+    top = heapq.nsmallest(
+        _COSTLIEST_SHOWN, groups.items(), key=lambda group: (-sum(group[1]), group[0])
+    )
+    return tuple(CostShare(name, len(costs), sum(costs), sum(costs) / total) for name, costs in top)

@@ -1,20 +1,17 @@
-"""What the scheduler is told, what it asks to have stored, and what it holds during a pass."""
+"""The scheduler's data: what it is told, what it has stored, and a pass in progress."""
 
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Final
+from typing import Final, Literal, NamedTuple
 
-from scheduler.overlay import Overlay
-
+# Near the square root of a large corpus, which balances the two copies in `records_with`.
+_MERGE_AT = 96
 ALONE_AFTER: Final = 2
 QUARANTINE_AFTER: Final = 3
 
-# Why a tool is started: the values of `Start.lane`.
-ROTATION: Final = "rotation"
-RETRY: Final = "retry"
-CHANGED: Final = "changed"
-PROBATION: Final = "probation"
-NAMED: Final = "named"
+# Why a tool is started.
+Lane = Literal["rotation", "retry", "changed", "probation", "named"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +23,7 @@ class Tool:
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class PassSettings:
     budget: float
     jobs: int = 1
     max_timeout: float = 300  # 0: limits never grow, and grown ones are ignored
@@ -37,14 +34,13 @@ class Settings:
             raise ValueError(f"jobs must be at least 1, not {self.jobs}")
 
 
-@dataclass(frozen=True, slots=True)
-class Moment:
+class Moment(NamedTuple):
     wall: float  # for display and the weekly try: it may jump
     elapsed: float  # monotonic seconds since the pass opened
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class ToolRecord:
     """What is stored for each tool."""
 
     digest: str = ""
@@ -81,12 +77,11 @@ class Ledger:
     lap_took: float | None = None  # wall seconds of the last closed lap, unless the clock went back
 
 
-@dataclass(frozen=True, slots=True)
-class Slot:
+class Slot(NamedTuple):
     """A place in a pass's queue."""
 
     name: bytes
-    lane: str
+    lane: Lane
     turn: int = 0
 
 
@@ -94,7 +89,7 @@ class Slot:
 class Agenda:
     """The part of a pass that is settled when it opens."""
 
-    settings: Settings
+    settings: PassSettings
     tools: Mapping[bytes, Tool]
     queue: tuple[Slot, ...]  # every tool that the pass means to run, once
     place: Mapping[bytes, int]  # each name's index in the queue
@@ -102,8 +97,7 @@ class Agenda:
     named: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Costs:
+class Costs(NamedTuple):
     """A running total over some tools, so that no step has to scan them."""
 
     seconds: float = 0.0
@@ -125,22 +119,21 @@ class Costs:
         return Costs(max(0.0, self.seconds - cost), self.measured - 1, self.unseen)
 
 
-@dataclass(frozen=True, slots=True)
-class Running:
+class Running(NamedTuple):
     name: bytes
-    lane: str
+    lane: Lane
     alone: bool
     since: float  # elapsed
     expected: float
 
 
 @dataclass(frozen=True, slots=True)
-class State:
+class PassState:
     """A pass in progress. Only `ledger` and `records` outlive it."""
 
     agenda: Agenda
     ledger: Ledger
-    records: Overlay[Record]
+    records: ChainMap[bytes, ToolRecord]  # recent changes, over a base that states share
     costs: Costs  # of the corpus
     waiting: Costs  # of the queue's tools that have not started
     lost_cursor: bytes | None = None
@@ -164,9 +157,12 @@ class State:
     def wrapped(self) -> bool:
         return not self.agenda.named and self.swept > 0 and self.pass_missing == 0
 
-    @property
-    def mean_cost(self) -> float | None:
-        return self.costs.mean
+    def records_with(self, name: bytes, record: ToolRecord) -> ChainMap[bytes, ToolRecord]:
+        """A copy of the records with one changed, which seldom needs to copy the whole corpus."""
+        recent, base = {**self.records.maps[0], name: record}, self.records.maps[1]
+        return (
+            ChainMap({}, {**base, **recent}) if len(recent) >= _MERGE_AT else ChainMap(recent, base)
+        )
 
     def cost(self, name: bytes) -> float:
         """Its last measured time, else the corpus mean, else the worst that it may take."""

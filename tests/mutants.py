@@ -12,22 +12,22 @@ from tests.support.world import CHECKOUT
 MUTANTS = {
     "the cursor saved after the loop": (
         "e2e/test_passes.py::test_kill_loses_nothing_and_ends_the_tree",
-        ("sweep/journal.py", "else []\n                store.save_ledger(state.ledger)", "else []"),
+        ("sweep/driver.py", "else []\n                store.save_ledger(state.ledger)", "else []"),
         (
             "sweep/driver.py",
-            "\n    journal.keep_time()",
-            "\n    journal.commit([], None); sweep.store.save_ledger(sweep.state.ledger)",
+            "self._save_pass(closed=True",
+            "self._store.save_ledger(self._state.ledger); self._save_pass(closed=True",
         ),
     ),
     "the cursor as an index": (
         "e2e/test_passes.py::test_cursor_is_a_name",
         (
-            "sweep/opening.py",
-            "    if not request.names:\n        return open_pass(",
-            "    if before.ledger.cursor:\n"
-            "        index = sorted(before.records).index(before.ledger.cursor)\n"
-            "        object.__setattr__(before.ledger, 'cursor', tools[index].name)\n"
-            "    if not request.names:\n        return open_pass(",
+            "sweep/driver.py",
+            "        if not request.names:\n            return open_pass(",
+            "        if before.ledger.cursor:\n"
+            "            index = sorted(before.records).index(before.ledger.cursor)\n"
+            "            object.__setattr__(before.ledger, 'cursor', [*tools][index].name)\n"
+            "        if not request.names:\n            return open_pass(",
         ),
     ),
     "a silent restart at the head": (
@@ -36,7 +36,7 @@ MUTANTS = {
     ),
     "a truncated pass exiting 0": (
         "e2e/test_passes.py::test_truncated_pass_exits_4",
-        ("sweep/outcome.py", "return Status.TRUNCATED", "return Status.OK"),
+        ("sweep/state.py", "return Status.TRUNCATED", "return Status.OK"),
     ),
     "the control always reported": (
         "e2e/test_blindness.py::test_detached_witness_is_blind_and_is_armed_again",
@@ -84,7 +84,7 @@ MUTANTS = {
     ),
     "an inconclusive run closing a finding": (
         "e2e/test_findings.py::test_life_of_a_finding",
-        ("findings/life.py", "if run.shortfall is None:", "if True:"),
+        ("findings.py", "if run.shortfall is None:", "if True:"),
     ),
     "blame without verifying": (
         "e2e/test_findings.py::test_blame_among_other_writers_and_after_rotation",

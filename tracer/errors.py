@@ -1,5 +1,7 @@
-"""Exit statuses, and the errors that carry one with a cause and its mend."""
+"""Exit statuses, and the errors that carry one with a cause and a hint."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 
@@ -30,3 +32,12 @@ class UsageError(Failure):
 
 class Locked(Failure):
     status = Status.LOCKED
+
+
+@contextmanager
+def os_errors(cause: str, hint: str, kind: type[Failure] = Failure) -> Iterator[None]:
+    """Turn an OSError into a failure, with the system's own words after the cause."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{cause} ({error.strerror})", hint) from None

@@ -59,3 +59,7 @@ def counted(number: int, noun: str, plural: str | None = None) -> str:
 def did_you_mean(word: str, choices: Iterable[str], otherwise: str) -> str:
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f"did you mean {nearest[0]}?" if nearest else otherwise
+
+
+def time_of(wall: float | None) -> str | None:
+    return None if wall is None else timestamp(wall)

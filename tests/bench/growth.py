@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from bpf import libbpf
-from scheduler.history import DAY, PassSample
+from scheduler.capacity import DAY, PassSample
 from tests.bench.measure import fresh_sweep, ratio, rounds, timed
 from tests.support.box import Box, finish
 from tests.support.sabotage import borrowed_descriptor

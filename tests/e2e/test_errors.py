@@ -1,4 +1,4 @@
-"""Each mistake gets one line with its mend, and the right exit status."""
+"""Each mistake gets one line with a hint, and the right exit status."""
 
 import os
 

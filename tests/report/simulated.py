@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import msgspec
 
-from scheduler.core import Claimed, Finished, Start, apply, next_step, open_pass
-from scheduler.history import DAY, PassSample
-from scheduler.state import ROTATION, Moment, Record, Settings
-from tracer.config.layer import Accepted, ToolSettings
-from tracer.config.options import resolve
+from scheduler.capacity import DAY, PassSample
+from scheduler.opening import open_pass
+from scheduler.state import Moment, PassSettings, ToolRecord
+from scheduler.steps import Claimed, Finished, Start, apply, next_step
+from tracer.config.options import ToolOptions, resolve
+from tracer.config.parsing import Accepted
 from tracer.corpus.scan import Corpus, Omission, Script
 from tracer.report.overview import build_overview
 from tracer.results import Category, Op, Process, Reason, Run, Verdict, Write
@@ -34,7 +35,7 @@ def overview(names=NAMES, snapshot=None, accept=None):
     """`accept` maps a tool to a path and the reason for accepting it."""
     flags = {"config": "/dev/null", "tools": BIN.decode(), "watch": MESH.decode()}
     options = resolve(flags | {"state": "/nonexistent"}, {})
-    settings = {t: ToolSettings(accept=(Accepted(*a),)) for t, a in (accept or {}).items()}
+    settings = {t: ToolOptions(accept=(Accepted(*a),)) for t, a in (accept or {}).items()}
     view = build_overview(
         replace(options, tool=settings), corpus(names), snapshot or Snapshot(), NOW
     )
@@ -42,7 +43,9 @@ def overview(names=NAMES, snapshot=None, accept=None):
 
 
 def corpus(names):
-    scripts = {n: Script(n, BIN + b"/" + n, "0", (b"--test",), 300, False) for n in sorted(names)}
+    scripts = {
+        n: Script(n, "0", 300, path=BIN + b"/" + n, args=(b"--test",)) for n in sorted(names)
+    }
     return Corpus(scripts, {b"mesh-reboot": Omission.NO_TEST})
 
 
@@ -58,7 +61,7 @@ def a_pass(days_ago, first, last, wrapped=False, cost=1.0, **fields):
 
 def history(days, names=NAMES):
     """Most passes are killed after 45 minutes, tests slowly get dearer, and some days have none."""
-    dice, snapshot, tools = random.Random(3), Snapshot(), corpus(names).tools()
+    dice, snapshot, tools = random.Random(3), Snapshot(), corpus(names).scripts.values()
     costs = {name: dice.lognormvariate(4.5, 0.5) for name in names}
     snapshot.ledger = replace(snapshot.ledger, cursor=names[len(names) * 5 // 8])
     for ago in reversed(range(days)):
@@ -70,15 +73,15 @@ def history(days, names=NAMES):
 
 
 def _sweep(snapshot, tools, costs, wall, is_killed):
-    settings = Settings(72000 if is_killed else 2700)
+    settings = PassSettings(72000 if is_killed else 2700)
     now, last = Moment(wall, 0.0), None
     state = open_pass(tools, snapshot.ledger, snapshot.records, settings, now)
     while now.elapsed < 2700 and isinstance(step := next_step(state, now), Start):
         state, cost = apply(state, Claimed(step, now)), costs[step.name]
-        last = step.name if step.lane == ROTATION else last
+        last = step.name if step.lane == "rotation" else last
         now = Moment(now.wall + cost, now.elapsed + cost)
         state = apply(state, Finished(step.name, cost, False, now))
-        snapshot.standings[step.name] = (
+        snapshot.statuses[step.name] = (
             ToolStatus(Verdict.INCONCLUSIVE, Reason.TIMEOUT)
             if cost > 300
             else ToolStatus(Verdict.CLEAN, None, Verdict.CLEAN, now.wall, now.wall)
@@ -89,7 +92,7 @@ def _sweep(snapshot, tools, costs, wall, is_killed):
         rotation_seconds=state.rotation_seconds,
         swept=state.swept,
         tools=len(tools),
-        mean_cost=state.mean_cost,
+        mean_cost=state.costs.mean,
         wrapped=state.wrapped,
         budget=settings.budget,
     )
@@ -101,10 +104,10 @@ def _sweep(snapshot, tools, costs, wall, is_killed):
 
 
 def quarantine(snapshot, name):
-    snapshot.records[name] = Record(digest="0", interruptions=3, tried_at=NOW)
+    snapshot.records[name] = ToolRecord(digest="0", interruptions=3, tried_at=NOW)
 
 
-def forge(snapshot, runs, tool, files, helper=None, line=b"alive", life=FindingState.OPEN):
+def forge(snapshot, runs, tool, files, helper=None, line=b"alive", state=FindingState.OPEN):
     """Add a run that wrote these files, itself or through a helper, and its findings."""
     scripts = [BIN + b"/" + name for name in (tool, helper) if name]
     processes = tuple(
@@ -137,7 +140,7 @@ def forge(snapshot, runs, tool, files, helper=None, line=b"alive", life=FindingS
     finding = Finding(
         tool=tool,
         path=b"",
-        life=life,
+        state=state,
         rule=Category.LOG,
         op=Op.WRITE,
         comm=b"bash",
@@ -147,11 +150,11 @@ def forge(snapshot, runs, tool, files, helper=None, line=b"alive", life=FindingS
         run=number,
         first_seen=began(20),
         last_seen=began(2),
-        closed_at=None if life in (FindingState.OPEN, FindingState.REOPENED) else began(1),
+        closed_at=None if state in (FindingState.OPEN, FindingState.REOPENED) else began(1),
     )
     snapshot.findings += [msgspec.structs.replace(finding, path=path) for path in paths]
     if finding.is_open:
-        snapshot.standings[tool] = ToolStatus().after(runs[number])
+        snapshot.statuses[tool] = ToolStatus().after(runs[number])
 
 
 def busy_box():
@@ -167,7 +170,7 @@ def busy_box():
         b"mesh-voice-beat",
         [b"voice.log"],
         line=b"heard you",
-        life=FindingState.FIXED,
+        state=FindingState.FIXED,
     )
     quarantine(snapshot, b"mesh-power-drain")
     return overview(NAMES, snapshot, {b"mesh-dns-ping": ("dns.cache", "only a cache")}), runs

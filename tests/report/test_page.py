@@ -10,7 +10,7 @@ from html.parser import HTMLParser
 import pytest
 
 from scheduler.forecast import DaysPerLap
-from scheduler.state import Ledger, Record
+from scheduler.state import Ledger, ToolRecord
 from tests.report.browser import start_browser
 from tests.report.simulated import (
     HOSTILE,
@@ -24,9 +24,8 @@ from tests.report.simulated import (
     hostile_box,
     overview,
 )
-from tracer.report.page.charts import cost_chart, range_chart
+from tracer.report.page.charts import cost_chart, draw_windows, range_chart
 from tracer.report.page.render import render_page
-from tracer.report.page.windows import draw_windows
 from tracer.store.entries import FindingState, Snapshot
 
 TEN = [b"mesh-%c" % letter for letter in b"bdfhjlnprt"]
@@ -134,9 +133,9 @@ def test_a_running_pass_is_not_called_killed():
 
 
 def test_the_strips_go_by_results_and_not_by_windows():
-    records = {name: Record("0", swept_at=began(0), lap=2) for name in TEN[:6]}
-    records[TEN[2]] = Record("0", swept_at=began(40), lap=2)
-    records[TEN[6]] = Record("0", swept_at=began(1), lap=1)
+    records = {name: ToolRecord("0", swept_at=began(0), lap=2) for name in TEN[:6]}
+    records[TEN[2]] = ToolRecord("0", swept_at=began(40), lap=2)
+    records[TEN[6]] = ToolRecord("0", swept_at=began(1), lap=1)
     drawn = picture(a_pass(1, TEN[0], TEN[-1]), records=records, ledger=Ledger(lap=2))
     assert tenths(each.bar for each in drawn.unreached) == [(2, 3), (7, 10)]
     assert [each[:3] for each in drawn.not_in_lap] == [(b"mesh-n", b"mesh-t", 4)]
@@ -220,7 +219,7 @@ def test_hostile_text_is_shown_as_text_and_never_in_an_attribute(pages):
 def test_a_flood_of_findings_shares_one_dump_and_crowds_out_no_other_tool():
     snapshot, runs = Snapshot(), {}
     forge(snapshot, runs, b"mesh-b", [b"%d.log" % n for n in range(10_000)])
-    forge(snapshot, runs, b"mesh-d", [b"closed.log"], life=FindingState.FIXED)
+    forge(snapshot, runs, b"mesh-d", [b"closed.log"], state=FindingState.FIXED)
     forge(snapshot, runs, b"mesh-t", [b"last.log"])
     page = page_of(overview(TEN, snapshot), runs)
     assert page.text.count("mesh-b: forgery") == 1
@@ -242,7 +241,7 @@ def test_the_cap_on_dumps_is_stated():
 
 def test_a_finding_outlives_its_run():
     snapshot = Snapshot()
-    forge(snapshot, {}, b"mesh-b", [b"a.log"], life=FindingState.FIXED)
+    forge(snapshot, {}, b"mesh-b", [b"a.log"], state=FindingState.FIXED)
     assert "Run 1 is no longer stored" in page_of(overview(TEN, snapshot), {}).text
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean, median
 
-from scheduler.core import Event
-from scheduler.forecast import forecast
-from scheduler.history import DAY, HISTORY_DAYS
-from scheduler.state import State
+from scheduler.capacity import DAY
+from scheduler.forecast import HISTORY_DAYS, forecast
+from scheduler.state import PassState
+from scheduler.steps import PassEvent
 from tests.scheduler.box import Box
 
 BUDGET, KILL = 72000.0, 2700.0
@@ -71,7 +71,7 @@ class World:
         self.weights[name] = self.rng.lognormvariate(0, 1)
         self.box.add(name)
 
-    def _note_lap(self, before: State, _: Event, after: State) -> None:
+    def _note_lap(self, before: PassState, _: PassEvent, after: PassState) -> None:
         if after.ledger.lap != before.ledger.lap:
             self._closed_after = after.swept
 

@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from scheduler.core import Claimed, Close, Event, Finished, Start, apply, next_step, open_pass
-from scheduler.history import DAY, PassSample
-from scheduler.state import Ledger, Moment, Record, Settings, State, Tool
+from scheduler.capacity import DAY, PassSample
+from scheduler.opening import open_pass
+from scheduler.state import Ledger, Moment, PassSettings, PassState, Tool, ToolRecord
+from scheduler.steps import Claimed, Close, Finished, PassEvent, Start, apply, next_step
 
 
 @dataclass
 class Pass:
-    state: State
+    state: PassState
     starts: list[Start] = field(default_factory=list)
     results: list[bytes] = field(default_factory=list)
     close: Close | None = None  # None: it was killed
@@ -29,10 +30,10 @@ class Box:
         self.takes: dict[bytes, float] = {}
         self.poison: set[bytes] = set()  # each kills the pass when it would have ended
         self.ledger = Ledger()
-        self.records: dict[bytes, Record] = {}
+        self.records: dict[bytes, ToolRecord] = {}
         self.samples: list[PassSample] = []
         self.wall = 1.8e9
-        self.watch: Callable[[State, Event, State], None] | None = None
+        self.watch: Callable[[PassState, PassEvent, PassState], None] | None = None
         for name in names:
             self.add(name, cost)
 
@@ -47,13 +48,13 @@ class Box:
         old = self.tools[name]
         self.tools[name] = Tool(name, old.digest + "'", old.timeout, old.exclusive)
 
-    def open(self, settings: Settings) -> State:
+    def open(self, settings: PassSettings) -> PassState:
         tools = list(self.tools.values())
         return open_pass(tools, self.ledger, self.records, settings, Moment(self.wall, 0.0))
 
     def quarantined(self) -> set[bytes]:
         """As the next pass will find them."""
-        return {n for n, record in self.open(Settings(0)).records.items() if record.quarantined}
+        return {n for n, record in self.open(PassSettings(0)).records.items() if record.quarantined}
 
     def run(
         self,
@@ -64,7 +65,7 @@ class Box:
         from_head: bool = False,
     ) -> Pass:
         """One pass, and then a day goes by."""
-        done = Pass(self.open(Settings(budget, jobs, max_timeout, from_head)))
+        done = Pass(self.open(PassSettings(budget, jobs, max_timeout, from_head)))
         self.ledger, self.records = done.state.ledger, dict(done.state.records)
         ends: dict[bytes, tuple[float, float]] = {}
         now = Moment(self.wall, 0.0)
@@ -95,7 +96,7 @@ class Box:
                 rotation_seconds=state.rotation_seconds,
                 swept=state.swept,
                 tools=len(self.tools),
-                mean_cost=state.mean_cost,
+                mean_cost=state.costs.mean,
                 wrapped=state.wrapped,
                 jobs=jobs,
                 budget=budget,
@@ -104,7 +105,7 @@ class Box:
         self.wall += DAY
         return done
 
-    def _tell(self, done: Pass, event: Event) -> None:
+    def _tell(self, done: Pass, event: PassEvent) -> None:
         before, done.state = done.state, apply(done.state, event)
         self.ledger = done.state.ledger
         self.records[event.name] = done.state.records[event.name]

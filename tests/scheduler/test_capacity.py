@@ -4,8 +4,7 @@ import math
 
 import pytest
 
-from scheduler.capacity import capacity, least_change
-from scheduler.history import DAY
+from scheduler.capacity import DAY, capacity, least_change
 
 
 @pytest.mark.parametrize(
@@ -28,7 +27,7 @@ def test_worked_values(tools, each, window, lap, held, windows, fits_day, fits_w
     assert (fit.work_fits_cadence, fit.lap_fits_window) == (fits_day, fits_window)
     change = least_change(fit)
     assert (change is None) == (fits_day and fits_window)
-    assert (change is not None and change.no_budget_can) == (not fits_day)
+    assert (change is not None and change.window is None) == (not fits_day)
 
 
 def test_both_fits_allow_for_jobs_but_one_tool_cannot_be_split():
@@ -52,7 +51,8 @@ def test_each_change_is_enough_and_a_smaller_one_is_not():
     [(40, 2700, "window"), (147.4, 2700, "jobs"), (147.4, 100, "seconds_per_tool")],
 )
 def test_the_least_change_is_the_cheapest_that_works(each, window, least):
-    assert least_change(capacity(673, each, window, DAY)).least == least
+    remedy = least_change(capacity(673, each, window, DAY))
+    assert next(key for key in remedy._fields if getattr(remedy, key)) == least
 
 
 @pytest.mark.parametrize(

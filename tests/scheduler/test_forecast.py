@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 from scheduler import forecast as module
-from scheduler.families import family
+from scheduler.capacity import DAY, PassSample, family, real_window
 from scheduler.forecast import WhatIf, forecast
-from scheduler.history import DAY, PassSample, real_window
 from tests.scheduler import backtest
 
 BUDGET = 72000
@@ -116,7 +115,7 @@ def test_a_wrapped_history_does_not_vouch_for_a_shorter_window():
 
 def test_size_and_cost_need_no_history():
     report = forecast({}, [], 0, BUDGET, what_if=WhatIf(2700, None, 673, 147.4))
-    assert (report.capacity.windows_per_lap, report.change.no_budget_can) == (38, True)
+    assert (report.capacity.windows_per_lap, report.change.window) == (38, None)
 
 
 def test_growth_gives_the_day_that_a_lap_stops_fitting():
@@ -149,8 +148,8 @@ def test_the_costliest_tools_and_families():
 
 
 def test_only_the_forecast_imports_numpy():
-    modules = "scheduler.core, scheduler.plan, scheduler.capacity, scheduler.history"
-    code = f"import sys, {modules}, scheduler.families; sys.exit('numpy' in sys.modules)"
+    modules = "scheduler.opening, scheduler.steps, scheduler.capacity"
+    code = f"import sys, {modules}; sys.exit('numpy' in sys.modules)"
     assert (
         subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0
     )

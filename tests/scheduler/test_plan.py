@@ -4,15 +4,14 @@ import math
 
 import pytest
 
-from scheduler.history import DAY
-from scheduler.plan import plan
-from scheduler.state import Settings
+from scheduler.capacity import DAY, plan
+from scheduler.state import PassSettings
 from tests.scheduler.box import Box, names, spell
 
 
 def plan_of(box, *settings, **more):
     tools = list(box.tools.values())
-    return plan(tools, box.ledger, box.records, Settings(*settings, **more), box.wall, DAY)
+    return plan(tools, box.ledger, box.records, PassSettings(*settings, **more), box.wall, DAY)
 
 
 @pytest.mark.parametrize("jobs", [1, 3])

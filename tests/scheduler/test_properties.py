@@ -8,8 +8,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from scheduler.core import Claimed, Finished
-from scheduler.history import DAY
+from scheduler.capacity import DAY
+from scheduler.steps import Claimed, Finished
 from tests.scheduler.box import Box
 
 repeatable = settings(

@@ -2,10 +2,9 @@
 
 import pytest
 
-from scheduler.core import Claimed, Close, Interrupted, apply, next_step
-from scheduler.history import DAY
-from scheduler.laps import swept_in_lap
-from scheduler.state import Moment, Settings
+from scheduler.capacity import DAY
+from scheduler.state import Moment, PassSettings
+from scheduler.steps import Claimed, Close, Interrupted, apply, next_step, swept_in_lap
 from tests.scheduler.box import Box, names, spell
 
 
@@ -31,11 +30,11 @@ def test_a_killed_run_is_retried_first_and_is_not_the_from():
 
 def test_a_signal_counts_once_is_no_result_and_ends_the_pass():
     box, now = Box(names("ab")), Moment(0, 0)
-    state = box.open(Settings(100))
+    state = box.open(PassSettings(100))
     state = apply(apply(state, Claimed(next_step(state, now), now)), Interrupted(b"a", now))
     assert (state.swept, next_step(state, now)) == (0, Close(True))
     box.ledger, box.records = state.ledger, dict(state.records)
-    reopened = box.open(Settings(100))
+    reopened = box.open(PassSettings(100))
     assert (reopened.records[b"a"].interruptions, next_step(reopened, now).lane) == (1, "retry")
 
 
@@ -76,7 +75,7 @@ def test_a_third_signal_stops_the_lap_from_waiting_for_the_tool():
     box.poison = {b"b"}
     box.run()
     box.run()
-    state = box.open(Settings(100))
+    state = box.open(PassSettings(100))
     state = apply(apply(state, Claimed(next_step(state, now), now)), Interrupted(b"b", now))
     assert state.records[b"b"].quarantined
     assert (state.ledger.lap, state.lap_missing) == (2, 1)

@@ -5,7 +5,10 @@ from dataclasses import replace
 import msgspec
 import pytest
 
-from scheduler.core import (
+from scheduler.capacity import DAY
+from scheduler.opening import open_named
+from scheduler.state import Ledger, Moment, PassSettings, ToolRecord
+from scheduler.steps import (
     Claimed,
     Close,
     Finished,
@@ -13,12 +16,9 @@ from scheduler.core import (
     Wait,
     apply,
     next_step,
-    open_named,
     seconds_left,
+    swept_in_lap,
 )
-from scheduler.history import DAY
-from scheduler.laps import swept_in_lap
-from scheduler.state import Ledger, Moment, Record, Settings
 from tests.scheduler.box import Box, names, spell
 
 NOW = Moment(0.0, 0.0)
@@ -101,7 +101,7 @@ def test_from_head_leaves_the_cursor():
 
 
 def test_a_budget_of_zero_starts_nothing():
-    assert next_step(Box(names("ab")).open(Settings(0)), NOW) == Close(True)
+    assert next_step(Box(names("ab")).open(PassSettings(0)), NOW) == Close(True)
 
 
 @pytest.mark.parametrize("jobs", [1, 4])
@@ -147,7 +147,7 @@ def test_a_lap_closes_when_the_last_tool_that_it_lacked_is_removed():
     box = Box(names("abc"))
     box.run(budget=20)
     box.remove(b"c")
-    state = box.open(Settings(1))
+    state = box.open(PassSettings(1))
     assert (state.ledger.lap_closed, list(state.records)) == (box.wall, names("ab"))
 
 
@@ -167,7 +167,7 @@ def test_a_named_sweep_stores_costs_and_leaves_the_rest():
     box.run(budget=10)
     box.records[b"c"] = replace(box.records[b"c"], interruptions=3)
     chosen = [box.tools[name] for name in names("cbc")]
-    state, order = open_named(chosen, box.ledger, box.records, Settings(100), NOW), []
+    state, order = open_named(chosen, box.ledger, box.records, PassSettings(100), NOW), []
     while isinstance(step := next_step(state, NOW), Start):
         order.append(step.name)
         state = apply(state, Claimed(step, NOW))
@@ -180,7 +180,7 @@ def test_a_named_sweep_stores_costs_and_leaves_the_rest():
 
 
 def test_impossible_events_are_refused():
-    state = Box(names("ab")).open(Settings(100))
+    state = Box(names("ab")).open(PassSettings(100))
     start = next_step(state, NOW)
     with pytest.raises(ValueError, match="not running"):
         apply(state, Finished(b"a", 1, False, NOW))
@@ -193,7 +193,7 @@ def test_impossible_events_are_refused():
 def test_seconds_left_allows_for_jobs_and_the_budget():
     box = Box(names("abcdef"))
     box.run()
-    settings = [Settings(999), Settings(999, jobs=2), Settings(25)]
+    settings = [PassSettings(999), PassSettings(999, jobs=2), PassSettings(25)]
     assert [seconds_left(box.open(each), NOW) for each in settings] == [60, 30, 25]
     assert seconds_left(box.run().state, NOW) == 0
 
@@ -201,6 +201,6 @@ def test_seconds_left_allows_for_jobs_and_the_budget():
 def test_what_is_stored_survives_encoding():
     box = Box([b"\xff\n", b"a"])
     box.run(kill_at=15)
-    for value, kind in [(box.ledger, Ledger), (box.records[b"\xff\n"], Record)]:
+    for value, kind in [(box.ledger, Ledger), (box.records[b"\xff\n"], ToolRecord)]:
         assert msgspec.json.decode(msgspec.json.encode(value), type=kind) == value
         assert msgspec.json.decode(b"{}", type=kind) == kind()

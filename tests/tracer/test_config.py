@@ -1,6 +1,6 @@
 import pytest
 
-from tracer.config.durations import Seconds
+from tracer.config.parsing import duration
 from tracer.errors import UsageError
 
 CLEAN = 'budget = "45m"\nexempt = ["*.cache"]\n\n[tool.mesh-a]\nok_exit = [3]\n'
@@ -19,13 +19,13 @@ CLEAN = 'budget = "45m"\nexempt = ["*.cache"]\n\n[tool.mesh-a]\nok_exit = [3]\n'
     ],
 )
 def test_duration(text, seconds):
-    assert Seconds.parse(text) == seconds
+    assert duration(text) == seconds
 
 
 @pytest.mark.parametrize("text", ["", "-1", "1h30", "nan", "inf", "1,5h", True, "9" * 400])
 def test_not_a_duration(text):
     with pytest.raises(ValueError):
-        Seconds.parse(text)
+        duration(text)
 
 
 def test_flag_beats_environment_beats_file(options_with, tmp_path):

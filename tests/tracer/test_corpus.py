@@ -2,8 +2,7 @@ import os
 
 import pytest
 
-from tracer.corpus.rules import policy_for
-from tracer.corpus.scan import reread, scan
+from tracer.corpus.scan import policy_for, reread, scan
 from tracer.results import Category
 
 

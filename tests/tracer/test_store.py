@@ -9,25 +9,25 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from scheduler.history import DAY, PassSample
-from scheduler.state import Record
+from scheduler.capacity import DAY, PassSample
+from scheduler.state import ToolRecord
 from tests.support.samples import sample_run
 from tracer import limits
 from tracer.corpus.scan import Corpus, Script
 from tracer.errors import Failure
-from tracer.findings.life import after_run
+from tracer.findings import after_run
 from tracer.report.overview import build_overview
 from tracer.results import Process
-from tracer.store import folder, schema
+from tracer.store import folder
 from tracer.store.entries import Pass, Snapshot
-from tracer.store.reader import open_reader
+from tracer.store.reader import STEPS, open_reader
 from tracer.store.writer import open_writer
 
 
 @pytest.fixture
 def store(options_with):
     options = options_with()
-    folder.prepare(options)
+    folder.prepare(options.state, options.owner)
     with open_writer(options.state, options.owner) as writer, writer.transaction():
         yield writer
 
@@ -63,8 +63,8 @@ def test_finding_that_comes_and_goes_is_news_once(store):
     for day, forges in [(0, True), (1, False), (2, True), (3, False), (40, True)]:
         record(store, sample_run(forges=forges, started=day * DAY))
         (finding,) = store.findings()
-        seen.append((finding.life, bool(finding.untold)))
-        store.save_findings([replace(finding, untold=frozenset())])
+        seen.append((finding.state, bool(finding.unsent)))
+        store.save_findings([replace(finding, unsent=frozenset())])
     assert seen == [
         ("open", True),
         ("not-reproduced", False),
@@ -74,16 +74,16 @@ def test_finding_that_comes_and_goes_is_news_once(store):
     ]
 
 
-@pytest.mark.parametrize("version", range(1, len(schema.STEPS) + 1))
+@pytest.mark.parametrize("version", range(1, len(STEPS) + 1))
 def test_store_of_each_released_format_opens_whole(options_with, version):
     options = options_with()
-    folder.prepare(options)
+    folder.prepare(options.state, options.owner)
     with closing(sqlite3.connect(options.state + b"/meshtrace.db")) as connection:
         connection.executescript(Path(__file__).with_name(f"store-{version}.sql").read_text())
     with open_reader(options.state) as reader:
         snapshot, (run,) = reader.snapshot(), reader.runs_of(b"mesh-a", 5)
         assert len(reader.spans(b"", run.writes[-1].path)) == 1
-    assert (snapshot.ledger.cursor, snapshot.binding.match) == (b"mesh-b", b"mesh-*")
+        assert (snapshot.ledger.cursor, reader.binding().match) == (b"mesh-b", b"mesh-*")
     assert (run.writes[-1].size, snapshot.findings[0].run, snapshot.passes[0].sample.swept) == (
         6,
         1,
@@ -95,7 +95,7 @@ def test_store_of_each_released_format_opens_whole(options_with, version):
 
 def test_newer_format_is_refused(options_with):
     options = options_with()
-    folder.prepare(options)
+    folder.prepare(options.state, options.owner)
     with open_writer(options.state, options.owner):
         pass
     with closing(sqlite3.connect(options.state + b"/meshtrace.db")) as connection:
@@ -106,7 +106,7 @@ def test_newer_format_is_refused(options_with):
 
 def test_main_file_alone_is_a_whole_backup(options_with, tmp_path):
     options = options_with()
-    folder.prepare(options)
+    folder.prepare(options.state, options.owner)
     with open_writer(options.state, options.owner) as writer, writer.transaction():
         record(writer, sample_run(forges=True))
     shutil.copy(tmp_path / "state/meshtrace.db", tmp_path / "bin")
@@ -117,12 +117,12 @@ def test_main_file_alone_is_a_whole_backup(options_with, tmp_path):
 
 def overview_of(options, swept, openings, now):
     names = [b"mesh-log-a", b"mesh-log-b", b"mesh-voice-a", b"mesh-voice-b"]
-    corpus = Corpus({name: Script(name, name, "hash", (), 30, False) for name in names})
+    corpus = Corpus({name: Script(name, "hash", 30, path=name, args=()) for name in names})
     passes = [
         Pass(sample=PassSample(started=day * DAY), pid=1, backend="ebpf", first=first)
         for day, first in enumerate(openings)
     ]
-    records = {name: Record(lap=1, swept_at=1.0) for name in names[:swept]}
+    records = {name: ToolRecord(lap=1, swept_at=1.0) for name in names[:swept]}
     return build_overview(options, corpus, Snapshot(records=records, passes=passes), now)
 
 

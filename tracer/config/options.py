@@ -1,24 +1,63 @@
-"""The settled options: a flag beats the environment, which beats the config file."""
+"""Every option, declared once, and how flags, the environment and the config file combine.
+
+One `option(...)` field of `Options` gives the config key, its check and its default. With a group
+it also gives the flag, its help, and its place in the commands that `install` and `dump` print.
+"""
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, fields
+from enum import Enum
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tracer.config.file import ConfigFile, read_config
-from tracer.config.layer import Backend, Layer, ToolSettings, parse_layer
+from tracer import limits
+from tracer.config import parsing
+from tracer.config.parsing import FILE, FOLDER, GLOB, SWITCH, TIME, ConfigFile, choice, number, text
+from tracer.errors import UsageError
 from tracer.system.owner import Owner, find_owner
 from tracer.system.paths import is_within
 
-Flags = Mapping[str, Any]
+Values = Mapping[str, Any]  # by option name
 
-_VARIABLES = {"watch": "MESH_HOME", "tools": "MESH_BIN_DIR", "state": "MESHTRACE_STATE"}
-_STATE_HOME = b"/var/lib/meshtrace"
-_SPARED = ("tmux", "adb", "ssh", "gpg-agent")
-_NO_SETTINGS = ToolSettings()
+
+# The sets of flags that commands take together.
+FlagGroup = Enum("FlagGroup", "COMMON PASS TRACING WHAT_IF")
+COMMON, PASS, TRACING, WHAT_IF = FlagGroup
+
+
+class Declaration(NamedTuple):
+    kind: parsing.ValueType
+    default: Any  # as it would be typed; a list for an option that can be repeated
+    group: FlagGroup | None
+    help: str
+    variable: str | None
+
+    def parse(self, value: object, name: str) -> Any:
+        try:
+            if isinstance(self.default, list):
+                return tuple(map(self.kind.parse, value if isinstance(value, list) else [value]))
+            return self.kind.parse(value)
+        except ValueError as error:
+            raise UsageError(f"{name}: {error}", self.kind.hint) from None
+
+
+def option(
+    kind: parsing.ValueType,
+    default: Any = None,
+    group: FlagGroup | None = None,
+    help: str = "",
+    variable: str | None = None,
+) -> Any:
+    declared = Declaration(kind, default, group, help, variable)
+    value = None if default is None else declared.parse(default, "the default")
+    return field(default_factory=lambda: value, metadata={Declaration: declared})
+
+
+def _declarations(shape: Any) -> dict[str, Declaration]:
+    return {each.name: each.metadata[Declaration] for each in fields(shape) if each.metadata}
 
 
 class Binding(Struct, frozen=True):
@@ -31,120 +70,175 @@ class Binding(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
+class ToolOptions:
+    """The keys of a [tool.NAME] table."""
+
+    args: tuple[bytes, ...] | None = option(parsing.ARGUMENTS)
+    timeout: float | None = option(parsing.POSITIVE_TIME)
+    ok_exit: tuple[int, ...] = option(number(0, 255), [])
+    exclusive: bool = option(SWITCH, False)
+    accept: tuple[parsing.Accepted, ...] = option(parsing.ACCEPTED, [])
+
+
+@dataclass(frozen=True)
 class Options:
     owner: Owner
-    watch: tuple[bytes, ...]
-    tools: bytes
-    state: bytes
-    match: bytes
-    json: bool
-    budget: float
-    max_timeout: float
-    jobs: int
-    notify: bytes | None
-    textfile: bytes | None
-    timeout: float
-    kill_after: float
-    strict: bool
-    backend: Backend
-    control_dir: bytes | None
-    exempt: tuple[bytes, ...]
-    spare: tuple[bytes, ...]
-    skip: tuple[bytes, ...]
-    exclusive: tuple[bytes, ...]
-    env: dict[bytes, bytes]
-    tool: dict[bytes, ToolSettings]
     config: ConfigFile | None
-    given: Layer  # what was set anywhere, without defaults
-    flagged: Layer  # the part of that which came from flags
-    filed: Layer
+    # What was set, without defaults: anywhere, by flags, and by the config file.
+    given: Values
+    flagged: Values
+    filed: Values
+
+    watch: tuple[bytes, ...] = option(
+        FOLDER, ["~/.mesh"], COMMON, "A folder to watch; repeatable.", "MESH_HOME"
+    )
+    tools: bytes = option(FOLDER, "~/.local/bin", COMMON, "The tool folder.", "MESH_BIN_DIR")
+    state: bytes = option(
+        FOLDER, "/var/lib/meshtrace/OWNER", COMMON, "The store.", "MESHTRACE_STATE"
+    )
+    user: bytes | None = option(
+        text("NAME"), None, COMMON, "The tools' owner. [who called sudo, or owns --tools]"
+    )
+    json: bool = option(SWITCH, False, COMMON, "Print one JSON object.")
+
+    jobs: int = option(number(1, limits.JOBS), 1, PASS, "Tests to run at once.")
+    match: bytes = option(GLOB, "mesh-*", PASS, "The tools' names.")
+    budget: float = option(TIME, "20h", PASS, "Start no test that would end later than this.")
+    max_timeout: float = option(TIME, "5m", PASS, "How far a slow test's limit may grow.")
+    guard_root: bool = option(SWITCH, False, PASS, "Despite --user root, run no tool of another's.")
+    notify: bytes | None = option(
+        text("COMMAND"), None, PASS, "Gets a digest of new findings on its input."
+    )
+    textfile: bytes | None = option(FILE, None, PASS, "Keep Prometheus metrics in this file.")
+
+    timeout: float = option(parsing.POSITIVE_TIME, "30s", TRACING, "A test's time limit.")
+    kill_after: float = option(TIME, "10s", TRACING, "The grace between TERM and KILL.")
+    strict: bool = option(
+        SWITCH, False, TRACING, "Count every change, and fail on any inconclusive run."
+    )
+    backend: str = option(
+        choice("auto", "ebpf", "fanotify"), "auto", TRACING, "auto, ebpf or fanotify."
+    )
+    control_dir: bytes | None = option(
+        FOLDER, None, TRACING, "Write the control here, outside the watch."
+    )
+
+    window: float | None = option(TIME, None, WHAT_IF, "Suppose that each pass got this long.")
+    cadence: float = option(parsing.POSITIVE_TIME, "24h", WHAT_IF, "The time between passes.")
+    corpus_size: int | None = option(number(1, 10**9), help="Suppose this many tools.")
+    seconds_per_tool: float | None = option(TIME, help="Suppose that each costs this much.")
+
+    exempt: tuple[bytes, ...] = option(GLOB, [])
+    spare: tuple[bytes, ...] = option(GLOB, ["tmux", "adb", "ssh", "gpg-agent"])
+    skip: tuple[bytes, ...] = option(GLOB, [])
+    exclusive: tuple[bytes, ...] = option(GLOB, [])
+    env: dict[bytes, bytes] = option(parsing.VARIABLES, {})
+    tool: dict[bytes, ToolOptions] = option(parsing.TABLES, {})
 
     @property
     def guards_root(self) -> bool:
-        """Root is the owner only by default, so it must not run what others can write."""
-        return self.owner.uid == 0 and (self.given.user is None or bool(self.given.guard_root))
+        """Whether to refuse tools that others can change. Only `--user root` turns that off."""
+        return self.owner.uid == 0 and (self.user is None or self.guard_root)
 
     @property
     def binding(self) -> Binding:
         return Binding(self.tools, self.match, self.watch[0], self.config)
 
-    def settings_of(self, tool: bytes) -> ToolSettings:
-        return self.tool.get(tool, _NO_SETTINGS)
+    def of_tool(self, name: bytes) -> ToolOptions:
+        return self.tool.get(name, _NO_TOOL_OPTIONS)
 
     def expand(self, path: str | bytes) -> bytes:
         return _expanded(os.fsencode(path), self.owner.home, self.watch[0])
 
 
-def resolve(flags: Flags, environment: Mapping[str, str], stored: Binding | None = None) -> Options:
-    """`stored` supplies the defaults of a reading command."""
-    config = read_config(flags.get("config")) or (stored.config if stored else None)
-    filed = config.parse() if config else Layer()
-    flagged = parse_layer(
-        {k: v for k, v in flags.items() if k in Layer.__struct_fields__ and v is not None},
-        lambda key: "--" + key.partition("[")[0].replace("_", "-"),
+OPTIONS, _TOOL_OPTIONS = _declarations(Options), _declarations(ToolOptions)
+_NO_TOOL_OPTIONS = ToolOptions()
+
+
+def flag_of(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def keys_in(*groups: FlagGroup) -> list[str]:
+    return [key for key, declared in OPTIONS.items() if declared.group in groups]
+
+
+def resolve(
+    flags: Values, environment: Mapping[str, str], stored: Binding | None = None
+) -> Options:
+    """A flag beats the environment, which beats the file. Reading commands then use `stored`."""
+    named = flags.get("config")
+    config = parsing.read_config(named and os.fsencode(named)) or (
+        stored.config if stored else None
     )
-    exported = {key: environment[name] for key, name in _VARIABLES.items() if environment.get(name)}
-    typed = flagged.over(parse_layer(exported, lambda key: _VARIABLES[key.partition("[")[0]]))
-    given = typed.over(filed)
+    filed = _parse_file(config) if config else {}
+    flagged = _parse({k: v for k, v in flags.items() if k in OPTIONS and v is not None}, flag_of)
+    exported = {key: environment.get(each.variable or "") for key, each in OPTIONS.items()}
+    typed = _parse({k: v for k, v in exported.items() if v}, lambda k: f"${OPTIONS[k].variable}")
+    typed |= flagged
+    given = filed | typed
 
-    def absolute(key: str, word: str, home: bytes) -> bytes:
-        # A relative path in the file starts at the file, since cron's folder is anybody's guess.
-        base = os.path.dirname(config.path) if config and getattr(typed, key) is None else b""
-        return os.path.abspath(os.path.join(base, _expanded(os.fsencode(word), home)))
+    def absolute(key: str, path: bytes, home: bytes) -> bytes:
+        # A relative path in the file starts at the file, since cron may start us in any folder.
+        base = os.path.dirname(config.path) if config and key not in typed else b""
+        return os.path.abspath(os.path.join(base, _expanded(path, home)))
 
-    def path(key: str) -> bytes | None:
-        word = getattr(given, key)
-        return None if word is None else absolute(key, word, owner.home)
-
-    named_tools = given.tools and absolute("tools", given.tools, os.path.expanduser(b"~"))
-    owner = _choose_owner(given.user, environment, named_tools or None)
-    if owner.uid == os.geteuid() and environment.get("HOME", "").startswith("/"):
-        owner = replace(owner, home=os.fsencode(environment["HOME"]))
-    watch = _outermost(absolute("watch", word, owner.home) for word in given.watch or ())
-    watch = watch or (stored.watch if stored else os.path.join(owner.home, b".mesh"),)
-    return Options(
-        owner=owner,
-        watch=watch,
-        tools=path("tools") or (stored.tools if stored else _expanded(b"~/.local/bin", owner.home)),
-        state=path("state") or os.path.join(_STATE_HOME, os.fsencode(owner.name)),
-        match=os.fsencode(given.match or (stored.match if stored else "mesh-*")),
-        json=bool(given.json),
-        budget=_number(given.budget, 20 * 3600),
-        max_timeout=_number(given.max_timeout, 300),
-        jobs=given.jobs or 1,
-        notify=os.fsencode(given.notify) if given.notify else None,
-        textfile=path("textfile"),
-        timeout=_number(given.timeout, 30),
-        kill_after=_number(given.kill_after, 10),
-        strict=bool(given.strict),
-        backend=given.backend or "auto",
-        control_dir=path("control_dir"),
-        exempt=tuple(_expanded(glob, owner.home, watch[0]) for glob in _raw(given.exempt)),
-        spare=_raw(_SPARED if given.spare is None else given.spare),
-        skip=_raw(given.skip),
-        exclusive=_raw(given.exclusive),
-        env={k.encode(): str(value).encode() for k, value in (given.env or {}).items()},
-        tool={name.encode(): settings for name, settings in (given.tool or {}).items()},
-        config=config,
-        given=given,
-        flagged=flagged,
-        filed=filed,
-    )
+    tools = given.get("tools") and absolute("tools", given["tools"], os.path.expanduser(b"~"))
+    owner = _choose_owner(given.get("user"), environment, tools)
+    values = {key: each.parse(each.default, key) for key, each in OPTIONS.items() if each.default}
+    values["state"] = values["state"].replace(b"OWNER", os.fsencode(owner.name))
+    if stored:
+        values |= {"watch": (stored.watch,), "tools": stored.tools, "match": stored.match}
+    values |= {key: value for key, value in given.items() if value != () or key != "watch"}
+    for key, value in values.items():
+        if OPTIONS[key].kind in (FOLDER, FILE) and key != "watch":
+            values[key] = absolute(key, value, owner.home)
+    watch = values["watch"] = _outermost(absolute("watch", p, owner.home) for p in values["watch"])
+    values["exempt"] = tuple(_expanded(g, owner.home, watch[0]) for g in values.get("exempt", ()))
+    return Options(owner, config, given, flagged, filed, **values)
 
 
-def _choose_owner(named: str | None, environment: Mapping[str, str], tools: bytes | None) -> Owner:
+def _parse(
+    values: Values, name_of: parsing.Namer, among: Mapping[str, Declaration] = OPTIONS
+) -> dict[str, Any]:
+    table = parsing.known_keys(values, among, name_of)
+    return {key: among[key].parse(value, name_of(key)) for key, value in table.items()}
+
+
+def _parse_file(config: ConfigFile) -> dict[str, Any]:
+    path = os.fsdecode(config.path)
+
+    def parse_tool(name: str, table: Values) -> ToolOptions:
+        for key, value in table.items():
+            if isinstance(value, dict) and key not in _TOOL_OPTIONS:  # a dot in the tool's name
+                hint = f'write [tool."{name}.{key}"]'
+                raise UsageError(f"tool.{name}.{key} in {path} is a table", hint)
+        return ToolOptions(**_parse(table, lambda k: f"tool.{name}.{k} in {path}", _TOOL_OPTIONS))
+
+    values = _parse(parsing.parse_toml(config), lambda key: f"{key} in {path}")
+    tables = values.get("tool", {}).items()
+    return values | {"tool": {name.encode(): parse_tool(name, table) for name, table in tables}}
+
+
+def _choose_owner(
+    named: bytes | None, environment: Mapping[str, str], tools: bytes | None
+) -> Owner:
     if named is not None:
-        return find_owner(str(named))
+        owner = find_owner(os.fsdecode(named))
     # Without root, SUDO_USER is only a leftover of `sudo -u`.
-    if os.geteuid() == 0 and environment.get("SUDO_USER", "root") not in ("", "root"):
-        return find_owner(environment["SUDO_USER"])
-    if tools and os.path.isdir(tools):
-        return find_owner(os.stat(tools).st_uid)
-    return find_owner(os.geteuid())
+    elif os.geteuid() == 0 and environment.get("SUDO_USER", "root") not in ("", "root"):
+        owner = find_owner(environment["SUDO_USER"])
+    else:
+        owner = find_owner(
+            os.stat(tools).st_uid if tools and os.path.isdir(tools) else os.geteuid()
+        )
+    if owner.uid == os.geteuid() and environment.get("HOME", "").startswith("/"):
+        return replace(owner, home=os.fsencode(environment["HOME"]))
+    return owner
 
 
 def _expanded(path: bytes, home: bytes, mesh_home: bytes | None = None) -> bytes:
-    """The owner's home, not root's, which is what the shell's own expansion would give."""
+    """Expand `~` and $HOME to the owner's home. Under sudo the shell's way would give root's."""
     first, slash, rest = path.partition(b"/")
     if first in (b"~", b"$HOME", b"${HOME}"):
         return home.rstrip(b"/") + slash + rest or b"/"
@@ -165,9 +259,37 @@ def _outermost(folders: Iterable[bytes]) -> tuple[bytes, ...]:
     )
 
 
-def _raw(words: Iterable[str] | None) -> tuple[bytes, ...]:
-    return tuple(os.fsencode(word) for word in words or ())
+def pinned_flags(options: Options) -> list[bytes]:
+    """The flags of a scheduled pass. What the file sets is left out, so that edits apply."""
+    flagged = [k for k in keys_in(PASS, TRACING) if k in options.flagged and k != "guard_root"]
+    guard = [b"--guard-root"] if options.guards_root else []
+    return _as_flags(options, ["user", "watch", "tools", "state", "config", *flagged]) + guard
 
 
-def _number(value: float | None, default: float) -> float:
-    return float(default if value is None else value)
+def repeat_command(options: Options, command: bytes, timeout: float) -> tuple[bytes, ...]:
+    """The start of a command that traces one run again, as it was traced."""
+    optional = [*(["match", "state"] if command == b"sweep" else []), *keys_in(TRACING)]
+    keys = [*([] if options.guards_root else ["user"]), "watch", "tools", "config"]
+    keys += [key for key in optional if key in options.given and key != "timeout"]
+    is_default = timeout == options.timeout and "timeout" not in options.given
+    limit = [] if is_default else [b"--timeout", _spelled(timeout)]
+    return (b"sudo", b"meshtrace", command, *_as_flags(options, keys), *limit)
+
+
+def _as_flags(options: Options, keys: Iterable[str]) -> list[bytes]:
+    config = options.config and options.config.path
+    values = vars(options) | {"user": options.owner.name}
+    values["config"] = None if config == parsing.DEFAULT_CONFIG else config
+    words: list[bytes] = []
+    for key in keys:
+        flag = flag_of(key).encode()
+        for value in values[key] if isinstance(values[key], tuple) else [values[key]]:
+            if value is not None and value is not False:
+                words += [flag] if value is True else [flag, _spelled(value)]
+    return words
+
+
+def _spelled(value: object) -> bytes:
+    if isinstance(value, float):
+        return f"{value:f}".rstrip("0").rstrip(".").encode()
+    return value if isinstance(value, bytes) else os.fsencode(str(value))

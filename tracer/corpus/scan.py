@@ -1,4 +1,4 @@
-"""Find the corpus in the tool folder."""
+"""The corpus: the tools in the tool folder, and the policy that they and the options imply."""
 
 import os
 import stat
@@ -8,10 +8,13 @@ from fnmatch import fnmatchcase
 
 from scheduler.state import Tool
 from tracer import limits
+from tracer.attribution.policy import Policy
 from tracer.config.options import Options
 from tracer.corpus.source import Source, read_source
-from tracer.errors import Failure, UsageError
-from tracer.text import did_you_mean
+from tracer.errors import Failure, UsageError, os_errors
+from tracer.results import RuleSet
+from tracer.system.paths import changeable_by_others, is_within
+from tracer.text import did_you_mean, plain
 
 _COPIES = (b"*~", b"*.bak", b"*.tmp.*")
 
@@ -25,14 +28,12 @@ class Omission(StrEnum):
     BROKEN_LINK = "missing, or a broken link"
 
 
-@dataclass(frozen=True, slots=True)
-class Script:
-    name: bytes
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Script(Tool):
+    """A tool that has a test."""
+
     path: bytes
-    digest: str
     args: tuple[bytes, ...]
-    timeout: float
-    exclusive: bool
 
 
 @dataclass
@@ -43,14 +44,11 @@ class Corpus:
     declared: set[bytes] = field(default_factory=set)
     own_logs: set[bytes] = field(default_factory=set)
 
-    def tools(self) -> list[Tool]:
-        return [Tool(s.name, s.digest, s.timeout, s.exclusive) for s in self.scripts.values()]
-
     def untested(self) -> list[bytes]:
         return [name for name, why in self.omitted.items() if why == Omission.NO_TEST]
 
     def note_files_of(self, name: bytes, source: Source, options: Options) -> None:
-        """A tool's files are durable whether or not the tool has a test."""
+        """Record a tool's own log and declared files, which are durable even if it has no test."""
         self.own_logs.add(name.removeprefix(b"mesh-") + b".log")
         for written in source.declared:
             path = os.path.join(options.watch[0], options.expand(written))
@@ -75,10 +73,12 @@ class Corpus:
             )
         if name in self.omitted:
             raise UsageError(f"{shown} is left out: {self.omitted[name]}", "see sweep --list")
-        known = map(os.fsdecode, self.scripts)
-        raise UsageError(
-            f"there is no tool {shown}", did_you_mean(shown, known, "see sweep --list")
-        )
+        hint = did_you_mean(shown, map(os.fsdecode, self.scripts), "see sweep --list")
+        raise UsageError(f"there is no tool {shown}", hint)
+
+
+def _matches_any(name: bytes, globs: tuple[bytes, ...]) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs)
 
 
 def scan(options: Options) -> Corpus:
@@ -108,13 +108,9 @@ def reread(script: Script, options: Options) -> tuple[Script, str | None]:
 
 def _matching_names(options: Options) -> list[bytes]:
     folder = os.fsdecode(options.tools)
-    try:
+    hint = "name the folder with --tools, and its owner with --user"
+    with os_errors(f"cannot list the tool folder {folder} as {options.owner.name}", hint):
         names = [name for name in os.listdir(options.tools) if fnmatchcase(name, options.match)]
-    except OSError as error:
-        raise Failure(
-            f"cannot list the tool folder {folder} as {options.owner.name} ({error.strerror})",
-            "name the folder with --tools, and its owner with --user",
-        ) from None
     if len(names) > limits.TOOLS:
         raise Failure(f"{folder} holds over {limits.TOOLS:,} tools", "narrow them with --match")
     return sorted(names)
@@ -125,9 +121,9 @@ def _add(corpus: Corpus, name: bytes, options: Options) -> None:
     if omission := _why_no_tool(name, path):
         corpus.omitted[name] = omission
         return
-    source, settings = read_source(path), options.settings_of(name)
+    source, settings = read_source(path), options.of_tool(name)
     corpus.note_files_of(name, source, options)
-    args = source.args if settings.args is None else tuple(map(os.fsencode, settings.args))
+    args = source.args if settings.args is None else settings.args
     if _matches_any(name, options.skip):
         corpus.omitted[name] = Omission.SKIPPED
     elif args is None:
@@ -135,7 +131,7 @@ def _add(corpus: Corpus, name: bytes, options: Options) -> None:
     else:
         timeout = float(settings.timeout or options.timeout)
         exclusive = settings.exclusive or _matches_any(name, options.exclusive)
-        corpus.scripts[name] = Script(name, path, source.digest, args, timeout, exclusive)
+        corpus.scripts[name] = Script(name, source.digest, timeout, exclusive, path=path, args=args)
 
 
 def _why_no_tool(name: bytes, path: bytes) -> Omission | None:
@@ -150,5 +146,34 @@ def _why_no_tool(name: bytes, path: bytes) -> Omission | None:
     return None if mode & 0o111 else Omission.NOT_EXECUTABLE
 
 
-def _matches_any(name: bytes, globs: tuple[bytes, ...]) -> bool:
-    return any(fnmatchcase(name, glob) for glob in globs)
+def policy_for(options: Options, corpus: Corpus) -> Policy:
+    real_watch = {os.path.realpath(folder): folder for folder in options.watch}
+    declared = set(corpus.declared)
+    # A header may reach the watched folder by another spelling than --watch does.
+    for path in corpus.declared:
+        real = os.path.realpath(path)
+        declared |= {w + real[len(r) :] for r, w in real_watch.items() if is_within(real, r)}
+    return Policy(
+        options.watch,
+        options.exempt,
+        frozenset(declared),
+        frozenset(corpus.own_logs),
+        RuleSet.STRICT if options.strict else RuleSet.MESH,
+    )
+
+
+def acceptance(options: Options, tool: bytes, path: bytes) -> str | None:
+    """The config's reason for accepting this finding, if it does."""
+    for accepted in options.of_tool(tool).accept:
+        if Policy(options.watch).matches(path, options.expand(accepted.path)):
+            return accepted.reason
+    return None
+
+
+def refusal_to_run(options: Options, executable: bytes) -> str | None:
+    if options.guards_root and (step := changeable_by_others(executable)):
+        return (
+            f"not run as root, because another user can change {plain(step)}; "
+            "name the owner with --user, or insist with --user root"
+        )
+    return None

@@ -14,11 +14,10 @@ from tracer.config.options import Options
 from tracer.corpus.scan import scan
 from tracer.doctor.results import Check, Health
 from tracer.errors import Failure
-from tracer.install import placing
-from tracer.install.changes import is_ours
+from tracer.install import plans
 from tracer.store.reader import open_reader
+from tracer.sweep import launch
 from tracer.text import counted
-from tracer.tracing import preflight
 from tracer.tracing.rig import link_rules
 from tracer.tracing.session import open_session
 from tracer.witnesses.connector import ConnectorWitness
@@ -91,8 +90,8 @@ def _hooks(can_compile: bool) -> Iterator[Check]:
 
 
 def _folders(options: Options) -> str:
-    preflight.check_usage(options)
-    preflight.check_folders(options)
+    launch.check_usage(options)
+    launch.check_folders(options)
     return ", ".join(map(os.fsdecode, options.watch))
 
 
@@ -108,7 +107,7 @@ def _connector() -> str:
 
 
 def _control(options: Options) -> str:
-    preflight.check_machine(options)
+    launch.check_machine(options)
     with open_session(options, Policy(options.watch, options.exempt)) as session:
         return f"written as {options.owner.name}, and seen on the {session.rig.backend} backend"
 
@@ -129,11 +128,11 @@ def _store(options: Options) -> str:
 
 
 def _drop_in(options: Options) -> str:
-    path = placing.installed_path(options)
-    if placing.was_overwritten(options):
+    path = plans.installed_path(options)
+    if plans.was_overwritten(options):
         raise Failure(
             f"{os.fsdecode(path)} has been overwritten or removed since it was installed",
             "sudo meshtrace install --drop-in; and give the deployer's repository the output of "
             "`meshtrace install --drop-in --print`",
         )
-    return os.fsdecode(path) if is_ours(os.path.realpath(path)) else "not installed"
+    return os.fsdecode(path) if plans.is_ours(os.path.realpath(path)) else "not installed"

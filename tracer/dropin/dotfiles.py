@@ -1,16 +1,21 @@
-"""The old sweep's files in the mesh folder. They stay the owner's, and may be torn."""
+"""The old sweep's files in the mesh folder. They belong to the owner, and may be half written."""
 
 import codecs
 import fcntl
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from tracer import limits
 from tracer.config.options import Options
-from tracer.errors import Failure, Locked
+from tracer.errors import Locked, os_errors
+from tracer.report.overview import Overview
+from tracer.report.terminal import section
 from tracer.system.paths import open_regular, replace_file
+from tracer.text import plain
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +24,9 @@ CURSOR = b".forgery-sweep.cursor"
 ACCUSATIONS = b".forgery-sweep.state"
 TAPE = b"forgery-sweep.log"
 _MOST_BYTES = 16 * limits.MIB
+_STATES = ("confirmed", "not reproduced", "not yet rechecked")
+_CONFIRMED, _NOT_REPRODUCED, _UNCHECKED = _STATES
+_SHOWN = 30
 
 
 def path_of(options: Options, name: bytes) -> bytes:
@@ -71,17 +79,41 @@ def _writing(options: Options, name: bytes) -> Iterator[bytes]:
 @contextmanager
 def old_lock(options: Options) -> Iterator[None]:
     path = path_of(options, LOCK)
-    try:
-        with options.owner.acting():
-            descriptor = open_regular(path, os.O_RDONLY | os.O_CREAT)
-    except OSError as error:
-        raise Failure(
-            f"{options.owner.name} cannot open {os.fsdecode(path)} ({error.strerror})",
-            "check MESH_HOME, or remove that file",
-        ) from None
+    hint = "check MESH_HOME, or remove that file"
+    owner = options.owner
+    with os_errors(f"{owner.name} cannot open {os.fsdecode(path)}", hint), owner.acting():
+        descriptor = open_regular(path, os.O_RDONLY | os.O_CREAT)
     with open(descriptor, "rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise Locked(f"another sweep holds {os.fsdecode(path)}", "wait for it") from None
         yield
+
+
+class Accusation(NamedTuple):
+    """A finding of the old sweep, often false, and what tracing has shown since."""
+
+    tool: bytes
+    path: bytes
+    state: str
+
+
+def old_accusations(view: Overview) -> list[Accusation]:
+    proven = {(finding.tool, finding.path) for finding in view.open_findings}
+    rechecked = {row.name for row in view.tools if row.status.complete_at is not None}
+    found = []
+    for line in read_lines(view.options, ACCUSATIONS):
+        tool, *rest = line.split(None, 1)
+        if not rest:
+            continue  # torn
+        path = os.path.normpath(path_of(view.options, view.options.expand(rest[0])))
+        state = _NOT_REPRODUCED if tool in rechecked else _UNCHECKED
+        found.append(Accusation(tool, path, _CONFIRMED if (tool, path) in proven else state))
+    return sorted(set(found), key=lambda each: (_STATES.index(each.state), each))
+
+
+def accusation_lines(accusations: list[Accusation]) -> Iterator[str]:
+    counts = Counter(each.state for each in accusations)
+    title = "Old accusations: " + ", ".join(f"{n:,} {state}" for state, n in counts.items())
+    return section(title, [(plain(a.tool), plain(a.path), a.state) for a in accusations], _SHOWN)

@@ -1,76 +1,271 @@
-"""What install and uninstall change, and carrying that out."""
+"""What install and uninstall change: the systemd units, the cron entry and the drop-in script."""
 
+import itertools
 import logging
 import os
+import re
+import subprocess
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib.resources import files
+from typing import Literal, NamedTuple
 
-from tracer.config.options import Options
-from tracer.config.pinning import pinned_flags
-from tracer.errors import Failure
-from tracer.install import placing, schedule
-from tracer.install.changes import Change, Remove, Write, carry_out, content_of
+from tracer import limits
+from tracer.config.options import Options, pinned_flags
+from tracer.errors import Failure, UsageError
 from tracer.store import folder
-from tracer.system.paths import changeable_by_others
-from tracer.tracing.preflight import check_usage
+from tracer.sweep.launch import check_usage
+from tracer.system import paths
+from tracer.text import command_line, hex_escaped, plain
 
 log = logging.getLogger(__name__)
+SERVICE = b"/etc/systemd/system/meshtrace.service"
+TIMER = b"/etc/systemd/system/meshtrace.timer"
+_ENABLED = b"/etc/systemd/system/timers.target.wants/meshtrace.timer"
+_CRON = b"/etc/cron.d/meshtrace"
+_LONGEST_CRON_LINE = 990
+_BARE_WORD = re.compile(rb"[\w/.=:,+*-]+")
+NAME = b"mesh-test-forgery"
+_BACKUP = b".pre-meshtrace"
+_SIGNATURE = b"# Written by `meshtrace install"
+
+
+class FileChange(NamedTuple):
+    """A planned change. Dry runs and real ones share the plan, so they cannot differ."""
+
+    action: Literal["write", "link", "move", "remove"]
+    path: bytes
+    data: bytes = b""  # the content, the link's target, or the new path in the same folder
+    mode: int = 0o644
+
+    def is_needed(self) -> bool:
+        action, path, data, mode = self
+        if action == "write":
+            return content_of(path) != data or os.lstat(path).st_mode & 0o7777 != mode
+        return action != "link" or not os.path.islink(path) or os.readlink(path) != data
+
+    def described(self, with_content: bool) -> Iterator[str]:
+        target = {"link": f" -> {plain(self.data)}", "move": f" to {plain(self.data)}"}
+        yield f"{self.action} {plain(self.path)}{target.get(self.action, '')}"
+        if self.action == "write" and with_content:
+            yield from (f"    {plain(line)}" for line in self.data.splitlines())
+
+    def apply(self) -> None:
+        umask = os.umask(0o022)
+        try:
+            with paths.for_writing(os.path.dirname(self.path)) as folder:
+                os.makedirs(folder, exist_ok=True)
+                self._apply_in(folder)
+        except OSError as error:
+            raise Failure(
+                f"cannot change {os.fsdecode(self.path)} ({error.strerror})",
+                "check the owner and mode of its folder",
+            ) from None
+        finally:
+            os.umask(umask)
+
+    def _apply_in(self, folder: bytes) -> None:
+        path = os.path.join(folder, os.path.basename(self.path))
+        match self.action:
+            case "write":
+                paths.replace_file(path, self.data, self.mode)
+            case "link":
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+                os.symlink(self.data, path)
+            case "move":
+                os.rename(path, os.path.join(folder, os.path.basename(self.data)))
+            case "remove":
+                os.unlink(path)
+
+
+def content_of(path: bytes) -> bytes | None:
+    """The content of a readable regular file, else None. A link is not followed."""
+    with (
+        suppress(OSError),
+        paths.as_controller(os.path.dirname(path)),
+        open(paths.open_regular(path, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file,
+    ):
+        return file.read(limits.MIB)
+    return None
+
+
+def is_ours(path: bytes) -> bool:
+    return _SIGNATURE in (content_of(path) or b"")[:300]
+
+
+class TimeOfDay(NamedTuple):
+    hour: int
+    minute: int
+
+    @classmethod
+    def parse(cls, text: str) -> "TimeOfDay":
+        if not (found := re.fullmatch(r"([01]?[0-9]|2[0-3]):([0-5][0-9])", text.strip())):
+            raise UsageError(f"--at: '{text}' is not a time of day", "write it as 04:41")
+        return cls(int(found[1]), int(found[2]))
+
+
+def _systemd_files(root: bytes, words: Sequence[bytes], at: TimeOfDay) -> Iterator[FileChange]:
+    command = " ".join(map(_unit_word, words))
+    yield _from_template(root + SERVICE, "meshtrace.service", command, at)
+    yield _from_template(root + TIMER, "meshtrace.timer", command, at)
+    yield FileChange("link", root + _ENABLED, b"../meshtrace.timer")
+
+
+def _cron_files(root: bytes, words: Sequence[bytes], at: TimeOfDay) -> Iterator[FileChange]:
+    # cron gives % and backslash meanings of its own, before the shell sees the line.
+    command = command_line(words, unsafe=b"%\\")
+    entry = _from_template(root + _CRON, "meshtrace.cron", command, at)
+    if len(entry.data.splitlines()[-1]) > _LONGEST_CRON_LINE:
+        raise UsageError("the command is too long for cron", "move options to the config file")
+    yield entry
+
+
+def _remove_systemd(root: bytes) -> Iterator[FileChange]:
+    if os.path.islink(root + _ENABLED) and is_ours(root + TIMER):
+        yield FileChange("remove", root + _ENABLED)
+    yield from (
+        FileChange("remove", root + path) for path in (TIMER, SERVICE) if is_ours(root + path)
+    )
+
+
+def _remove_cron(root: bytes) -> Iterator[FileChange]:
+    if is_ours(root + _CRON):
+        yield FileChange("remove", root + _CRON)
+
+
+def systemd_is_running() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
+def systemctl(*words: str) -> None:
+    done = subprocess.run(["systemctl", *words], capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise Failure(
+            f"systemctl {' '.join(words)} failed: {done.stderr.strip()}", "run it again by hand"
+        )
+
+
+def _from_template(path: bytes, name: str, command: str, at: TimeOfDay) -> FileChange:
+    if os.path.lexists(path) and not is_ours(path):
+        raise Failure(f"{os.fsdecode(path)} was not written by meshtrace", "move it away first")
+    template = files(__package__).joinpath("templates", name).read_text()
+    return FileChange("write", path, template.format(command=command, **at._asdict()).encode())
+
+
+def _unit_word(word: bytes) -> str:
+    if _BARE_WORD.fullmatch(word):
+        return word.decode()
+    return '"' + hex_escaped(word, b'"\\').replace("%", "%%").replace("$", "$$") + '"'
+
+
+def script() -> bytes:
+    return files("tracer.dropin").joinpath(NAME.decode()).read_bytes()
+
+
+def receipt_path(options: Options) -> bytes:
+    """The file that records where the drop-in went. No deploy touches the store's folder."""
+    return os.path.join(options.state, b"drop-in")
+
+
+def installed_path(options: Options) -> bytes:
+    receipt = None if "tools" in options.given else content_of(receipt_path(options))
+    return os.path.join(receipt or options.tools, NAME)
+
+
+def _place_drop_in(path: bytes) -> Iterator[FileChange]:
+    if _exists(path) and not is_ours(path):
+        if _exists(_backup(path)):
+            older = (_backup(path, number) for number in itertools.count(1))
+            yield FileChange(
+                "move", _backup(path), next(name for name in older if not _exists(name))
+            )
+        yield FileChange("move", path, _backup(path))
+    yield FileChange("write", path, script(), 0o755)
+
+
+def _restore_old_script(path: bytes) -> Iterator[FileChange]:
+    if _exists(_backup(path)) and (is_ours(path) or not _exists(path)):
+        yield FileChange("move", _backup(path), path)
+    elif is_ours(path):
+        yield FileChange("remove", path)
+
+
+def was_overwritten(options: Options) -> bool:
+    path = installed_path(options)
+    receipt = content_of(receipt_path(options))
+    was_placed = receipt == os.path.dirname(path) or _exists(_backup(path))
+    # A deployer may link to its own copy of our script, which is as good.
+    return was_placed and content_of(os.path.realpath(path)) != script()
+
+
+def _backup(path: bytes, number: int = 0) -> bytes:
+    """The ending keeps it out of the corpus."""
+    return path + _BACKUP + (b".%d" % number if number else b"") + b".bak"
+
+
+def _exists(path: bytes) -> bool:
+    with suppress(OSError), paths.as_controller(os.path.dirname(path)):
+        return os.path.lexists(path)
+    return False
 
 
 def schedule_changes(
-    options: Options, root: bytes, at: schedule.TimeOfDay, by_cron: bool
-) -> list[Change]:
-    """One kind of schedule replaces the other, so that the pass never runs twice a day."""
+    options: Options, root: bytes, at: TimeOfDay, by_cron: bool
+) -> list[FileChange]:
+    """Add one kind of schedule and remove the other, so that the pass never runs twice a day."""
     check_usage(options)
-    folder.check_placement(options)
+    folder.check_placement(options.state, options.watch)
     program = os.path.abspath(os.fsencode(sys.argv[0]))
     _check_trust(options, program, root)
     words = [program, b"sweep", *pinned_flags(options)]
     if by_cron:
-        return [*schedule.cron_files(root, words, at), *schedule.without_systemd(root)]
-    return [*schedule.systemd_files(root, words, at), *schedule.without_cron(root)]
+        return [*_cron_files(root, words, at), *_remove_systemd(root)]
+    return [*_systemd_files(root, words, at), *_remove_cron(root)]
 
 
-def drop_in_changes(options: Options, root: bytes) -> list[Change]:
+def drop_in_changes(options: Options, root: bytes) -> list[FileChange]:
     if not root and not os.path.isdir(options.tools):
         raise Failure(f"there is no folder {os.fsdecode(options.tools)}", "name it with --tools")
     return [
-        *placing.placing(root + os.path.join(options.tools, placing.NAME)),
-        *([] if root else [Write(placing.receipt_path(options), options.tools, 0o600)]),
-        *schedule.without_systemd(root),
-        *schedule.without_cron(root),
+        *_place_drop_in(root + os.path.join(options.tools, NAME)),
+        *([] if root else [FileChange("write", receipt_path(options), options.tools, 0o600)]),
+        *_remove_systemd(root),
+        *_remove_cron(root),
     ]
 
 
-def uninstall_changes(options: Options, root: bytes) -> list[Change]:
-    receipt = placing.receipt_path(options)
+def uninstall_changes(options: Options, root: bytes) -> list[FileChange]:
+    receipt = receipt_path(options)
     return [
-        *schedule.without_systemd(root),
-        *schedule.without_cron(root),
-        *placing.restoring(root + placing.installed_path(options)),
-        *([Remove(receipt)] if not root and content_of(receipt) else []),
+        *_remove_systemd(root),
+        *_remove_cron(root),
+        *_restore_old_script(root + installed_path(options)),
+        *([FileChange("remove", receipt)] if not root and content_of(receipt) else []),
     ]
 
 
-def apply(changes: list[Change], options: Options) -> None:
-    """Staged paths differ from the live ones, so systemd hears only of its own files."""
-    paths = [change.path for change in changes]
-    units = schedule.systemd_is_running() and {schedule.SERVICE, schedule.TIMER} & set(paths)
-    is_leaving = Remove(schedule.TIMER) in changes
-    if placing.receipt_path(options) in paths:
-        folder.prepare(options)
+def apply(changes: list[FileChange], options: Options) -> None:
+    """Make the changes, and tell systemd if its live units (not staged ones) are among them."""
+    changed = [change.path for change in changes]
+    units = systemd_is_running() and {SERVICE, TIMER} & set(changed)
+    is_leaving = FileChange("remove", TIMER) in changes
+    if receipt_path(options) in changed:
+        folder.prepare(options.state, options.owner)
     if units and is_leaving:
-        schedule.systemctl("stop", "meshtrace.timer")
+        systemctl("stop", "meshtrace.timer")
     for change in changes:
-        carry_out(change)
+        change.apply()
     if units:
-        schedule.systemctl("daemon-reload")
+        systemctl("daemon-reload")
     if units and not is_leaving:
-        schedule.systemctl("restart", "meshtrace.timer")
+        systemctl("restart", "meshtrace.timer")
 
 
 def _check_trust(options: Options, program: bytes, root: bytes) -> None:
     code = (program, os.fsencode(sys.executable), os.fsencode(__file__))
-    if step := next(filter(None, map(changeable_by_others, code)), None):
+    if step := next(filter(None, map(paths.changeable_by_others, code)), None):
         failure = Failure(
             f"root would run this meshtrace daily, but another user can change {os.fsdecode(step)}",
             "run `sudo make install`, then `sudo meshtrace install`",
@@ -78,7 +273,7 @@ def _check_trust(options: Options, program: bytes, root: bytes) -> None:
         if not root:
             raise failure
         log.warning("%s", failure)
-    if options.config and (step := changeable_by_others(options.config.path)):
+    if options.config and (step := paths.changeable_by_others(options.config.path)):
         log.warning(
             "another user can change %s, and so the options of a pass that runs as root",
             os.fsdecode(step),

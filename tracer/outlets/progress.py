@@ -1,39 +1,148 @@
-"""Progress on stderr as plain lines, for cron and journals."""
+"""What a pass reports as it goes: progress on stderr, the metrics file, and the summary."""
 
+import atexit
 import logging
 import os
 import sys
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from tracer.report.terminal import say
-from tracer.report.words import verdict_words
-from tracer.results import Run
-from tracer.sweep.state import Listener, Sweep
+from scheduler.steps import seconds_left
+from tracer.config.options import Options
+from tracer.outlets.notify import Notifier
+from tracer.report.overview import build_overview
+from tracer.report.runs import verdict_words
+from tracer.report.sweeps import sweep_document, sweep_lines
+from tracer.report.terminal import say, show_either
+from tracer.results import Run, Verdict
+from tracer.store.writer import Writer
+from tracer.sweep.state import Listener, Progress, SweepResult
+from tracer.system.paths import publish
+from tracer.system.stop import Stop
 from tracer.text import plain, span, timestamp
 
 log = logging.getLogger(__name__)
 
+_FRAME_SECONDS = 0.2
+_LEAST_PAUSE = 1.0
+_PAUSE_PER_SECOND_SPENT = 100
 
-def progress_listener() -> Listener:
-    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
-        return ProgressLines()
-    from tracer.outlets.bar import ProgressBar  # Only a terminal pays for loading Rich.
 
-    return ProgressBar()
+def terminal_outlets(options: Options) -> list[Listener]:
+    is_screen = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    return [ProgressBar() if is_screen else ProgressLines(), Summary(options)]
 
 
 class ProgressLines(Listener):
-    def finished(self, sweep: Sweep, run: Run) -> None:
-        place = f"{sweep.tally.verdicts.total()}/{len(sweep.state.agenda.queue)}"
+    def finished(self, sweep: Progress, run: Run) -> None:
+        place = f"{sweep.finished}/{len(sweep.state.agenda.queue)}"
         outcome = f"{plain(run.tool)} {verdict_words(run)} {span(run.seconds)}"
-        say(f"{timestamp(time.time())} {place} {outcome}")
+        say(f"{timestamp(sweep.now.wall)} {place} {outcome}")
 
 
-class Notices(Listener):
-    def opened(self, sweep: Sweep) -> None:
-        if (lost := sweep.state.lost_cursor) is not None:
-            log.warning(
-                "cursor %s no longer in the corpus; going back to the head, "
-                "past the tools that this turn has reached",
-                os.fsdecode(lost),
-            )
+class ProgressBar(Listener):
+    def __init__(self) -> None:
+        # Imported here so that only a terminal pays for loading Rich.
+        from rich import console, progress, table
+
+        name = table.Column(no_wrap=True, overflow="ellipsis", ratio=1)
+        self._progress = progress.Progress(
+            progress.BarColumn(bar_width=24),
+            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.fields[left]}", markup=False),
+            progress.TextColumn("{task.description}", markup=False, table_column=name),
+            console=console.Console(stderr=True, markup=False, emoji=False, highlight=False),
+            # No thread, because the pass changes its user id as it goes.
+            auto_refresh=False,
+            transient=True,
+            expand=True,
+            redirect_stdout=False,
+        )
+        self._task = self._progress.add_task("", left="")
+        self._drawn_at = 0.0
+
+    def opened(self, sweep: Progress, store: Writer) -> None:
+        self._progress.update(self._task, total=len(sweep.state.agenda.queue))
+        self._progress.start()
+        atexit.register(self._progress.stop)  # A failure must not leave the cursor hidden.
+
+    def waiting(self, sweep: Progress) -> None:
+        if time.monotonic() < self._drawn_at + _FRAME_SECONDS:
+            return
+        self._drawn_at = time.monotonic()
+        state = sweep.state
+        left = max(1.0, seconds_left(state, sweep.now))
+        self._progress.update(
+            self._task,
+            completed=state.swept,
+            description=", ".join(plain(run.name) for run in state.running),
+            left=f"{'about' if state.costs.mean is not None else 'at most'} {span(left)} left",
+            refresh=True,
+        )
+
+    def finished(self, sweep: Progress, run: Run) -> None:
+        if run.verdict is Verdict.FORGERY:
+            self._progress.console.print(f"{plain(run.tool)}: {verdict_words(run)}", style="red")
+
+    def closed(self, sweep: SweepResult) -> None:
+        self._progress.stop()
+        atexit.unregister(self._progress.stop)
+
+
+@dataclass
+class Summary(Listener):
+    _options: Options
+
+    def closed(self, sweep: SweepResult) -> None:
+        options = self._options
+        show_either(options.json, sweep_document(sweep, options), sweep_lines(sweep, options))
+
+
+class Textfile(Listener):
+    """--textfile: keeps the metrics current, since the pass may be killed at any moment."""
+
+    def __init__(self, path: bytes, options: Options) -> None:
+        self._path, self._options = path, options
+        self._is_stale = self._has_warned = False
+        self._next_at = 0.0
+
+    def opened(self, sweep: Progress, store: Writer) -> None:
+        self._store = store
+        self._write(sweep)
+
+    def finished(self, sweep: Progress, run: Run) -> None:
+        self._is_stale = True
+        if run.verdict is Verdict.FORGERY:
+            self._write(sweep)
+
+    def waiting(self, sweep: Progress) -> None:
+        if self._is_stale and time.monotonic() >= self._next_at:
+            self._write(sweep)
+
+    def closed(self, sweep: SweepResult) -> None:
+        self._write(sweep)
+
+    def _write(self, sweep: Progress) -> None:
+        from tracer.report.metrics import render_metrics  # prometheus_client is slow to load.
+
+        began = time.monotonic()
+        overview = build_overview(self._options, sweep.corpus, self._store.snapshot(), time.time())
+        content = render_metrics(overview)
+        try:
+            publish(self._path, content, 0o644)
+        except OSError as error:
+            if not self._has_warned:
+                path = os.fsdecode(self._path)
+                log.warning("cannot write %s (%s); check --textfile", path, error.strerror)
+            self._has_warned = True
+        now = time.monotonic()
+        self._is_stale = False
+        self._next_at = now + max(_LEAST_PAUSE, (now - began) * _PAUSE_PER_SECOND_SPENT)
+
+
+def configured_outlets(options: Options, stop: Stop) -> Iterator[Listener]:
+    if options.textfile:
+        yield Textfile(options.textfile, options)
+    if options.notify:
+        yield Notifier(options.notify, options, stop)

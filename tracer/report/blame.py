@@ -1,15 +1,17 @@
-"""Which lines of a file traced dry runs wrote."""
+"""`blame`: which lines of a file traced dry runs wrote, as text and as JSON."""
 
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
-from tracer.errors import Failure
+from tracer.errors import os_errors
+from tracer.report.terminal import Document, doubtful, faint
 from tracer.store.entries import Span
 from tracer.store.reader import Reader
 from tracer.system.libc import file_handle
 from tracer.system.paths import open_regular
+from tracer.text import counted, plain, timestamp
 from tracer.tracing.evidence import range_digest
 
 _SHOWN_BYTES = 4096
@@ -35,22 +37,18 @@ class Blame:
         return len({line.number for line in self.lines})
 
 
-def blame(store: Reader, path: bytes) -> Blame:
-    try:
-        with open(open_regular(path), "rb") as file:
-            handle = file_handle(file.fileno())
-            recorded = store.spans(handle, path)
-            verified = [
-                span
-                for span in recorded
-                if span.file == handle
-                and range_digest(file.fileno(), span.start, span.end) == span.digest
-            ]
-            lines, total = _blame_lines(file, verified)
-    except OSError as error:
-        raise Failure(
-            f"cannot read {os.fsdecode(path)} ({error.strerror})", "name a file in a watched folder"
-        ) from None
+def blame_file(store: Reader, path: bytes) -> Blame:
+    cause, hint = f"cannot read {os.fsdecode(path)}", "name a file in a watched folder"
+    with os_errors(cause, hint), open(open_regular(path), "rb") as file:
+        handle = file_handle(file.fileno())
+        recorded = store.spans(handle, path)
+        verified = [
+            span
+            for span in recorded
+            if span.file == handle
+            and range_digest(file.fileno(), span.start, span.end) == span.digest
+        ]
+        lines, total = _blame_lines(file, verified)
     accused = {finding.tool for finding in store.findings() if finding.path == path}
     silent = sorted(accused - {span.tool for span in recorded})
     return Blame(path, lines, total, len(recorded) - len(verified), silent)
@@ -91,3 +89,44 @@ def _lines(file: BinaryIO) -> Iterator[tuple[int, int, bytes]]:
             length += len(part)
         yield start, start + max(1, length - bool(part)), head.removesuffix(b"\n")
         start += length
+
+
+def blame_lines(found: Blame) -> Iterator[str]:
+    width = len(str(found.total_lines))
+    for line in found.lines:
+        part = "" if line.is_whole else " (in part)"
+        who = f"{plain(line.span.tool)}{part} {timestamp(line.span.at)}"
+        yield f"{line.number:>{width}} {who} {faint('|')} {plain(line.text)}"
+    yield f"Traced dry runs wrote {found.blamed_lines:,} of {counted(found.total_lines, 'line')}."
+    if rest := found.total_lines - found.blamed_lines:
+        yield f"There is no record of the other {rest:,}: real runs, or dry runs nobody traced."
+    if found.unverified:
+        yield doubtful(
+            f"{counted(found.unverified, 'recorded write')} can no longer be verified here, "
+            "as after a rotation or rewrite. Try the rotated file."
+        )
+    if found.without_ranges:
+        yield doubtful(
+            f"No byte ranges are on record for {', '.join(map(plain, found.without_ranges))}, "
+            "which also changed this file; see `meshtrace dump`."
+        )
+
+
+def blame_document(found: Blame) -> Document:
+    return {
+        "file": found.path,
+        "lines": (
+            {
+                "line": line.number,
+                "text": line.text,
+                "tool": line.span.tool,
+                "run": line.span.run,
+                "time": timestamp(line.span.at),
+                "partial": not line.is_whole,
+            }
+            for line in found.lines
+        ),
+        "lines_without_record": found.total_lines - found.blamed_lines,
+        "unverified_writes": found.unverified,
+        "tools_without_ranges": found.without_ranges,
+    }

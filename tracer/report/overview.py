@@ -1,21 +1,26 @@
-"""The state of a corpus: the model behind status, the metrics and the page."""
+"""The state of a corpus, read from the store: the model behind status, the metrics and the page."""
 
 import os
+import time
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from statistics import median_high
 from typing import NamedTuple
 
-from scheduler.core import open_pass
-from scheduler.families import family
-from scheduler.history import DAY, PassSample
-from scheduler.laps import swept_in_lap
-from scheduler.state import Ledger, Moment, Record, Settings
-from tracer.config.options import Options
-from tracer.corpus.rules import acceptance
-from tracer.corpus.scan import Corpus
+from scheduler.capacity import PassSample, family
+from scheduler.opening import open_pass
+from scheduler.state import Ledger, Moment, PassSettings, ToolRecord
+from scheduler.steps import swept_in_lap
+from tracer.config.options import Options, Values, resolve
+from tracer.corpus.scan import Corpus, acceptance, scan
+from tracer.errors import Failure
+from tracer.results import Run
 from tracer.store.entries import Finding, Pass, Snapshot, ToolStatus
-from tracer.store.lock import lock_holder
+from tracer.store.folder import lock_holder
+from tracer.store.reader import Reader, open_reader, store_path
+from tracer.system.owner import find_owner
 from tracer.text import plain, span
 
 _SAME_OPENINGS = 3
@@ -25,8 +30,8 @@ _USUAL_OF_LAST = 14
 
 class ToolRow(NamedTuple):
     name: bytes
-    record: Record
-    standing: ToolStatus
+    record: ToolRecord
+    status: ToolStatus
     in_lap: bool
 
 
@@ -49,14 +54,10 @@ class Overview:
     findings: list[Finding]  # open and closed
 
     @property
-    def cadence(self) -> float:
-        return float(self.options.given.cadence or DAY)
-
-    @property
     def budget(self) -> float:
         """The config's, else what passes are usually given."""
         recent = [entry.sample.budget for entry in self.passes[-_USUAL_OF_LAST:]]
-        is_set = self.options.given.budget is not None
+        is_set = "budget" in self.options.given
         return self.options.budget if is_set or not recent else median_high(recent)
 
     @property
@@ -83,7 +84,7 @@ class Overview:
     @property
     def stalest(self) -> list[ToolRow]:
         """By last conclusive verdict, those without one first."""
-        return sorted(self.tools, key=lambda row: row.standing.conclusive_at or 0.0)
+        return sorted(self.tools, key=lambda row: row.status.conclusive_at or 0.0)
 
     @property
     def open_findings(self) -> list[Finding]:
@@ -113,7 +114,7 @@ class Overview:
             return [*found, "no pass has run yet; start one with `sudo meshtrace sweep`"]
         last, recent = self.passes[-1], self.passes[-_SAME_OPENINGS:]
         silence = self.now - last.sample.started
-        if not self.running and silence > _LATE_AFTER_CADENCES * self.cadence:
+        if not self.running and silence > _LATE_AFTER_CADENCES * self.options.cadence:
             found.append(
                 f"passes have stopped coming: the last began {span(silence)} ago; "
                 "check the timer or cron entry"
@@ -136,13 +137,58 @@ def build_overview(options: Options, corpus: Corpus, snapshot: Snapshot, now: fl
     ledger, records = snapshot.ledger, snapshot.records
     if not running:
         # Counts the claims of a killed pass as interruptions, as the next pass will.
-        opened = open_pass(corpus.tools(), ledger, records, Settings(0), Moment(now, 0.0))
+        opened = open_pass(
+            corpus.scripts.values(), ledger, records, PassSettings(0), Moment(now, 0.0)
+        )
         records = dict(opened.records)
     rows = []
     for name in corpus.scripts:
-        record, standing = records.get(name, Record()), snapshot.standings.get(name, ToolStatus())
-        rows.append(ToolRow(name, record, standing, swept_in_lap(ledger, record)))
+        record, status = records.get(name, ToolRecord()), snapshot.statuses.get(name, ToolStatus())
+        rows.append(ToolRow(name, record, status, swept_in_lap(ledger, record)))
     host = os.uname().nodename
     return Overview(
         now, host, options, corpus, ledger, rows, snapshot.passes, running, snapshot.findings
     )
+
+
+@dataclass(frozen=True)
+class StoreView:
+    """The store, if there is one, with the options that its corpus was swept under."""
+
+    options: Options
+    _store: Reader | None
+
+    @property
+    def store(self) -> Reader:
+        if self._store is None:
+            raise Failure(
+                f"there is no store in {os.fsdecode(self.options.state)}",
+                "run `sudo meshtrace sweep` first, or name the store with --state or --user",
+            )
+        return self._store
+
+    def overview(self, corpus: Corpus | None = None) -> Overview:
+        snapshot = self._store.snapshot() if self._store else Snapshot()
+        return build_overview(self.options, corpus or scan(self.options), snapshot, time.time())
+
+    def load_run(self, run_id: int) -> Run | None:
+        return self._store.run(run_id) if self._store else None
+
+
+@contextmanager
+def open_store(flags: Values, environment: Mapping[str, str]) -> Iterator[StoreView]:
+    options = resolve(flags, environment)
+    with open_reader(options.state) as store:
+        if store:
+            state = options.state
+            owner = find_owner(os.stat(store_path(state)).st_uid)
+            named = {**flags, "user": os.fsdecode(options.user or owner.name)}
+            options = replace(resolve(named, environment, store.binding()), state=state)
+        yield StoreView(options, store)
+
+
+def quarantined_in(options: Options, corpus: Corpus) -> list[bytes]:
+    """For a listing, which must work for someone who cannot read the store."""
+    with suppress(Failure), open_reader(options.state) as store:
+        return StoreView(options, store).overview(corpus).quarantined
+    return []

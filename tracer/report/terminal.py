@@ -5,14 +5,31 @@ import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TextIO
+from functools import partial
+from typing import Any, TextIO
 
 import typer
 
 from tracer.errors import Failure
-from tracer.text import plain
+from tracer.text import decoded, plain
 
 SCHEMA = 1
+
+Document = dict[str, Any]  # a JSON object. Its keys are a promise to users: add, and never rename.
+
+
+_json = partial(json.dumps, allow_nan=False, default=decoded)  # the default takes bytes
+
+heading, faint = partial(typer.style, bold=True), partial(typer.style, dim=True)
+bad, good = partial(typer.style, fg="red", bold=True), partial(typer.style, fg="green")
+doubtful = partial(typer.style, fg="yellow")
+
+
+def show_either(as_json: bool, document: Document, lines: Iterable[str]) -> None:
+    if as_json:
+        show_json(document)
+    else:
+        show(lines)
 
 
 def show(lines: Iterable[str]) -> None:
@@ -33,10 +50,10 @@ def show_json(members: Mapping[str, object]) -> None:
         if isinstance(value, Iterator):
             _write(sys.stdout, "[")
             for place, item in enumerate(value):
-                _write(sys.stdout, (", " if place else "") + json.dumps(item, allow_nan=False))
+                _write(sys.stdout, (", " if place else "") + _json(item))
             _write(sys.stdout, "]")
         else:
-            _write(sys.stdout, json.dumps(value, allow_nan=False))
+            _write(sys.stdout, _json(value))
     _write(sys.stdout, "}\n")
 
 
@@ -57,31 +74,20 @@ class LogHandler(logging.Handler):
         say(f"meshtrace: {plain(record.getMessage())}")
 
 
-def heading(text: str) -> str:
-    return typer.style(text, bold=True)
-
-
-def faint(text: str) -> str:
-    return typer.style(text, dim=True)
-
-
-def bad(text: str) -> str:
-    return typer.style(text, fg="red", bold=True)
-
-
-def doubtful(text: str) -> str:
-    return typer.style(text, fg="yellow")
-
-
-def good(text: str) -> str:
-    return typer.style(text, fg="green")
-
-
 def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:
     """Aligned, and never wrapped or cut, so that a name can be found with grep."""
     widths = [min(48, max(map(len, column))) for column in zip(*rows, strict=True)]
     for row in rows:
         yield (indent + "  ".join(map(str.ljust, row, widths))).rstrip()
+
+
+def section(
+    title: str, rows: Sequence[Sequence[str]], most: int, indent: str = ""
+) -> Iterator[str]:
+    """A heading over at most that many aligned rows, or nothing if there are no rows."""
+    if rows:
+        yield from [heading(indent + title)] if indent else ["", heading(title)]
+        yield from some(list(columns(rows, indent + "  ")), most, indent + "  ")
 
 
 def some(lines: Sequence[str], most: int, indent: str = "  ") -> Iterator[str]:

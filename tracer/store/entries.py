@@ -1,4 +1,7 @@
-"""What the store holds besides runs. Entries are stored by field name: new fields need defaults."""
+"""What the store holds besides runs.
+
+Entries are stored by field name, so a new field needs a default, and a renamed one its old `name`.
+"""
 
 import zlib
 from dataclasses import dataclass, field
@@ -6,10 +9,11 @@ from enum import StrEnum
 
 import msgspec
 from msgspec import Struct
+from msgspec.msgpack import decode, encode
+from msgspec.structs import replace
 
-from scheduler.history import PassSample
-from scheduler.state import Ledger, Record
-from tracer.config.options import Binding
+from scheduler.capacity import PassSample
+from scheduler.state import Ledger, ToolRecord
 from tracer.results import Category, Op, Reason, Run, Verdict
 
 
@@ -64,9 +68,11 @@ class Channel(StrEnum):
 
 
 class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A durable path that a tool's test has changed."""
+
     tool: bytes
     path: bytes
-    life: FindingState
+    state: FindingState = msgspec.field(name="life")
     rule: Category
     op: Op
     comm: bytes
@@ -78,11 +84,11 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     last_seen: float
     closed_at: float | None = None
     reannounced_at: float | None = None
-    untold: frozenset[Channel] = frozenset()
+    unsent: frozenset[Channel] = msgspec.field(default=frozenset(), name="untold")
 
     @property
     def is_open(self) -> bool:
-        return self.life in (FindingState.OPEN, FindingState.REOPENED)
+        return self.state in (FindingState.OPEN, FindingState.REOPENED)
 
 
 class Span(Struct, frozen=True):
@@ -101,20 +107,16 @@ class Span(Struct, frozen=True):
 class Snapshot:
     """Everything but runs and spans, as of one moment. The default is a store with no history."""
 
-    binding: Binding | None = None
     ledger: Ledger = field(default_factory=Ledger)
-    records: dict[bytes, Record] = field(default_factory=dict)
-    standings: dict[bytes, ToolStatus] = field(default_factory=dict)
+    records: dict[bytes, ToolRecord] = field(default_factory=dict)
+    statuses: dict[bytes, ToolStatus] = field(default_factory=dict)
     passes: list[Pass] = field(default_factory=list)  # oldest first
     findings: list[Finding] = field(default_factory=list)
 
 
-_RUN = msgspec.msgpack.Decoder(Run)
-
-
 def pack_run(run: Run) -> bytes:
-    return zlib.compress(msgspec.msgpack.encode(run), 1)
+    return zlib.compress(encode(run), 1)
 
 
 def unpack_run(packed: bytes, run_id: int | None) -> Run:
-    return msgspec.structs.replace(_RUN.decode(zlib.decompress(packed)), id=run_id)
+    return replace(decode(zlib.decompress(packed), type=Run), id=run_id)

@@ -1,40 +1,49 @@
-"""The state folder: where it may be, whose corpus it holds, and making it private to the owner."""
+"""The state folder: where it may be, which corpus it belongs to, and the pass lock in it."""
 
+import fcntl
 import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from tracer.config.options import Binding, Options
-from tracer.errors import Failure, UsageError
-from tracer.store.connection import explained, store_path
-from tracer.system.paths import controller, for_writing, is_within
+from tracer.config.options import Binding
+from tracer.errors import Failure, Locked, UsageError
+from tracer.store.entries import Snapshot
+from tracer.store.reader import explained, store_path
+from tracer.system.owner import Owner
+from tracer.system.paths import as_controller, controller, for_writing, is_within, open_regular
+from tracer.text import plain, timestamp
 
 _ANOTHER = "name another folder with --state"
+_FLOCK = struct.Struct("hhqqi4x")
+_WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 
 
-def check_placement(options: Options) -> None:
-    real = os.path.realpath(options.state)
-    if any(is_within(real, os.path.realpath(folder)) for folder in options.watch):
-        raise UsageError(f"the store {os.fsdecode(options.state)} is in a watched folder", _ANOTHER)
+def check_placement(state: bytes, watch: tuple[bytes, ...]) -> None:
+    real = os.path.realpath(state)
+    if any(is_within(real, os.path.realpath(folder)) for folder in watch):
+        raise UsageError(f"the store {os.fsdecode(state)} is in a watched folder", _ANOTHER)
 
 
-def check_binding(options: Options, stored: Binding | None) -> None:
+def check_binding(state: bytes, wanted: Binding, stored: Binding | None) -> None:
     if stored is None:
         return
     real = os.path.realpath
     for flag, was, now, same in (
-        ("--tools", stored.tools, options.tools, real(stored.tools) == real(options.tools)),
-        ("--watch", stored.watch, options.watch[0], real(stored.watch) == real(options.watch[0])),
-        ("--match", stored.match, options.match, stored.match == options.match),
+        ("--tools", stored.tools, wanted.tools, real(stored.tools) == real(wanted.tools)),
+        ("--watch", stored.watch, wanted.watch, real(stored.watch) == real(wanted.watch)),
+        ("--match", stored.match, wanted.match, stored.match == wanted.match),
     ):
         if not same:
             raise UsageError(
-                f"the store {os.fsdecode(options.state)} belongs to another corpus: "
+                f"the store {os.fsdecode(state)} belongs to another corpus: "
                 f"its {flag} is {os.fsdecode(was)}, not {os.fsdecode(now)}",
                 "give this corpus its own store with --state",
             )
 
 
-def prepare(options: Options) -> None:
-    folder, owner = options.state, options.owner
+def prepare(folder: bytes, owner: Owner) -> None:
+    """Create the folder, private to the owner."""
     if controller(folder) not in (0, owner.uid):
         raise Failure(
             f"another user than {owner.name} controls the path {os.fsdecode(folder)}",
@@ -51,3 +60,53 @@ def prepare(options: Options) -> None:
                 os.chown(safe, owner.uid, owner.gid)
     finally:
         os.umask(umask)
+
+
+def lock_path(folder: bytes) -> bytes:
+    return os.path.join(folder, b"pass.lock")
+
+
+def lock_holder(folder: bytes) -> int | None:
+    """The pid of the running pass: 0 if it has not written that yet, None if there is none."""
+    # An open file description lock, unlike flock, can be tested without being taken.
+    path = lock_path(folder)
+    try:
+        with as_controller(path), open(open_regular(path), "rb") as file:
+            if _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE))[0] == fcntl.F_UNLCK:
+                return None
+            text = file.read(20).strip()
+    except OSError:
+        return None
+    return int(text) if text.isdigit() else 0
+
+
+def lock_refusal(folder: bytes, snapshot: Snapshot) -> Locked:
+    pid = lock_holder(folder)
+    who = f"pid {pid}" if pid else "just starting"
+    if snapshot.passes and snapshot.passes[-1].pid == pid:
+        who += f", since {timestamp(snapshot.passes[-1].sample.started)}"
+    if running := [plain(name) for name, record in snapshot.records.items() if record.claimed]:
+        who += f", now at {', '.join(running)}"
+    return Locked(
+        f"another pass ({who}) holds {os.fsdecode(lock_path(folder))}",
+        "wait for it, or sweep tools by name, which needs no lock",
+    )
+
+
+@contextmanager
+def pass_lock(folder: bytes, owner: Owner) -> Iterator[None]:
+    with explained(store_path(folder)), owner.acting():
+        descriptor = open_regular(lock_path(folder), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _WHOLE_FILE)
+        except (BlockingIOError, PermissionError):
+            raise lock_refusal(folder, Snapshot()) from None
+        with explained(store_path(folder)):
+            os.pwrite(descriptor, b"%-19d\n" % os.getpid(), 0)
+        try:
+            yield
+        finally:
+            os.ftruncate(descriptor, 0)
+    finally:
+        os.close(descriptor)

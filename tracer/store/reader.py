@@ -1,32 +1,134 @@
-"""Queries. A reader never writes, and needs no root."""
+"""The SQLite file: its tables, opening it, and queries. Reading never writes, and needs no root."""
 
 import os
 import sqlite3
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+from urllib.parse import quote
 
-from msgspec.msgpack import Decoder
+import msgspec
+from msgspec.msgpack import decode
 from msgspec.structs import replace
 
-from scheduler.state import Ledger, Record
+from scheduler.state import Ledger, ToolRecord
 from tracer.config.options import Binding
+from tracer.errors import Failure
 from tracer.results import Run
-from tracer.store.connection import (
-    check_pages,
-    check_version,
-    connect_reader,
-    explained,
-    store_path,
-)
 from tracer.store.entries import Finding, Pass, Snapshot, Span, ToolStatus, unpack_run
 from tracer.system.paths import as_controller
 
-_BINDING, _LEDGER, _RECORD = Decoder(Binding), Decoder(Ledger), Decoder(Record)
-_STANDING, _PASS, _FINDING = Decoder(ToolStatus), Decoder(Pass), Decoder(Finding)
+APPLICATION_ID = 0x4D545243
 
+# Append only: a store from any release must reach the last step.
+STEPS = (
+    """
+    CREATE TABLE facts (key TEXT PRIMARY KEY, body BLOB NOT NULL) WITHOUT ROWID;
+    CREATE TABLE tools (name BLOB PRIMARY KEY, record BLOB, standing BLOB) WITHOUT ROWID;
+    CREATE TABLE passes (id INTEGER PRIMARY KEY, body BLOB NOT NULL);
+    CREATE TABLE runs (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        tool BLOB NOT NULL, started REAL NOT NULL, body BLOB NOT NULL
+    );
+    CREATE INDEX runs_by_tool ON runs (tool, id, started);
+    CREATE TABLE findings (
+        tool BLOB NOT NULL, path BLOB NOT NULL, run INTEGER NOT NULL, closed_at REAL,
+        body BLOB NOT NULL, PRIMARY KEY (tool, path)
+    );
+    CREATE TABLE spans (
+        id INTEGER PRIMARY KEY,
+        file BLOB NOT NULL, path BLOB NOT NULL, start INTEGER NOT NULL, end INTEGER NOT NULL,
+        digest BLOB NOT NULL, tool BLOB NOT NULL, run INTEGER NOT NULL, at REAL NOT NULL
+    );
+    """,
+)
+_BUSY_SECONDS = 60
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+Stored = TypeVar("Stored")
 Rights = Callable[[], AbstractContextManager[None]]
+
+
+def version_of(connection: sqlite3.Connection) -> int:
+    """0 for a file that is not a store."""
+    if connection.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+        return 0
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    for version in range(version_of(connection), len(STEPS)):
+        connection.executescript(
+            f"BEGIN IMMEDIATE; {STEPS[version]} PRAGMA application_id = {APPLICATION_ID};"
+            f" PRAGMA user_version = {version + 1}; COMMIT;"
+        )
+
+
+def store_path(folder: bytes) -> bytes:
+    return os.path.join(folder, b"meshtrace.db")
+
+
+def connect(path: bytes, query: str) -> sqlite3.Connection:
+    connection = sqlite3.connect(
+        f"file:{quote(path)}?{query}", _BUSY_SECONDS, isolation_level=None, uri=True
+    )
+    connection.executescript("PRAGMA trusted_schema = OFF; PRAGMA temp_store = MEMORY")
+    return connection
+
+
+def connect_reader(path: bytes) -> sqlite3.Connection:
+    """Open it so that nothing on disk changes, whatever a killed writer has left."""
+    has_log = os.path.exists(path + b"-wal")
+    if has_log and os.path.exists(path + b"-shm"):
+        return connect(path, "mode=ro&readonly_shm=1")
+    # Writers keep both side files, so only a copied or hand-edited store comes this far.
+    return connect(
+        path, "mode=ro" if has_log and os.path.getsize(path + b"-wal") else "immutable=1"
+    )
+
+
+def check_version(connection: sqlite3.Connection, path: bytes) -> None:
+    version = version_of(connection)
+    if version == 0:
+        raise damaged(path, "it is empty, or another program's")
+    if version > len(STEPS):
+        raise Failure(
+            f"the store {os.fsdecode(path)} has format {version}, from a newer meshtrace",
+            "upgrade meshtrace, or name another store with --state",
+        )
+
+
+def check_pages(connection: sqlite3.Connection, path: bytes) -> None:
+    if (complaint := connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        raise damaged(path, " ".join(complaint.split()))
+
+
+def damaged(path: bytes, detail: object) -> Failure:
+    return Failure(
+        f"the store {os.fsdecode(path)} is damaged ({detail}) and was left as it is",
+        "restore it, or move its folder aside to start afresh",
+    )
+
+
+@contextmanager
+def explained(path: bytes) -> Iterator[None]:
+    try:
+        yield
+    except (msgspec.DecodeError, zlib.error) as error:
+        raise damaged(path, error) from None
+    except (sqlite3.DatabaseError, OSError) as error:
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE:
+            raise damaged(path, error) from None
+        detail = error.strerror if isinstance(error, OSError) else error
+        if isinstance(error, PermissionError):
+            hint = (
+                "run as the tools' owner or as root, or give --state a folder the owner can reach"
+            )
+        else:
+            hint = "check that its disk is writable and not full; what was stored is kept"
+        raise Failure(f"the store {os.fsdecode(path)} cannot be used ({detail})", hint) from None
 
 
 class Reader:
@@ -47,38 +149,35 @@ class Reader:
             check_pages(self._db, self._path)
 
     def binding(self) -> Binding | None:
-        with self._transaction():
-            body = self.fact("binding")
-            return _BINDING.decode(body) if body else None
+        return next(
+            iter(self._decoded(Binding, "SELECT body FROM facts WHERE key = 'binding'")), None
+        )
 
-    def fact(self, key: str) -> bytes | None:
-        rows = self._rows("SELECT body FROM facts WHERE key = ?", key)
-        return rows[0][0] if rows else None
+    def has_fact(self, key: str) -> bool:
+        return bool(self._rows("SELECT 1 FROM facts WHERE key = ?", key))
 
     def snapshot(self) -> Snapshot:
         with self._transaction():
-            ledger = self.fact("ledger")
+            ledgers = self._decoded(Ledger, "SELECT body FROM facts WHERE key = 'ledger'")
             tools = self._rows("SELECT name, record, standing FROM tools")
             passes = self._rows("SELECT id, body FROM passes ORDER BY id")
             return Snapshot(
-                binding=self.binding(),
-                ledger=_LEDGER.decode(ledger) if ledger else Ledger(),
-                records={name: _RECORD.decode(body) for name, body, _ in tools if body},
-                standings={name: _STANDING.decode(body) for name, _, body in tools if body},
-                passes=[replace(_PASS.decode(body), id=number) for number, body in passes],
+                ledger=ledgers[0] if ledgers else Ledger(),
+                records={name: decode(body, type=ToolRecord) for name, body, _ in tools if body},
+                statuses={name: decode(body, type=ToolStatus) for name, _, body in tools if body},
+                passes=[replace(decode(body, type=Pass), id=number) for number, body in passes],
                 findings=self.findings(),
             )
 
-    def standing(self, tool: bytes) -> ToolStatus:
-        with self._transaction():
-            rows = self._rows("SELECT standing FROM tools WHERE name = ?", tool)
-            return _STANDING.decode(rows[0][0]) if rows and rows[0][0] else ToolStatus()
+    def tool_status(self, tool: bytes) -> ToolStatus:
+        found = self._decoded(ToolStatus, "SELECT standing FROM tools WHERE name = ?", tool)
+        return found[0] if found else ToolStatus()
 
     def findings(self, tool: bytes | None = None) -> list[Finding]:
         where, values = ("", ()) if tool is None else ("WHERE tool = ?", (tool,))
-        with self._transaction():
-            rows = self._rows(f"SELECT body FROM findings {where} ORDER BY tool, path", *values)
-            return [_FINDING.decode(body) for (body,) in rows]
+        return self._decoded(
+            Finding, f"SELECT body FROM findings {where} ORDER BY tool, path", *values
+        )
 
     def tool_names(self) -> list[bytes]:
         """The tools that have a run and were in the corpus at the last pass."""
@@ -102,6 +201,10 @@ class Reader:
         with self._transaction():
             rows = self._rows(f"SELECT id, body FROM runs WHERE {condition}", *values)
             return [unpack_run(body, number) for number, body in rows]
+
+    def _decoded(self, kind: type[Stored], query: str, *values: object) -> list[Stored]:
+        with self._transaction():
+            return [decode(body, type=kind) for (body,) in self._rows(query, *values) if body]
 
     def _rows(self, query: str, *values: object) -> list[Any]:
         with self._transaction():

@@ -8,16 +8,14 @@ from sqlite3 import Error as SqliteError
 from msgspec.msgpack import encode
 from msgspec.structs import replace
 
-from scheduler.history import DAY
-from scheduler.state import Ledger, Record
+from scheduler.capacity import DAY
+from scheduler.state import Ledger, ToolRecord
 from tracer import limits
-from tracer.config.options import Binding
 from tracer.errors import Failure
 from tracer.results import Fingerprint, Run
-from tracer.store import schema
-from tracer.store.connection import check_pages, check_version, connect, explained, store_path
+from tracer.store import reader
 from tracer.store.entries import Finding, Pass, pack_run
-from tracer.store.reader import Reader
+from tracer.store.reader import Reader, connect, explained, store_path
 from tracer.system.owner import Owner
 
 _WRITES_KEPT_OF_A_HUGE_RUN = 1000
@@ -31,16 +29,13 @@ class Writer(Reader):
     def save_fact(self, key: str, value: object) -> None:
         self._db.execute("REPLACE INTO facts VALUES (?, ?)", (key, encode(value)))
 
-    def save_binding(self, binding: Binding) -> None:
-        self.save_fact("binding", binding)
-
     def save_ledger(self, ledger: Ledger) -> None:
         self.save_fact("ledger", ledger)
 
-    def save_record(self, name: bytes, record: Record) -> None:
+    def save_record(self, name: bytes, record: ToolRecord) -> None:
         self._save_tool(name, "record", record)
 
-    def replace_records(self, records: Mapping[bytes, Record]) -> None:
+    def replace_records(self, records: Mapping[bytes, ToolRecord]) -> None:
         gone = [row for row in self._rows("SELECT name FROM tools") if row[0] not in records]
         self._db.executemany("DELETE FROM tools WHERE name = ?", gone)
         for name, record in records.items():
@@ -54,7 +49,7 @@ class Writer(Reader):
         """Returns the run with its id."""
         query = "INSERT INTO runs (tool, started, body) VALUES (?, ?, ?)"
         number = self._db.execute(query, (run.tool, run.started, _bounded(run))).lastrowid
-        self._save_tool(run.tool, "standing", self.standing(run.tool).after(run))
+        self._save_tool(run.tool, "standing", self.tool_status(run.tool).after(run))
         self._db.executemany(
             "INSERT INTO spans VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
             (
@@ -117,6 +112,7 @@ def _bounded(run: Run) -> bytes:
             writes=tuple(replace(write, ranges=(), ranges_clipped=True) for write in kept),
             processes=tuple(replace(process, argv=None) for process in needed),
             unexplained=run.unexplained[:_WRITES_KEPT_OF_A_HUGE_RUN],
+            doubts=run.doubts[:_WRITES_KEPT_OF_A_HUGE_RUN],
             notes=(
                 *run.notes,
                 f"too large to store whole: {len(kept):,} writes kept, without argv",
@@ -136,11 +132,11 @@ def open_writer(folder: bytes, owner: Owner) -> Iterator[Writer]:
             # The last connection to close removes the side files, unless it is read-only. They
             # must stay: without them a reader could not take part in locking without writing.
             keeper = undo.enter_context(closing(connect(path, "mode=ro")))
-            check_version(keeper, path)
-            check_pages(keeper, path)
+            reader.check_version(keeper, path)
+            reader.check_pages(keeper, path)
             connection = undo.enter_context(closing(connect(path, "mode=rw")))
             connection.execute("PRAGMA synchronous = FULL")
-            schema.migrate(connection)
+            reader.migrate(connection)
         yield Writer(connection, path, owner.acting)
         # Leaves the main file whole for backups. If a reader is in the way, the log still has it.
         with suppress(SqliteError), owner.acting():
@@ -153,7 +149,7 @@ def _create(path: bytes) -> None:
     os.close(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600))
     try:
         with closing(connect(draft, "mode=rw")) as connection:
-            schema.migrate(connection)
+            reader.migrate(connection)
             connection.execute("PRAGMA journal_mode = WAL")
         with suppress(FileExistsError):
             os.link(draft, path)

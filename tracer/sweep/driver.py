@@ -1,69 +1,274 @@
-"""The loop of a pass, for any number of jobs."""
+"""A pass from start to end: check, lock and arm, then run the tools and store each result."""
 
+import logging
+import os
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 
-from scheduler.core import Claimed, Close, Finished, Interrupted, Start, apply, next_step
-from scheduler.state import ROTATION
-from tracer.results import Reason
-from tracer.sweep.journal import Journal
-from tracer.sweep.state import Listener, Sweep
+from msgspec import structs
+
+from scheduler.capacity import PassSample
+from scheduler.opening import open_named, open_pass
+from scheduler.state import Moment, PassSettings, PassState
+from scheduler.steps import Claimed, Close, Finished, Interrupted, Start, apply, next_step
+from tracer.config.options import Options, repeat_command
+from tracer.corpus.scan import Corpus, policy_for, reread, scan
+from tracer.corpus.source import digest_of
+from tracer.errors import Failure
+from tracer.findings import after_run, close_for_removed_tools
+from tracer.results import Reason, Run
+from tracer.store import folder
+from tracer.store.entries import Pass, Snapshot, pack_run
+from tracer.store.reader import open_reader
+from tracer.store.writer import Writer, open_writer
+from tracer.sweep import launch
+from tracer.sweep.state import UNSEEN, Listener, Progress, SweepResult
+from tracer.system.paths import is_within
+from tracer.system.stop import Stop
 from tracer.tracing.conclusion import Traced
 from tracer.tracing.jobs import Job
-from tracer.tracing.session import Session
+from tracer.tracing.session import Session, open_session
 
-# A kill leaves no word of when it came, so the pass's length is stored this often in a long run.
+log = logging.getLogger(__name__)
+
+# A killed pass cannot record its length, so that is stored this often during a long run.
 _HEARTBEAT_SECONDS = 30.0
 
 
-def drive(
-    sweep: Sweep,
-    session: Session,
-    journal: Journal,
-    job_for: Callable[[Start], Job],
-    listeners: Sequence[Listener],
-) -> None:
-    finished: list[Traced] = []
-    stored_at = 0.0
-    while sweep.truncated is None:
-        if sweep.stop.requested and not sweep.state.stopping:
-            session.interrupt()
-            sweep.state = replace(sweep.state, stopping=True)
-        now = sweep.clock.now()
-        step = next_step(sweep.state, now)
-        if isinstance(step, Start):
-            sweep.state = apply(sweep.state, Claimed(step, now))
-            sweep.walked_to = step.name if step.lane == ROTATION else sweep.walked_to
-        if finished or isinstance(step, Start):
-            stored_at = now.elapsed
-            for run in journal.commit(finished, step.name if isinstance(step, Start) else None):
-                sweep.tally.add(run)
+@dataclass(frozen=True)
+class Request:
+    options: Options
+    context: launch.ExecContext
+    stop: Stop
+    listeners: Sequence[Listener]
+    names: Sequence[bytes] = ()
+    from_head: bool = False
+    # Called under the lock, before the store is read.
+    prepare_store: Callable[[Writer, Corpus], None] | None = None
+
+
+def run_sweep(request: Request) -> SweepResult:
+    options = request.options
+    corpus = _check(request)
+    folder.prepare(options.state, options.owner)
+    with ExitStack() as undo:
+        if not request.names:
+            undo.enter_context(folder.pass_lock(options.state, options.owner))
+        store = undo.enter_context(open_writer(options.state, options.owner))
+        jobs = min(options.jobs, len(request.names or corpus.scripts))
+        with open_session(options, policy_for(options, corpus), jobs) as session:
+            if request.prepare_store:
+                request.prepare_store(store, corpus)
+            result = _Driver(request, corpus, store, session.rig.backend).run(session)
+        for listener in request.listeners:
+            listener.closed(result)
+    return result
+
+
+def _check(request: Request) -> Corpus:
+    """Scan the corpus, and check in the order of the exit statuses: usage, the lock, the rest."""
+    options = request.options
+    launch.check_usage(options)
+    folder.check_placement(options.state, options.watch)
+    try:
+        with open_reader(options.state) as store:
+            folder.check_binding(options.state, options.binding, store.binding() if store else None)
+            is_locked = not request.names and folder.lock_holder(options.state) is not None
+            if is_locked:
+                raise folder.lock_refusal(options.state, store.snapshot() if store else Snapshot())
+        corpus = scan(options)
+    except Failure as failure:
+        if type(failure) is Failure:
+            launch.require_root("tracing")
+        raise
+    for name in request.names:
+        corpus.check_name(name)
+    launch.check_machine(options)
+    corpus.require_some(options)
+    config = os.fsdecode(options.config.path) if options.config else "none"
+    log.info("%d tools, run as %s; config: %s", len(corpus.scripts), options.owner.name, config)
+    for name in corpus.unreadable:
+        log.warning("%s is not swept: %s", os.fsdecode(name), corpus.omitted[name])
+    for name in sorted(options.tool.keys() - corpus.scripts.keys() - corpus.omitted.keys()):
+        log.warning("the config has [tool.%s], but there is no such tool", os.fsdecode(name))
+    return corpus
+
+
+class _Driver:
+    """The loop of one pass, for any number of jobs, and what it stores."""
+
+    def __init__(self, request: Request, corpus: Corpus, store: Writer, backend: str) -> None:
+        self._request, self._options = request, request.options
+        self._corpus, self._store, self._backend = corpus, store, backend
+        self._started, self._origin = time.time(), time.monotonic()
+        self._runs: list[tuple[bytes, int | None]] = []
+        self._pass: Pass | None = None  # stays None for named tools, and with a budget of 0
+        before = store.snapshot()
+        self._state = self._open_schedule(before)
+        if (lost := self._state.lost_cursor) is not None:
+            log.warning(
+                "cursor %s no longer in the corpus; going back to the head, "
+                "past the tools that this turn has reached",
+                os.fsdecode(lost),
+            )
+        if self._options.budget > 0:
+            self._store_opening(before)
+
+    def run(self, session: Session) -> SweepResult:
+        stop, listeners = self._request.stop, self._request.listeners
+        for listener in listeners:
+            listener.opened(self._progress(), self._store)
+        finished: list[Traced] = []
+        stored_at = 0.0
+        while True:
+            if stop.requested and not self._state.stopping:
+                session.interrupt()
+                self._state = replace(self._state, stopping=True)
+            now = self._now()
+            step = next_step(self._state, now)
+            start = step if isinstance(step, Start) else None
+            if start:
+                self._state = apply(self._state, Claimed(start, now))
+            if finished or start or now.elapsed > stored_at + _HEARTBEAT_SECONDS:
+                for run in self._commit(finished, start):
+                    self._runs.append((pack_run(run), run.id))
+                    for listener in listeners:
+                        listener.finished(self._progress(), run)
+                finished, stored_at = [], now.elapsed
+            if isinstance(step, Close):
+                return self._close(step.truncated)
+            if start:
                 for listener in listeners:
-                    listener.finished(sweep, run)
-            finished = []
-        elif now.elapsed > stored_at + _HEARTBEAT_SECONDS:
-            stored_at = now.elapsed
-            journal.keep_time()
+                    listener.starting(self._progress(), start)
+                session.start(self._job(start))
+            else:
+                for listener in listeners:
+                    listener.waiting(self._progress())
+                finished = session.wait()
+                for traced in finished:
+                    self._apply_ending(traced.run)
 
-        if isinstance(step, Start):
-            sweep.started += 1
-            for listener in listeners:
-                listener.starting(sweep, step)
-            session.start(job_for(step))
-        elif isinstance(step, Close):
-            sweep.truncated, sweep.seconds = step.truncated, now.elapsed
+    def _now(self) -> Moment:
+        return Moment(time.time(), time.monotonic() - self._origin)
+
+    def _progress(self) -> Progress:
+        return Progress(self._corpus, self._backend, self._state, self._now(), len(self._runs))
+
+    def _open_schedule(self, before: Snapshot) -> PassState:
+        request, options, tools = self._request, self._options, self._corpus.scripts.values()
+        settings = PassSettings(
+            options.budget, options.jobs, options.max_timeout, request.from_head
+        )
+        if not request.names:
+            return open_pass(tools, before.ledger, before.records, settings, self._now())
+        named = [self._corpus.scripts[name] for name in dict.fromkeys(request.names)]
+        return open_named(named, before.ledger, before.records, settings, self._now())
+
+    def _job(self, start: Start) -> Job:
+        script, problem = reread(self._corpus.scripts[start.name], self._options)
+        ending = (b"--", script.name) if script.name.startswith(b"-") else (script.name,)
+        return launch.make_job(
+            self._options,
+            self._request.context,
+            script.path,
+            (script.path, *script.args),
+            digest=script.digest,
+            refusal=problem,
+            limit=start.limit,
+            repeat=(*repeat_command(self._options, b"sweep", start.limit), *ending),
+        )
+
+    def _apply_ending(self, run: Run) -> None:
+        now = self._now()
+        if run.shortfall is Reason.INTERRUPTED:
+            self._state = apply(self._state, Interrupted(run.tool, now))
         else:
-            for listener in listeners:
-                listener.waiting(sweep)
-            finished = session.wait()
-            for traced in finished:
-                _note_ending(sweep, traced)
-    journal.keep_time()
+            self._state = apply(self._state, Finished(run.tool, run.seconds, run.timed_out, now))
 
+    def _close(self, is_truncated: bool) -> SweepResult:
+        with self._store.transaction():
+            self._save_pass(closed=True, truncated=is_truncated)
+        budget = f"the budget of {self._options.budget:g}s"
+        cause = ("a signal" if self._request.stop.signals else budget) if is_truncated else None
+        return SweepResult(**vars(self._progress()), truncated_by=cause, packed_runs=(*self._runs,))
 
-def _note_ending(sweep: Sweep, traced: Traced) -> None:
-    run, now = traced.run, sweep.clock.now()
-    if run.shortfall is Reason.INTERRUPTED:
-        sweep.state = apply(sweep.state, Interrupted(run.tool, now))
-    else:
-        sweep.state = apply(sweep.state, Finished(run.tool, run.seconds, run.timed_out, now))
+    def _store_opening(self, before: Snapshot) -> None:
+        store, state = self._store, self._state
+        if not state.agenda.named:
+            days = self._forecast_days([entry.sample for entry in before.passes])
+            self._pass = Pass(
+                sample=PassSample(), pid=os.getpid(), backend=self._backend, forecast=days
+            )
+        with store.transaction():
+            store.save_fact("binding", self._options.binding)
+            if self._pass:
+                store.save_ledger(state.ledger)
+                store.replace_records(state.records)
+                present = {*self._corpus.scripts, *self._corpus.unreadable}
+                store.save_findings(
+                    close_for_removed_tools(store.findings(), present, self._started)
+                )
+                self._save_pass()
+                store.prune(self._started)
+
+    def _commit(self, finished: Sequence[Traced], start: Start | None) -> list[Run]:
+        """Store results and the next claim with one flush. Returns the runs with their ids."""
+        store, state = self._store, self._state
+        names = [traced.run.tool for traced in finished]
+        with store.transaction():
+            runs = [self._add(traced) for traced in finished]
+            if self._pass:
+                names += [start.name] if start else []
+                store.save_ledger(state.ledger)
+                self._save_pass(
+                    last=start.name if start and start.lane == "rotation" else self._pass.last,
+                    events_lost=self._pass.events_lost + sum(sum(r.lost.values()) for r in runs),
+                    blind_runs=self._pass.blind_runs + sum(r.shortfall in UNSEEN for r in runs),
+                )
+            for name in names:
+                store.save_record(name, state.records[name])
+        return runs
+
+    def _add(self, traced: Traced) -> Run:
+        def is_watched(path: bytes) -> bool:
+            return any(is_within(path, watched) for watched in self._options.watch)
+
+        store = self._store
+        run = store.add_run(traced.run, traced.fingerprints)
+        store.save_findings(after_run(store.findings(run.tool), run, is_watched, digest_of))
+        store.prune_runs_of(run.tool)
+        return run
+
+    def _save_pass(self, **changes: object) -> None:
+        if self._pass is None:
+            return
+        state = self._state
+        sample = PassSample(
+            started=self._started,
+            seconds=self._now().elapsed,
+            rotation_seconds=state.rotation_seconds,
+            swept=state.swept,
+            tools=len(self._corpus.scripts),
+            mean_cost=state.costs.mean,
+            wrapped=state.wrapped,
+            jobs=self._options.jobs,
+            budget=self._options.budget,
+        )
+        current = structs.replace(self._pass, sample=sample, first=state.opened_at_name, **changes)
+        self._pass = self._store.save_pass(current)
+
+    def _forecast_days(
+        self, samples: list[PassSample]
+    ) -> tuple[float | None, float | None, float | None] | None:
+        """Days per lap. Stored with the pass, to be compared with how long the lap then takes."""
+        if not samples:
+            return None
+        from scheduler.forecast import forecast  # Loads numpy, which a first pass can do without.
+
+        options, costs = self._options, {n: each.cost for n, each in self._state.records.items()}
+        days = forecast(
+            costs, samples, self._started, options.budget, options.cadence, options.jobs
+        ).days_per_lap
+        return None if days.p50 is None else (days.p10, days.p50, days.p90)

@@ -1,65 +1,66 @@
-"""A pass as its listeners see it."""
+"""What a pass's listeners are given, and the exit status that its runs add up to."""
 
-import time
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
-from scheduler.core import Start
-from scheduler.state import Moment, State
+from scheduler.state import Moment, PassState
+from scheduler.steps import Start
 from tracer.config.options import Options
-from tracer.corpus.scan import Corpus
-from tracer.results import Run
+from tracer.corpus.scan import Corpus, acceptance
+from tracer.errors import Status
+from tracer.results import Reason, Run, Verdict
+from tracer.store.entries import unpack_run
 from tracer.store.writer import Writer
-from tracer.sweep.outcome import Tally
-from tracer.system.stop import Stop
+
+UNSEEN = (Reason.BLIND, Reason.EVENTS_LOST)
 
 
-@dataclass
-class Clock:
-    started: float = field(default_factory=time.time)
-    _origin: float = field(default_factory=time.monotonic)
+@dataclass(frozen=True)
+class Progress:
+    """A snapshot of a pass."""
 
-    def now(self) -> Moment:
-        return Moment(time.time(), time.monotonic() - self._origin)
-
-
-@dataclass
-class Sweep:
-    options: Options
     corpus: Corpus
-    store: Writer
-    stop: Stop
     backend: str
-    clock: Clock
-    state: State
-    tally: Tally
-    started: int = 0
-    walked_to: bytes | None = None
-    truncated: bool | None = None  # None until the pass has closed
-    seconds: float = 0.0
+    state: PassState
+    now: Moment
+    finished: int  # runs that have ended, interrupted ones included
 
     @property
     def quarantined(self) -> list[bytes]:
-        return [name for name in self.corpus.scripts if self._is_quarantined(name)]
+        records = self.state.records
+        return [n for n in self.corpus.scripts if n in records and records[n].quarantined]
 
-    def _is_quarantined(self, name: bytes) -> bool:
-        record = self.state.records.get(name)
-        return record is not None and record.quarantined
+
+@dataclass(frozen=True)
+class SweepResult(Progress):
+    """A pass that has closed."""
+
+    truncated_by: str | None
+    # With their ids. Packed, since thousands of runs each list the same outside writers.
+    packed_runs: tuple[tuple[bytes, int | None], ...]
+
+    def runs(self) -> Iterator[Run]:
+        return (unpack_run(packed, number) for packed, number in self.packed_runs)
 
 
 class Listener:
-    """Told of each step after it is stored."""
+    """Is told of each step of a pass, after that step is stored."""
 
-    def opened(self, sweep: Sweep) -> None:
-        pass
+    def opened(self, sweep: Progress, store: Writer) -> None: ...
+    def starting(self, sweep: Progress, start: Start) -> None: ...
+    def waiting(self, sweep: Progress) -> None: ...
+    def finished(self, sweep: Progress, run: Run) -> None: ...
+    def closed(self, sweep: SweepResult) -> None: ...
 
-    def starting(self, sweep: Sweep, start: Start) -> None:
-        pass
 
-    def waiting(self, sweep: Sweep) -> None:
-        pass
-
-    def finished(self, sweep: Sweep, run: Run) -> None:
-        pass
-
-    def closed(self, sweep: Sweep) -> None:
-        pass
+def exit_status(runs: Iterable[Run], is_truncated: bool, options: Options) -> Status:
+    if is_truncated:
+        return Status.TRUNCATED
+    any_judged = any_unacceptable = False
+    for run in runs:
+        if any(not acceptance(options, run.tool, path) for path in run.forged()):
+            return Status.FORGERY
+        is_judged = run.verdict is not Verdict.INCONCLUSIVE
+        any_judged |= is_judged
+        any_unacceptable |= run.shortfall in UNSEEN or (options.strict and not is_judged)
+    return Status.OK if any_judged and not any_unacceptable else Status.CANNOT

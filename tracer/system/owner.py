@@ -18,6 +18,10 @@ class Owner(Struct, frozen=True):
     home: bytes
     shell: bytes
 
+    def variables(self) -> dict[bytes, bytes]:
+        name = os.fsencode(self.name)
+        return {b"HOME": self.home, b"USER": name, b"LOGNAME": name}
+
     @contextmanager
     def acting(self) -> Iterator[None]:
         """Reach files with the owner's rights only. Without root, this changes nothing.

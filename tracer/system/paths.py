@@ -1,4 +1,4 @@
-"""Who controls a path, and writing files without lending root to them."""
+"""Who controls a path, and how root writes there without following another user's links."""
 
 import os
 import stat

@@ -8,7 +8,7 @@ class Stop:
     """Counts INT, TERM and HUP from now on, instead of dying of them."""
 
     def __init__(self, lifeline: int | None = None) -> None:
-        """The end of the pipe `lifeline` is a request too: whoever held it open has gone."""
+        """End of file on the pipe `lifeline` counts as a signal: its writer has exited."""
         self.signals = 0
         self._lifeline = lifeline
         signal.signal(signal.SIGINT, self._count)

@@ -9,7 +9,6 @@ from typing import Protocol
 from bpf.errors import Unavailable
 from tracer.attribution.policy import Policy
 from tracer.attribution.trace import Controls
-from tracer.config.layer import Backend
 from tracer.config.options import Options
 from tracer.errors import Failure
 from tracer.results import Category
@@ -110,7 +109,7 @@ def _found_files(events: list[Event]) -> Iterator[Notice]:
             yield from (each for each in event.notices if Act.FOUND in each.acts and each.regular)
 
 
-def _arm_lineage(wanted: Backend) -> tuple[str, LineageWitness]:
+def _arm_lineage(wanted: str) -> tuple[str, LineageWitness]:
     # Imported here because each brings a library that is slow to load.
     if wanted != "fanotify":
         from tracer.witnesses.ebpf import EbpfWitness

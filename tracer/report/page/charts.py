@@ -1,16 +1,21 @@
-"""Seconds per tool over time, and the forecast's range. Places are shares of the plot."""
+"""The geometry of the page's charts. Positions are fractions of the plot."""
 
 import math
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
+from scheduler.capacity import DAY
 from scheduler.forecast import DaysPerLap
-from scheduler.history import DAY
+from tracer.report.overview import Overview
 from tracer.store.entries import Pass
 
 _MOST_STEPS = 5
 _LEAST_TOP = 0.001
 _ROOM_FOR_NEVER = 1.5
+_DAYS = 30
+_LABELS = 12  # page.css thins exactly this many on a narrow screen
 
 
 class Tick(NamedTuple):
@@ -71,3 +76,102 @@ def _axis(highest: float) -> tuple[float, list[Tick]]:
     step = next(n * power for n in (1, 2, 5, 10, 20) if n * power * _MOST_STEPS > highest)
     steps = math.floor(highest / step) + 1
     return steps * step, [Tick(n / steps, f"{n * step:,g}") for n in range(steps + 1)]
+
+
+class Bar(NamedTuple):
+    """A horizontal extent, in fractions of the width."""
+
+    x: float
+    width: float
+
+
+class DrawnPass(NamedTuple):
+    entry: Pass
+    ending: str  # "closed", "killed" or "running"
+    bars: list[Bar]  # two if it wraps past the last name, none if the walk never began
+
+
+class Day(NamedTuple):
+    wall: float
+    windows: list[DrawnPass]
+
+
+class NameRange(NamedTuple):
+    """Tools that are neighbours in the alphabet."""
+
+    first: bytes
+    last: bytes
+    tools: int
+    bar: Bar
+
+
+class WindowChart(NamedTuple):
+    days: list[Day]  # oldest first, in UTC
+    labels: list[bytes]  # the tools at equal steps along the axis, less their common prefix
+    unreached: list[NameRange]  # without a result in those days
+    not_in_lap: list[NameRange]
+
+
+def draw_windows(view: Overview) -> WindowChart | None:
+    names = [row.name for row in view.tools]
+    if not names or not view.passes:
+        return None
+    days = _days(view, names)
+    # From the tools' own records: a window also spans tools that it passed over or that came later.
+    stale = [(row.record.swept_at or 0.0) < days[0].wall for row in view.tools]
+    prefix = _common_words(names)
+    count = min(_LABELS, len(names))
+    labels = [names[step * len(names) // count].removeprefix(prefix) for step in range(count)]
+    missing = [not row.in_lap for row in view.tools]
+    return WindowChart(
+        days, labels, list(_name_ranges(names, stale)), list(_name_ranges(names, missing))
+    )
+
+
+def _days(view: Overview, names: list[bytes]) -> list[Day]:
+    today = int(view.now // DAY)
+    # If the clock has gone back, passes from the future count as today's.
+    dated = [(min(today, int(entry.sample.started // DAY)), entry) for entry in view.passes]
+    oldest = max(today - _DAYS + 1, min(number for number, _ in dated))
+    days = {number: Day(number * DAY, []) for number in range(oldest, today + 1)}
+    for number, entry in dated:
+        if number in days:
+            ending = "running" if entry is view.running else "closed" if entry.closed else "killed"
+            days[number].windows.append(DrawnPass(entry, ending, _bars(entry, names)))
+    return list(days.values())
+
+
+def _bars(entry: Pass, names: list[bytes]) -> list[Bar]:
+    size = len(names)
+    if entry.sample.wrapped:
+        return [_bar(0, size, size)]
+    if entry.first is None or entry.last is None:
+        return []
+    # Bisection also places a name that has since left the corpus.
+    start, end = bisect_left(names, entry.first), bisect_right(names, entry.last)
+    if entry.first <= entry.last:
+        return [_bar(start, end, size)]
+    return [_bar(start, size, size), _bar(0, end, size)]
+
+
+def _name_ranges(names: list[bytes], marked: Iterable[bool]) -> Iterator[NameRange]:
+    start = 0
+    for is_marked, group in groupby(marked):
+        end = start + len(list(group))
+        if is_marked:
+            yield NameRange(names[start], names[end - 1], end - start, _bar(start, end, len(names)))
+        start = end
+
+
+def _common_words(names: list[bytes]) -> bytes:
+    """The leading words that all the sorted names share."""
+    prefix = b""
+    for word in names[0].split(b"-")[:-1]:
+        if not names[-1].startswith(prefix + word + b"-"):
+            break
+        prefix += word + b"-"
+    return prefix
+
+
+def _bar(start: int, end: int, size: int) -> Bar:
+    return Bar(start / size, (end - start) / size)

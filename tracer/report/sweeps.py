@@ -1,32 +1,34 @@
-"""A pass's findings and summary, and the list of what a pass would run."""
+"""A finished pass, and the list of what a pass would run, as text and as JSON."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from tracer.config.options import Options
-from tracer.corpus.rules import acceptance, refusal_to_run
-from tracer.corpus.scan import Corpus
-from tracer.report.terminal import bad, columns, doubtful, faint, heading, some
-from tracer.report.words import chain_words, deed_words, exit_words, quarantine_lines, window_words
+from tracer.corpus.scan import Corpus, acceptance, refusal_to_run
+from tracer.report.runs import chain_words, change_words, doubts_of, exit_words, run_document
+from tracer.report.terminal import Document, bad, columns, doubtful, faint, heading, some
 from tracer.results import Reason, Run, Verdict
-from tracer.sweep.state import Sweep
+from tracer.sweep.state import SweepResult
 from tracer.text import command_line, counted, plain, span
 
 _PATHS_PER_TOOL = 10
 
 
-def sweep_lines(sweep: Sweep) -> Iterator[str]:
-    undecided, exempt = [], 0
-    for run in sweep.tally.runs():
+def sweep_lines(sweep: SweepResult, options: Options) -> Iterator[str]:
+    undecided, exempt, verdicts = [], 0, Counter[Verdict]()
+    for run in sweep.runs():
+        verdicts[run.verdict] += 1
         exempt += len({write.path for write in run.writes if not write.rule.durable})
         if run.verdict is Verdict.FORGERY:
-            yield from _forgery_lines(run, sweep.options)
+            yield from _forgery_lines(run, options)
         elif run.reason:
             undecided.append(f"{doubtful('inconclusive')} {plain(run.tool)}: {_why(run)}")
+            undecided += some([f"  {plain(d.path)}: {plain(d.text)}" for d in doubts_of(run)], 3)
     yield from undecided
     yield from quarantine_lines(sweep.quarantined)
-    if folder := sweep.options.control_dir:
+    if folder := options.control_dir:
         yield f"The control was written in {plain(folder)}, outside the watched folders."
-    counts = [f"{sweep.tally.verdicts[verdict]:,} {verdict}" for verdict in Verdict]
+    counts = [f"{verdicts[verdict]:,} {verdict}" for verdict in Verdict]
     counts += [counted(exempt, "exempt file")] if exempt else []
     if untested := sweep.corpus.untested():
         counts.append(f"{len(untested):,} with no test")
@@ -35,25 +37,24 @@ def sweep_lines(sweep: Sweep) -> Iterator[str]:
         state.swept, len(sweep.corpus.scripts), state.opened_at_name, state.wrapped
     )
     yield ", ".join(counts)
-    yield heading(f"{window} backend={sweep.backend} in {span(sweep.seconds)}{cut_words(sweep)}")
+    yield heading(
+        f"{window} backend={sweep.backend} in {span(sweep.now.elapsed)}{truncation_words(sweep)}"
+    )
 
 
-def cut_words(sweep: Sweep) -> str:
-    if not sweep.truncated:
-        return ""
-    cause = "a signal" if sweep.stop.signals else f"the budget of {sweep.options.budget:g}s"
-    return f" TRUNCATED by {cause}"
+def truncation_words(sweep: SweepResult) -> str:
+    return f" TRUNCATED by {sweep.truncated_by}" if sweep.truncated_by else ""
 
 
 def _forgery_lines(run: Run, options: Options) -> Iterator[str]:
-    short = f" (the run also fell short: {_why(run)})" if run.shortfall else ""
+    short = f" (the run was also incomplete: {_why(run)})" if run.shortfall else ""
     yield f"{bad('forgery')} {plain(run.tool)}{short}"
     sizes: dict[bytes, int] = {}
     for write in run.writes:
         sizes[write.path] = sizes.get(write.path, 0) + (write.size or 0)
     lines = []
     for path, write in run.forged().items():
-        deed = deed_words(write.op, None if write.size is None else sizes[path])
+        deed = change_words(write.op, None if write.size is None else sizes[path])
         reason = acceptance(options, run.tool, path)
         remark = f" (accepted: {plain(reason)})" if reason else ""
         lines.append(f"  {plain(path)}: {deed} by {chain_words(run, write)}{remark}")
@@ -65,7 +66,6 @@ def _why(run: Run) -> str:
         Reason.FAILED: exit_words(run.exit_code),
         Reason.TIMEOUT: f"after {span(run.limit)}",
         Reason.LEAKED: "ended " + ", ".join(plain(each.comm) for each in run.leaked[:3]),
-        Reason.UNEXPLAINED: ", ".join(map(plain, run.unexplained[:3])),
         Reason.EVENTS_LOST: "at " + ", ".join(run.lost),
     }
     assert run.shortfall is not None
@@ -89,3 +89,45 @@ def listing_lines(corpus: Corpus, options: Options, quarantined: list[bytes]) ->
         yield heading(f"{len(omitted):,} would not")
         yield from columns(omitted)
     yield faint(f"From {plain(options.tools)}, matching {plain(options.match)}")
+
+
+def sweep_document(sweep: SweepResult, options: Options) -> Document:
+    return {
+        "swept": sweep.state.swept,
+        "tools": len(sweep.corpus.scripts),
+        "from": sweep.state.opened_at_name,
+        "wrapped": sweep.state.wrapped,
+        "truncated": bool(sweep.truncated_by),
+        "backend": sweep.backend,
+        "seconds": sweep.now.elapsed,
+        "lost_cursor": sweep.state.lost_cursor,
+        "quarantined": sweep.quarantined,
+        "no_test": sweep.corpus.untested(),
+        "runs": (run_document(run, options) for run in sweep.runs()),
+    }
+
+
+def listing_document(corpus: Corpus, options: Options, quarantined: list[bytes]) -> Document:
+    return {
+        "tools": [
+            {
+                "tool": script.name,
+                "args": script.args,
+                "timeout": script.timeout,
+                "exclusive": script.exclusive,
+                "quarantined": script.name in quarantined,
+                "refused": refusal_to_run(options, script.path),
+            }
+            for script in corpus.scripts.values()
+        ],
+        "omitted": [{"tool": name, "reason": why} for name, why in corpus.omitted.items()],
+    }
+
+
+def window_words(swept: int, tools: int, first: bytes | None, wrapped: bool) -> str:
+    """The only place that prints `swept=`, so that it never appears without its window."""
+    return f"swept={swept}/{tools} from={plain(first or 'head')} wrapped={int(wrapped)}"
+
+
+def quarantine_lines(names: list[bytes]) -> list[str]:
+    return [f"In quarantine: {', '.join(map(plain, names))}"] if names else []

@@ -1,10 +1,11 @@
-"""How runs open, close and reopen findings, and which of those steps are news."""
+"""Findings, each a tool and a path: how runs open and close them, and grouping by cause."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from scheduler.history import DAY
+from scheduler.capacity import DAY
 from tracer.results import Run, Write
 from tracer.store.entries import Channel, Finding, FindingState
 
@@ -21,24 +22,24 @@ def after_run(
     """The tool's findings that this stored run changes or adds."""
     by_path, forged = {finding.path: finding for finding in known}, run.forged()
     changed = [_seen(by_path.get(path), run, write) for path, write in forged.items()]
-    # A run that fell short may never have reached the write.
+    # An incomplete run may never have reached the write.
     if run.shortfall is None:
         for path, finding in by_path.items():
             if finding.is_open and path not in forged and is_watched(path):
                 edited = finding.digest != run.digest or any(
                     digest_now(script) != digest for script, digest in finding.scripts.items()
                 )
-                life = FindingState.FIXED if edited else FindingState.NOT_REPRODUCED
-                changed.append(replace(finding, life=life, closed_at=run.started))
+                state = FindingState.FIXED if edited else FindingState.NOT_REPRODUCED
+                changed.append(replace(finding, state=state, closed_at=run.started))
     return changed
 
 
-def gone_with_their_tools(
+def close_for_removed_tools(
     known: Iterable[Finding], present: Container[bytes], now: float
 ) -> Iterator[Finding]:
     for finding in known:
         if finding.is_open and finding.tool not in present:
-            yield replace(finding, life=FindingState.GONE, closed_at=now)
+            yield replace(finding, state=FindingState.GONE, closed_at=now)
 
 
 def _seen(before: Finding | None, run: Run, write: Write) -> Finding:
@@ -47,7 +48,7 @@ def _seen(before: Finding | None, run: Run, write: Write) -> Finding:
     finding = Finding(
         tool=run.tool,
         path=write.path,
-        life=FindingState.OPEN,
+        state=FindingState.OPEN,
         rule=write.rule,
         op=write.op,
         comm=chain[-1].comm,
@@ -57,25 +58,49 @@ def _seen(before: Finding | None, run: Run, write: Write) -> Finding:
         run=run.id,
         first_seen=run.started,
         last_seen=run.started,
-        untold=frozenset(Channel),
+        unsent=frozenset(Channel),
     )
     if before is None:
         return finding
-    is_news = _is_reopening_news(before, run.started)
+    announce = _announces_reopening(before, run.started)
     return replace(
         finding,
-        life=before.life if before.is_open else FindingState.REOPENED,
+        state=before.state if before.is_open else FindingState.REOPENED,
         first_seen=before.first_seen,
-        reannounced_at=run.started if is_news else before.reannounced_at,
-        untold=finding.untold if is_news else before.untold,
+        reannounced_at=run.started if announce else before.reannounced_at,
+        unsent=finding.unsent if announce else before.unsent,
     )
 
 
-def _is_reopening_news(before: Finding, now: float) -> bool:
-    """A write that only comes and goes was never mended, so its return is no news."""
+def _announces_reopening(before: Finding, now: float) -> bool:
+    """Whether to announce a reopened finding. Intermittent ones stay quiet for 30 days."""
     if before.closed_at is None:
         return False
-    if before.life is FindingState.NOT_REPRODUCED:
+    if before.state is FindingState.NOT_REPRODUCED:
         return now - before.closed_at > FORGOTTEN_AFTER
     last = before.reannounced_at
     return last is None or abs(now - last) > _QUIET_AFTER_REOPENING
+
+
+class Cause(NamedTuple):
+    """The findings that one script wrote, such as a helper that many tests call."""
+
+    author: bytes
+    findings: list[Finding]
+
+    @property
+    def callers(self) -> list[bytes]:
+        return sorted({finding.tool for finding in self.findings})
+
+    @property
+    def paths(self) -> list[bytes]:
+        ranked = sorted(self.findings, key=lambda finding: (finding.rule.rank, finding.path))
+        return list(dict.fromkeys(finding.path for finding in ranked))
+
+
+def by_cause(findings: Iterable[Finding]) -> list[Cause]:
+    """Group findings by the script that wrote, in order of first appearance."""
+    groups: dict[bytes, list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault(finding.author, []).append(finding)
+    return [Cause(author, group) for author, group in groups.items()]

@@ -1,16 +1,17 @@
-"""One run on one screen."""
+"""One run as text (`dump`) and as JSON."""
 
+import os
+import signal
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tracer import limits
 from tracer.config.options import Options
-from tracer.corpus.rules import acceptance
-from tracer.findings.causes import Cause
-from tracer.report.terminal import bad, columns, doubtful, faint, good, heading, some
-from tracer.report.words import chain_words, deed_words, exit_words, verdict_words
-from tracer.results import Category, Leftover, Op, Process, Run, Verdict, Write
+from tracer.corpus.scan import acceptance
+from tracer.findings import Cause
+from tracer.report.terminal import Document, bad, doubtful, faint, good, heading, section, some
+from tracer.results import Category, Doubt, Leftover, Op, Process, Run, Verdict, Write
 from tracer.text import command_line, counted, plain, span, timestamp
 
 _TREE_LINES, _LIST_LINES, _OUTPUT_LINES, _FIRST_LINES, _ARGV_WIDTH = 40, 8, 10, 3, 240
@@ -19,11 +20,32 @@ _EXEMPTIONS = {
     Category.CONFIG: "by the config",
     Category.SINK: "a dry-run sink",
     Category.SCRATCH: "a scratch file",
-    Category.TRANSIENT: "gone again",
+    Category.TRANSIENT: "made and removed again",
     Category.EMPTY_WAL: "an empty SQLite log, as readers leave",
     Category.RESTORED: "the same as before the run",
     Category.ATTRIBUTES: "mode or owner only",
 }
+
+
+def verdict_words(run: Run) -> str:
+    return f"{run.verdict} ({run.reason})" if run.reason else run.verdict
+
+
+def exit_words(code: int | None) -> str:
+    if code is None:
+        return "no exit status"
+    if code < 0:
+        return f"ended by signal {-code} ({signal.strsignal(-code)})"
+    return f"exit {code}"
+
+
+def change_words(op: Op, size: int | None) -> str:
+    return f"{op} {counted(size, 'byte')}" if op is Op.WRITE and size is not None else op
+
+
+def chain_words(run: Run, write: Write) -> str:
+    names = [plain(os.path.basename(p.script) if p.script else p.comm) for p in run.chain(write)]
+    return " > ".join(name for at, name in enumerate(names) if not at or name != names[at - 1])
 
 
 @dataclass
@@ -46,12 +68,16 @@ def dump_lines(run: Run, options: Options) -> Iterator[str]:
         for author in list(dict.fromkeys(map(run.author, durable)))[:_LIST_LINES]:
             yield f"  Written by {plain(author)}"
     else:
-        yield f"  Ran {_argv_words(run.argv)}; no durable write is tied to its tree"
-    yield from _section("Changed while the test could have done so unseen", _paths(run.unexplained))
-    yield from _section("Exempt writes", _exempt_rows(run))
-    yield from _section("Left running, and ended", _leftover_rows(run.leaked))
-    yield from _section("Shared daemons, left alive", _leftover_rows(run.spared))
-    yield from _section("Other writers, outside this test", _other_rows(run))
+        yield f"  Ran {_shortened(command_line(run.argv))}; no durable write is tied to its tree"
+    sections: dict[str, Sequence[Sequence[str]]] = {
+        "In doubt": [(plain(doubt.path), plain(doubt.text)) for doubt in doubts_of(run)],
+        "Exempt writes": _exempt_rows(run),
+        "Left running, and ended": _leftover_rows(run.leaked),
+        "Shared daemons, left alive": _leftover_rows(run.spared),
+        "Other writers, outside this test": _other_rows(run),
+    }
+    for title, rows in sections.items():
+        yield from section(title, rows, _LIST_LINES, "  ")
     if run.shortfall and run.output.strip():
         yield heading("  The end of its output")
         yield from (_quoted(line, "    ") for line in run.output.splitlines()[-_OUTPUT_LINES:])
@@ -65,7 +91,7 @@ def cause_lines(cause: Cause, run: Run | None) -> Iterator[str]:
     yield from some([f"  writes   {plain(path)}" for path in cause.paths], _LIST_LINES)
     yield f"  callers  {', '.join(map(plain, callers))}"
     if run and (write := run.forged().get(cause.findings[0].path)):
-        yield f"  example  {chain_words(run, write)}: {deed_words(write.op, write.size)}"
+        yield f"  example  {chain_words(run, write)}: {change_words(write.op, write.size)}"
         yield from _first_lines(write, " " * 11)
 
 
@@ -81,7 +107,7 @@ def _header(run: Run) -> Iterator[str]:
     digest = run.digest[:16] if run.digest else "unknown"
     yield f"  sha256 {digest}, host {plain(run.host)}, backend {run.backend}, {control}"
     if run.shortfall and not run.reason:
-        yield doubtful(f"  The run fell short ({run.shortfall}); the finding stands")
+        yield doubtful(f"  The run was incomplete ({run.shortfall}); the finding stands")
     if run.timed_out:
         yield doubtful(f"  Ended at its limit of {span(run.limit)}")
     if run.lost:
@@ -108,14 +134,18 @@ def _branches(run: Run, writes: list[Write]) -> list[_Branch]:
 def _draw(branch: _Branch, depth: int, run: Run, options: Options) -> Iterator[str]:
     indent, process = "    " + "  " * min(depth, limits.CHAIN // 4), branch.process
     who = f"[{process.pid}]" if branch.count == 1 else f"[{branch.count:,} processes]"
-    command = _argv_words(process.argv) if process.argv else plain(process.comm)
+    command = _shortened(command_line(process.argv)) if process.argv else plain(process.comm)
     yield f"{indent}{faint(who)} {command}"
     for (path, op), writes in branch.writes.items():
         reason = acceptance(options, run.tool, path)
         remark = " (declared)" if writes[0].rule is Category.DECLARED else ""
         remark += f" (accepted: {plain(reason)})" if reason else ""
-        yield f"{indent}  {bad(deed_words(op, _total(writes)))}  {plain(path)}{remark}"
+        rules = ", ".join(dict.fromkeys(write.evidence for write in writes if write.evidence))
+        remark += faint(f"  [rule {plain(rules)}]") if rules else ""
+        yield f"{indent}  {bad(change_words(op, _total(writes)))}  {plain(path)}{remark}"
         yield from _first_lines(writes[0], indent + "    ")
+        for hint in dict.fromkeys(write.hint for write in writes if write.hint):
+            yield f"{indent}    Hint: {plain(hint)}"
     for child in branch.children.values():
         yield from _draw(child, depth + 1, run, options)
 
@@ -125,30 +155,26 @@ def _total(writes: list[Write]) -> int | None:
     return sum(sizes) if len(sizes) == len(writes) else None
 
 
-def _first_lines(write: Write, indent: str) -> Iterator[str]:
-    return (_quoted(line, indent) for line in write.sample.splitlines()[:_FIRST_LINES])
+def _first_lines(write: Write, indent: str) -> list[str]:
+    # A sample may end in the middle of a character, so a few bytes that are not UTF-8 are allowed.
+    text = write.sample.decode(errors="replace")
+    if "\0" in text or text.count("\ufffd") > 1 + len(text) // 10:
+        return [indent + faint("(binary data)")]
+    return [_quoted(line, indent) for line in write.sample.splitlines()[:_FIRST_LINES]]
 
 
 def _quoted(line: bytes, indent: str) -> str:
     return f"{indent}{faint('|')} {_shortened(plain(line))}"
 
 
-def _argv_words(argv: tuple[bytes, ...]) -> str:
-    return _shortened(command_line(argv))
-
-
 def _shortened(text: str) -> str:
     return text if len(text) <= _ARGV_WIDTH else text[:_ARGV_WIDTH] + "..."
 
 
-def _section(title: str, rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    if rows:
-        yield heading(f"  {title}")
-        yield from some(list(columns(rows, "    ")), _LIST_LINES, "    ")
-
-
-def _paths(paths: Sequence[bytes]) -> list[tuple[str]]:
-    return [(plain(path),) for path in paths]
+def doubts_of(run: Run) -> Sequence[Doubt]:
+    """A run's doubts. Older releases stored only the paths."""
+    text = "It changed while the test could have written it unseen."
+    return run.doubts or [Doubt(path, "", text) for path in run.unexplained]
 
 
 def _exempt_rows(run: Run) -> list[tuple[str, ...]]:
@@ -163,7 +189,9 @@ def _exempt_rows(run: Run) -> list[tuple[str, ...]]:
 
 
 def _leftover_rows(leftovers: Sequence[Leftover]) -> list[tuple[str, ...]]:
-    return [(f"[{each.pid}]", _argv_words(each.argv or (each.comm,))) for each in leftovers]
+    return [
+        (f"[{each.pid}]", _shortened(command_line(each.argv or [each.comm]))) for each in leftovers
+    ]
 
 
 def _other_rows(run: Run) -> list[tuple[str, ...]]:
@@ -174,3 +202,64 @@ def _other_rows(run: Run) -> list[tuple[str, ...]]:
         (plain(path), ", ".join(who[:3]) + (f" and {len(who) - 3} more" if len(who) > 3 else ""))
         for path, who in by_path.items()
     ]
+
+
+def run_document(run: Run, options: Options) -> Document:
+    return {
+        "id": run.id,
+        "tool": run.tool,
+        "argv": run.argv,
+        "sha256": run.digest,
+        "host": run.host,
+        "started": timestamp(run.started),
+        "seconds": run.seconds,
+        "limit": run.limit,
+        "verdict": run.verdict,
+        "reason": run.reason,
+        "shortfall": run.shortfall,
+        "notes": run.notes,
+        "exit_code": run.exit_code,
+        "backend": run.backend,
+        "control": run.control,
+        "control_dir": run.control_dir,
+        "events_lost": sum(run.lost.values()),
+        "events_lost_by_stage": run.lost,
+        "writes": [_write_document(run, write, options) for write in run.writes],
+        "unexplained": run.unexplained,
+        "doubts": [{"path": d.path, "rule": d.rule, "text": plain(d.text)} for d in run.doubts],
+        "others": [
+            {"path": o.path, "op": o.op, "pid": o.pid or None, "comm": o.comm} for o in run.others
+        ],
+        "others_unlisted": run.others_unlisted,
+        "leaked": [_process_document(process) for process in run.leaked],
+        "spared": [_process_document(process) for process in run.spared],
+        "output": run.output,
+        "repeat": run.repeat,
+    }
+
+
+def _write_document(run: Run, write: Write, options: Options) -> Document:
+    return {
+        "path": write.path,
+        "op": write.op,
+        "class": "durable" if write.rule.durable else "exempt",
+        "rule": write.rule,
+        "evidence": write.evidence,
+        "hint": write.hint and plain(write.hint),
+        "exempt_reason": _EXEMPTIONS.get(write.rule),
+        "accepted": acceptance(options, run.tool, write.path),
+        "bytes": write.size,
+        "ranges": write.ranges,
+        "ranges_clipped": write.ranges_clipped,
+        "first_lines": write.sample,
+        "script": run.author(write),
+        "chain": [_process_document(process) for process in run.chain(write)],
+    }
+
+
+def _process_document(process: Process | Leftover) -> Document:
+    return {"pid": process.pid, "comm": process.comm, "argv": process.argv}
+
+
+def cause_document(cause: Cause) -> Document:
+    return {"script": cause.author, "paths": cause.paths, "callers": cause.callers}

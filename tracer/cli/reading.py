@@ -1,0 +1,170 @@
+"""The commands that only read the store: dump, blame, status, plan, forecast and report."""
+
+import logging
+import os
+from contextlib import suppress
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tracer.cli.app import command
+from tracer.config.options import WHAT_IF, Values
+from tracer.corpus.scan import Corpus, scan
+from tracer.errors import Failure, os_errors
+from tracer.findings import by_cause
+from tracer.report.overview import StoreView, open_store
+from tracer.report.runs import cause_document, cause_lines, dump_lines, run_document
+from tracer.report.status import status_document, status_lines
+from tracer.report.sweeps import quarantine_lines
+from tracer.report.terminal import show, show_either, show_json
+from tracer.system.paths import publish
+from tracer.text import plain
+
+log = logging.getLogger(__name__)
+
+
+@command()
+def dump(
+    flags: Values,
+    tool: Annotated[str | None, Argument(metavar="[TOOL]")] = None,
+    runs: Annotated[
+        int, Option(metavar="N", min=1, max=10**6, help="Show the last N runs, latest first.")
+    ] = 1,
+    by_writer: Annotated[
+        bool, Option("--by-writer", help="List open findings by the script that wrote.")
+    ] = False,
+) -> None:
+    """Show who wrote what in a tool's last run, or in every tool's.
+
+    Examples:
+      meshtrace dump mesh-heartbeat
+      meshtrace dump mesh-heartbeat --runs 5
+      meshtrace dump --by-writer
+    """
+    name = None if tool is None else os.fsencode(tool)
+    with open_store(flags, os.environ) as stored:
+        options, store = stored.options, stored.store
+        if name is not None and not store.runs_of(name, 1):
+            stored.overview().corpus.check_name(name)
+            log.warning("%s has not been swept yet, so nothing is known of it", tool)
+        names = store.tool_names() if name is None else [name]
+        found = (run for each in names for run in store.runs_of(each, runs))
+        if by_writer:
+            _show_causes(stored, name)
+        elif options.json:
+            show_json({"runs": (run_document(run, options) for run in found)})
+        else:
+            for place, run in enumerate(found):
+                show([*([""] if place else []), *dump_lines(run, options)])
+
+
+def _show_causes(stored: StoreView, tool: bytes | None) -> None:
+    causes = by_cause(finding for finding in stored.store.findings() if finding.is_open)
+    causes = [cause for cause in causes if tool is None or tool in cause.callers]
+    causes.sort(key=lambda cause: -len(cause.callers))
+    examples = (stored.load_run(cause.findings[0].run) for cause in causes)
+    runs = (run_document(run, stored.options) for run in examples if run)
+    lines = (line for pair in zip(causes, examples, strict=True) for line in cause_lines(*pair))
+    document = {"writers": map(cause_document, causes), "runs": runs}
+    show_either(stored.options.json, document, lines if causes else ["No open findings"])
+
+
+@command()
+def blame(flags: Values, file: Annotated[str, Argument(metavar="FILE")]) -> None:
+    """Show the lines of a log that traced dry runs wrote.
+
+    Examples:
+      meshtrace blame chat.log
+      meshtrace blame ~/.mesh/chat.log.1 --json
+    """
+    from tracer.report.blame import blame_document, blame_file, blame_lines
+
+    with open_store(flags, os.environ) as stored:
+        name = os.fsencode(file)
+        places = [os.path.join(folder, name) for folder in (b"", *stored.options.watch)]
+        found = blame_file(
+            stored.store, os.path.abspath(next(filter(os.path.lexists, places), name))
+        )
+    show_either(stored.options.json, blame_document(found), blame_lines(found))
+
+
+@command()
+def status(flags: Values) -> None:
+    """Show coverage, open findings and blind spots.
+
+    Examples:
+      meshtrace status
+      meshtrace status --json
+    """
+    from tracer.dropin.dotfiles import accusation_lines, old_accusations
+
+    with open_store(flags, os.environ) as stored:
+        view = stored.overview()
+    old = old_accusations(view)
+    if view.options.json:
+        show_json(status_document(view) | {"old_accusations": [each._asdict() for each in old]})
+    else:
+        show([*status_lines(view), *accusation_lines(old)])
+
+
+@command("jobs", WHAT_IF)
+def plan(flags: Values) -> None:
+    """Show the coming windows, from name to name.
+
+    Examples:
+      meshtrace plan
+      meshtrace plan --window 45m --jobs 2
+    """
+    from tracer.report.forecast import build_plan, plan_document, plan_lines
+
+    with open_store(flags, os.environ) as stored:
+        planned = build_plan(stored.overview())
+    show_either(stored.options.json, plan_document(planned), plan_lines(planned))
+
+
+@command("jobs", WHAT_IF, "corpus_size", "seconds_per_tool")
+def forecast(flags: Values) -> None:
+    """Say how long a lap takes, and what would make it fit.
+
+    Examples:
+      meshtrace forecast
+      meshtrace forecast --jobs 4
+      meshtrace forecast --corpus-size 673 --seconds-per-tool 147.4 --window 45m
+    """
+    from tracer.report import forecast as outlook
+
+    with open_store(flags, os.environ) as stored:
+        corpus = None
+        if stored.options.corpus_size is not None:
+            corpus = Corpus()
+            with suppress(Failure):
+                corpus = scan(stored.options)
+        view = stored.overview(corpus)
+    forecasts = outlook.build_forecast(view), outlook.earlier_forecast(view)
+    document = outlook.forecast_document(*forecasts) | {"quarantined": view.quarantined}
+    lines = [*outlook.forecast_lines(*forecasts), *quarantine_lines(view.quarantined)]
+    show_either(view.options.json, document, lines)
+
+
+@command()
+def report(
+    flags: Values,
+    output: Annotated[str, Option("-o", "--output", metavar="FILE", help="The page.")],
+) -> None:
+    """Write one HTML page of it all, which needs no network.
+
+    It holds log lines and arguments, so only the tools' owner can read it.
+
+    Examples:
+      meshtrace report -o mesh.html
+    """
+    from tracer.report.page.render import render_page
+
+    path = os.path.abspath(os.fsencode(output))
+    with open_store(flags, os.environ) as stored:
+        page = render_page(stored.overview(), stored.load_run)
+    with os_errors(f"cannot write {output}", "give -o a file in a folder of yours"):
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise OSError(0, "Not a regular file")
+        publish(path, page.encode(), 0o600, stored.options.owner)
+    show_either(stored.options.json, {"file": path}, [f"Wrote {plain(path)}"])

@@ -1,1 +1,0 @@
-"""The life of a finding, which is a tool and a path, and grouping findings by their cause."""

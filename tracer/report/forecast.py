@@ -1,0 +1,273 @@
+"""`forecast` and `plan`: built from the overview, and shown as text and as JSON."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import NamedTuple
+
+from scheduler.capacity import DAY, Capacity, PlannedWindow, plan, real_window
+from scheduler.forecast import PROVISIONAL_DAYS, CostShare, DaysPerLap, Forecast, WhatIf, forecast
+from scheduler.state import PassSettings
+from tracer.report.overview import Overview
+from tracer.report.sweeps import quarantine_lines
+from tracer.report.terminal import Document, columns, faint, heading, section
+from tracer.text import counted, date, plain, span, time_of, timestamp
+
+_LEVELS = "▁▂▃▄▅▆▇█"
+_BAR_WIDTH = 30
+
+
+class EarlierForecast(NamedTuple):
+    """A forecast that a pass stored, and the lap that it was about."""
+
+    made: float
+    p10: float | None
+    p50: float | None
+    p90: float | None
+    days: float
+    is_closed: bool  # otherwise `days` is the lap's age so far
+
+
+class Plan(NamedTuple):
+    window: float
+    jobs: int
+    windows: list[PlannedWindow]
+    quarantined: list[bytes]
+
+
+def build_forecast(overview: Overview) -> Forecast:
+    """The forecast for the box as the config describes it. Flags are what-ifs."""
+    options, flagged = overview.options, overview.options.flagged
+    size, cost = options.corpus_size, options.seconds_per_tool
+    what_if = WhatIf(options.window, flagged.get("jobs"), size, cost, flagged.get("cadence"))
+    cadence = options.filed.get("cadence", DAY)
+    costs = {row.name: row.record.cost for row in overview.tools}
+    return forecast(
+        costs, overview.samples, overview.now, overview.budget, cadence, _jobs(overview), what_if
+    )
+
+
+def build_plan(overview: Overview) -> Plan:
+    options, cadence = overview.options, overview.options.cadence
+    window: float | None = options.window
+    if window is None:
+        window = real_window(overview.samples, overview.budget)
+    jobs = options.flagged.get("jobs") or _jobs(overview)
+    wall = overview.now
+    if overview.passes:
+        last = overview.passes[-1].sample.started
+        wall = last + cadence * (max(0.0, wall - last) // cadence + 1)
+    records = {row.name: row.record for row in overview.tools}
+    settings = PassSettings(window, jobs, options.max_timeout)
+    windows = plan(
+        overview.corpus.scripts.values(), overview.ledger, records, settings, wall, cadence
+    )
+    return Plan(window, jobs, windows, overview.quarantined)
+
+
+def earlier_forecast(overview: Overview) -> EarlierForecast | None:
+    ledger = overview.ledger
+    if ledger.lap_closed is not None and ledger.lap_took is not None:
+        closed = _about_lap(overview, ledger.lap_closed - ledger.lap_took, ledger.lap_closed, True)
+        if closed:
+            return closed
+    if ledger.lap_opened is None:
+        return None
+    return _about_lap(overview, ledger.lap_opened, overview.now, False)
+
+
+def _about_lap(
+    overview: Overview, start: float, end: float, is_closed: bool
+) -> EarlierForecast | None:
+    """The last forecast from before the lap opened, else the first one made during it."""
+    made = [(p.sample.started, p.forecast) for p in overview.passes if p.forecast]
+    before = [entry for entry in made if entry[0] <= start]
+    chosen = before[-1:] or [entry for entry in made if entry[0] <= end][:1]
+    if not chosen:
+        return None
+    when, (p10, p50, p90) = chosen[0]
+    return EarlierForecast(when, p10, p50, p90, max(0.0, end - start) / DAY, is_closed)
+
+
+def _jobs(overview: Overview) -> int:
+    last = overview.passes[-1].sample.jobs if overview.passes else 1
+    return int(overview.options.filed.get("jobs", last))
+
+
+def forecast_lines(forecast: Forecast, earlier: EarlierForecast | None) -> Iterator[str]:
+    yield heading(
+        f"{counted(forecast.tools, 'tool')} ({forecast.measured:,} measured), "
+        f"{counted(forecast.jobs, 'job')}, a pass every {span(forecast.cadence)}"
+    )
+    if fit := forecast.capacity:
+        yield from columns(list(_figures(forecast, fit, earlier)))
+        yield ""
+        yield from _lap_chart(forecast, fit)
+    yield from _cost_table("Costliest tools", forecast.costliest_tools)
+    if any(family.tools > 1 for family in forecast.costliest_families):
+        yield from _cost_table("Costliest families", forecast.costliest_families)
+    yield ""
+    yield advice(forecast)
+
+
+def advice(forecast: Forecast) -> str:
+    fit, change = forecast.capacity, forecast.change
+    if fit is None:
+        hint = "Run a sweep, or try `meshtrace forecast --seconds-per-tool S`."
+        return f"The cost of a lap is {forecast.reason}. {hint}"
+    if change is None:
+        return "A lap fits in one pass, and the pass in the cadence. Nothing needs to change."
+    # In the order to try them: time is free, jobs make tools collide, and speed takes work.
+    ways = [
+        change.window and f"let a pass run for {span(change.window)} ({change.window:,.0f} s)",
+        change.jobs and f"use --jobs {change.jobs}",
+        change.seconds_per_tool and f"bring tests down to {span(change.seconds_per_tool)} each",
+    ]
+    least, *others = [way for way in ways if isinstance(way, str)] or [
+        "give passes a window above 0"
+    ]
+    lap = span(fit.lap_wall_seconds)
+    if change.window is None:
+        problem = f"A lap needs {lap}, more than the cadence: no budget can close the pass."
+    elif fit.window < forecast.budget and fit.lap_wall_seconds <= forecast.budget:
+        problem = f"A lap needs {lap}. The budget allows it, but the window is {span(fit.window)}."
+    else:
+        problem = f"A lap needs {lap}, more than the window of {span(fit.window)}."
+    rest = f" Also enough: {'; or '.join(others)}." if others else ""
+    return f"{problem} The least change: {least}.{rest}"
+
+
+def days_words(days: DaysPerLap | EarlierForecast) -> str:
+    figures = zip(("P10", "P50", "P90"), (days.p10, days.p50, days.p90), strict=True)
+    return "  ".join(f"{name} {'never' if n is None else f'{n:.1f}'}" for name, n in figures)
+
+
+def earlier_words(earlier: EarlierForecast) -> str:
+    outcome = "that lap took" if earlier.is_closed else "that lap is still open after"
+    return f"{days_words(earlier)} on {date(earlier.made)}; {outcome} {earlier.days:.1f} days"
+
+
+def _figures(
+    forecast: Forecast, fit: Capacity, earlier: EarlierForecast | None
+) -> Iterator[tuple[str, str]]:
+    costs = _sparkline([cost for _, cost in forecast.cost_history])
+    trend = "" if forecast.cost_trend is None else f"  {forecast.cost_trend:+.2g} s a day"
+    yield "Seconds per tool", f"{round(fit.seconds_per_tool, 3):g}{trend}  {costs}"
+    yield "A lap", f"{fit.lap_seconds:,.1f} s of work ({span(fit.lap_seconds)})"
+    laps = f"a lap takes {counted(fit.windows_per_lap, 'window')}" if fit.windows_per_lap else ""
+    yield "A window", f"holds {counted(fit.tools_per_window, 'tool')}; {laps or 'no lap closes'}"
+    days = forecast.days_per_lap
+    caveat = f"  (provisional: under {PROVISIONAL_DAYS} days of history)" * days.provisional
+    yield "Days per lap", days_words(days) + caveat if days.p10 else days.reason or ""
+    if earlier:
+        yield "Earlier forecast", earlier_words(earlier)
+    if len(forecast.delivered) > 1:
+        most = span(max(forecast.delivered))
+        yield "Work delivered", f"{_sparkline(forecast.delivered)}  (by period, up to {most})"
+    if forecast.growth is not None:
+        yield "Corpus growth", f"{forecast.growth:+.1f} tools a day"
+    for what, wall in (
+        ("window", forecast.outgrows_window_at),
+        ("cadence", forecast.outgrows_cadence_at),
+    ):
+        if wall is not None:
+            yield f"Outgrows the {what}", f"on {date(wall)}, if these trends hold"
+
+
+def _lap_chart(forecast: Forecast, fit: Capacity) -> Iterator[str]:
+    assert forecast.against_budget is not None
+    rooms = (
+        ("window", fit.window, fit.lap_fits_window),
+        ("budget", forecast.budget, forecast.against_budget.lap_fits_window),
+        ("cadence", fit.cadence, fit.work_fits_cadence),
+    )
+    longest = max(fit.lap_wall_seconds, *(seconds for _, seconds, _ in rooms))
+    rows = [("lap", _bar(fit.lap_wall_seconds / longest), span(fit.lap_wall_seconds), "")]
+    rows += [
+        (name, _bar(seconds / longest), span(seconds), "a lap fits" if fits else "too short")
+        for name, seconds, fits in rooms
+    ]
+    return columns(rows)
+
+
+def _cost_table(title: str, shares: Sequence[CostShare]) -> Iterator[str]:
+    top = max((each.share for each in shares), default=0) or 1.0
+    rows = [
+        (plain(s.name), span(s.seconds), f"{s.share:4.0%}", _bar(s.share / top)) for s in shares
+    ]
+    return section(title, rows, len(rows))
+
+
+def _bar(share: float) -> str:
+    return "█" * round(share * _BAR_WIDTH) or "▏"
+
+
+def _sparkline(values: Sequence[float]) -> str:
+    if len(values) < 2 or not (top := max(values)):
+        return ""
+    steps = len(_LEVELS) - 1
+    return "".join(_LEVELS[math.ceil(steps * (value / top))] for value in values)
+
+
+def plan_lines(plan: Plan) -> Iterator[str]:
+    yield heading(
+        f"The corpus is covered in {counted(len(plan.windows), 'window')} of {span(plan.window)}, "
+        f"with {counted(plan.jobs, 'job')}"
+        if plan.windows
+        else "No tool would run: the window is 0, or no tool is free to run"
+    )
+    rows = [
+        (timestamp(w.wall), plain(w.first), plain(w.last), f"{len(w.names):,}", f"{w.seconds:,.1f}")
+        for w in plan.windows
+    ]
+    if rows:
+        yield from columns([("expected", "from", "to", "tools", "seconds"), *rows])
+    if guessed := sum(window.unmeasured for window in plan.windows):
+        yield faint(f"The cost of {counted(guessed, 'unmeasured tool')} is a guess.")
+    yield from quarantine_lines(plan.quarantined)
+
+
+def forecast_document(forecast: Forecast, earlier: EarlierForecast | None) -> Document:
+    fit, against_budget = forecast.capacity, forecast.against_budget
+    return {
+        "tools": forecast.tools,
+        "measured": forecast.measured,
+        "budget": forecast.budget,
+        "window": forecast.window,
+        "cadence": forecast.cadence,
+        "jobs": forecast.jobs,
+        **{key: getattr(fit, key, None) for key in ("seconds_per_tool", "lap_seconds")},
+        **{key: getattr(fit, key, None) for key in ("tools_per_window", "windows_per_lap")},
+        **{key: getattr(fit, key, None) for key in ("work_fits_cadence", "lap_fits_window")},
+        "lap_fits_budget": against_budget.lap_fits_window if against_budget else None,
+        "days_per_lap": asdict(forecast.days_per_lap),
+        "reason": forecast.reason or forecast.days_per_lap.reason,
+        "seconds_per_tool_trend": forecast.cost_trend,
+        "tools_per_day": forecast.growth,
+        "outgrows_window": time_of(forecast.outgrows_window_at),
+        "outgrows_cadence": time_of(forecast.outgrows_cadence_at),
+        "least_change": forecast.change._asdict() if forecast.change else None,
+        "advice": advice(forecast),
+        "costliest_tools": [each._asdict() for each in forecast.costliest_tools],
+        "costliest_families": [each._asdict() for each in forecast.costliest_families],
+        "earlier_forecast": earlier and earlier._asdict() | {"made": timestamp(earlier.made)},
+    }
+
+
+def plan_document(plan: Plan) -> Document:
+    return {
+        "window": plan.window,
+        "jobs": plan.jobs,
+        "quarantined": plan.quarantined,
+        "windows": [
+            {
+                "expected": timestamp(window.wall),
+                "from": window.first,
+                "to": window.last,
+                "tools": window.names,
+                "seconds": window.seconds,
+                "unmeasured": window.unmeasured,
+            }
+            for window in plan.windows
+        ],
+    }

@@ -1,0 +1,162 @@
+"""Starting a test: the checks that come first, its environment and folder, and `run`."""
+
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tracer.config.options import Options, repeat_command
+from tracer.corpus.scan import Corpus, policy_for, refusal_to_run, scan
+from tracer.corpus.source import read_source
+from tracer.errors import Failure, UsageError, os_errors
+from tracer.results import Run
+from tracer.runner.protocol import Launch
+from tracer.system import processes
+from tracer.system.owner import Owner
+from tracer.system.paths import is_within
+from tracer.system.processes import proc_is_ours
+from tracer.system.stop import Stop
+from tracer.tracing.jobs import Job
+from tracer.tracing.session import open_session
+
+_LOGIN_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+SANDBOX = b"MESH_TEST_SANDBOX"
+
+
+def check_usage(options: Options) -> None:
+    for folder in options.watch:
+        real = os.path.realpath(folder)
+        if real == b"/":
+            raise UsageError("the whole filesystem cannot be watched", "name a folder in it")
+        if options.control_dir and is_within(os.path.realpath(options.control_dir), real):
+            raise UsageError(
+                f"--control-dir is inside the watched folder {os.fsdecode(folder)}",
+                "name a folder beside it, or leave the option out",
+            )
+
+
+def require_root(job: str) -> None:
+    if os.geteuid() != 0:
+        raise Failure(f"{job} needs root", "run it with sudo")
+
+
+def check_machine(options: Options) -> None:
+    require_root("tracing")
+    if not proc_is_ours():
+        raise Failure(
+            "/proc does not show this pid namespace, so a test's processes could not be ended",
+            "mount a fresh /proc (unshare --mount-proc), or run on the host",
+        )
+    check_folders(options)
+
+
+def check_folders(options: Options) -> None:
+    devices = {_device_of(folder, "the watched folder", "--watch") for folder in options.watch}
+    control = options.control_dir
+    if control and devices != {_device_of(control, "the control folder", "--control-dir")}:
+        raise Failure(
+            f"{os.fsdecode(control)} is not on the same filesystem as the watched folders",
+            "give --control-dir a folder beside them: elsewhere the control would prove nothing",
+        )
+
+
+def _device_of(folder: bytes, what: str, flag: str) -> int:
+    hint = f"create it, or name another with {flag}"
+    with os_errors(f"{what} {os.fsdecode(folder)} cannot be opened", hint):
+        return os.stat(folder + b"/.").st_dev
+
+
+@dataclass(frozen=True)
+class ExecContext:
+    """The environment, working folder and umask that a test or a hook starts with."""
+
+    environment: dict[bytes, bytes]
+    folder: bytes
+    umask: int
+
+    def find(self, command: bytes) -> bytes | None:
+        return shutil.which(command, path=os.fsdecode(self.environment.get(b"PATH", b"")))
+
+
+def login_context(options: Options) -> ExecContext:
+    owner = options.owner
+    environment = owner.variables() | {
+        b"SHELL": owner.shell,
+        b"LANG": os.environb.get(b"LANG") or b"C.UTF-8",
+        b"PATH": options.tools + b":" + _LOGIN_PATH,
+        b"MESH_HOME": options.watch[0],
+    }
+    if os.path.isdir(runtime := b"/run/user/%d" % owner.uid):
+        environment[b"XDG_RUNTIME_DIR"] = runtime
+    folder = owner.home if os.path.isdir(owner.home) else b"/"
+    return ExecContext(environment | options.env, folder, 0o022)
+
+
+def context_of(pid: int, owner: Owner) -> ExecContext:
+    """That process's context. If it is not the owner's, HOME, USER and LOGNAME are replaced."""
+    environment = processes.environment_of(pid)
+    if processes.real_uid_of(pid) != owner.uid:
+        environment |= owner.variables()
+    # Held open, since the caller may be killed, or its folder renamed, before the pass ends.
+    folder = os.open(f"/proc/{pid}/cwd", os.O_PATH)
+    return ExecContext(
+        environment, b"/proc/%d/fd/%d" % (os.getpid(), folder), processes.umask_of(pid)
+    )
+
+
+def make_job(
+    options: Options,
+    context: ExecContext,
+    executable: bytes,
+    argv: tuple[bytes, ...],
+    *,
+    digest: str | None,
+    limit: float,
+    repeat: tuple[bytes, ...],
+    show_on: tuple[int, int] | None = None,
+    refusal: str | None = None,
+) -> Job:
+    name = os.path.basename(executable)
+    launch = Launch(
+        argv=argv,
+        executable=executable,
+        environment=context.environment | {SANDBOX: b"1"},
+        folder=context.folder,
+        umask=context.umask,
+        limit=limit,
+        grace=options.kill_after,
+        show_on=show_on,
+        refusal=refusal or refusal_to_run(options, executable),
+    )
+    return Job(name, digest, launch, options.of_tool(name).ok_exit, repeat)
+
+
+def run_once(options: Options, argv: tuple[bytes, ...], stop: Stop) -> Run:
+    check_usage(options)
+    check_machine(options)
+    context = context_of(os.getpid(), options.owner)
+    executable = argv[0]
+    if b"/" not in executable:
+        # sudo replaces PATH, so the tool folder is searched after it.
+        executable = context.find(executable) or os.path.join(options.tools, executable)
+    name, corpus, digest = os.path.basename(executable), Corpus(), None
+    # The corpus only adds to what is durable, and a gate for CI has none.
+    with suppress(Failure):
+        corpus = scan(options)
+    with suppress(OSError), options.owner.acting():
+        source = read_source(executable)
+        corpus.note_files_of(name, source, options)
+        digest = source.digest
+    limit = float(options.of_tool(name).timeout or options.timeout)
+    job = make_job(
+        options,
+        context,
+        executable,
+        argv,
+        digest=digest,
+        limit=limit,
+        repeat=(*repeat_command(options, b"run", limit), b"--", *argv),
+        show_on=(2 if options.json else 1, 2),
+    )
+    with open_session(options, policy_for(options, corpus)) as session:
+        return session.trace_alone(job, stop)
