@@ -4,9 +4,9 @@ import ctypes
 import os
 from ctypes import c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
-from bpf.errors import Unavailable
+from bpf import Unavailable
 
 INSTALL_BCC = "sudo apt-get install python3-bpfcc"
 RING_CALLBACK = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, ctypes.c_size_t)
@@ -32,6 +32,19 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
 _RAW_TRACEPOINT = 17
 _INSTRUCTION_BYTES = 8
 _RECURSION_MISSES = 26  # in bpf_prog_info, counted in 64-bit words
+_LOG_BYTES = 16 << 20
+
+Value = TypeVar("Value", bound=ctypes.Structure)
+
+
+class _LoadOptions(ctypes.Structure):
+    _fields_ = (
+        ("size", ctypes.c_size_t),
+        ("unused", c_uint64 * 10),
+        ("log_level", c_uint32),
+        ("log_size", c_uint32),
+        ("log", c_char_p),
+    )
 
 
 class _TestRun(ctypes.Structure):
@@ -66,9 +79,9 @@ def checked(result: int) -> int:
     return result
 
 
-def lookup(map_fd: int, key: bytes, size: int) -> bytes | None:
-    value = ctypes.create_string_buffer(size)
-    return None if library().bpf_map_lookup_elem(map_fd, key, value) else value.raw
+def lookup(map_fd: int, key: bytes, layout: type[Value]) -> Value | None:
+    value = layout()
+    return None if library().bpf_map_lookup_elem(map_fd, key, ctypes.byref(value)) else value
 
 
 def update(map_fd: int, key: bytes, value: bytes) -> None:
@@ -80,11 +93,21 @@ def delete(map_fd: int, key: bytes) -> None:
 
 
 def load(name: str, code: bytes) -> int:
-    """Not bcc's loader, which prints megabytes of the verifier's log when a program is refused."""
-    count = len(code) // _INSTRUCTION_BYTES
-    return checked(
-        library().bpf_prog_load(_RAW_TRACEPOINT, name.encode(), b"GPL", code, count, None)
-    )
+    """Load a program. bcc's own loader would print the verifier's log, megabytes of it."""
+    program = (_RAW_TRACEPOINT, name.encode(), b"GPL", code, len(code) // _INSTRUCTION_BYTES)
+    try:
+        return checked(library().bpf_prog_load(*program, None))
+    except OSError as error:
+        # Logging slows the verifier, so it is turned on only for a second try.
+        log = ctypes.create_string_buffer(_LOG_BYTES)
+        options = _LoadOptions(ctypes.sizeof(_LoadOptions), log_level=1, log_size=_LOG_BYTES)
+        options.log = ctypes.cast(log, c_char_p)
+        library().bpf_prog_load(*program, ctypes.byref(options))
+        raise Unavailable(
+            f"Linux {os.uname().release} refused the probe {name} ({error.strerror})",
+            "boot another kernel, and report the output of `sudo meshtrace doctor`",
+            log.value.decode(errors="replace"),
+        ) from None
 
 
 def run_here(program_fd: int, *arguments: int) -> int:

@@ -1,8 +1,12 @@
 /*
  * Ties file changes to process trees, with raw tracepoints only.
  *
- * Kernel objects are plain addresses here. Field offsets and call numbers arrive as constants
- * from compiler.py, and record kinds and sizes from records.py.
+ * Kernel objects are plain addresses here. A generated header comes first: offsets and call numbers
+ * from kernel.py, the structs with capitalised names from records.py, and the OP_, SEES_ and MARK_
+ * constants from tracer/backends/ebpf.py, which also lists the tracepoint of each program.
+ *
+ * A preemptible kernel skips a program that is already running on the same CPU. So no program may
+ * depend on another having run.
  */
 
 #define S_IFMT 0170000
@@ -10,392 +14,274 @@
 #define S_IFDIR 0040000
 #define O_TRUNC 01000
 #define O_APPEND 02000
+#define O_TMPFILE 020000000
 #define FMODE_WRITE 0x2
 #define FMODE_CREATED 0x100000
 #define MAP_SHARED 0x1
 #define MAP_ANONYMOUS 0x20
 #define CLONE_THREAD 0x10000
+#define PF_IO_WORKER 0x10
+#define IOMAP_DIRECT_WRITE 0x11
 #define UTIME_OMIT ((1 << 30) - 2)
+#define EFBIG 27
 #define X32_CALL 0x40000000
 #define UPID_SIZE 16
-#define FILE_MARK 0xe          /* MODIFY | ATTRIB | CLOSE_WRITE */
-#define FOLDER_MARK 0x10000300 /* RENAME | CREATE | DELETE */
-#define AIO_BATCH 32
-#define PID_SLOTS 65536
-#define BIRTH_SLOTS 16384
-#define EFBIG 27
-#define UNKNOWN ((u64)-1)
+#define MAX_ANCESTORS 64
+#define ORIGIN_SLOTS 16384
+#define NO_OFFSET ((u64)-1)
+#define NO_CALL (-1)             /* a page fault or an interrupt */
+#define UNKNOWN_SYSCALL_ABI (-2) /* a 32-bit call, or an io_uring worker */
 
-/* Each hook has its own scratch record, because one hook can preempt another. */
-enum { IN_EXEC, IN_CALL, IN_BUFFER, IN_URING, SCRATCH_SLOTS };
+/* Each program has its own scratch record, because one program can preempt another. */
+enum { FOR_EXEC, FOR_WRITE, FOR_DIRECT, FOR_DIRECT_END, FOR_INODE, FOR_NEW_INODE, FOR_PAGE,
+       FOR_SYSCALL, FOR_URING, SCRATCH_SLOTS };
 
+/* A process in a tree. Its start time tells it from a later process with the same pid. */
 struct member {
-    u64 born;
-    u64 dirtied; /* the file that the current call by path has changed */
-    u32 tree;
-    u32 pid;
-    u8 placed; /* the filesystem named a file or folder in the current call */
-    u8 supervisor;
-    u8 said_opaque;
-    u8 said_unplaced;
+    u64 started;
+    u32 tree, pid, is_supervisor;
 };
 
-/*
- *         small       first    second
- * FORK    parent pid  time     when the pid's last holder left
- * EXIT                time
- * REUSE               time
- * RANGE               start    end
- * files   anchor      inode    bytes in the sample
- */
-struct head {
-    u32 kind, tree, pid, small;
-    u64 first, second;
-};
-
-/* By thread, so that sums need no lock. By name too, so that a renamed file is reported anew. */
-struct tally_key {
-    u64 task, born, inode, name;
-    u32 generation, kind;
-};
-
-struct tally {
-    u64 total, start, end, ranges;
-};
-
-struct exec_record {
-    struct head head;
-    char comm[16];
-    char argv[ARGV_BYTES];
-};
-
-struct range_record {
-    struct head head;
-    struct tally_key key;
-};
-
-struct file_record {
-    struct head head;
-    struct tally_key key;
-    char sample[SAMPLE_BYTES];
-    char names[PATH_BYTES + 256];
-};
-
-struct losses {
-    u64 ring, maps;
-};
-
-/* The last exit among the pids that share a slot. */
-struct departure {
-    u64 at;
-    u32 pid, was_member;
-};
-
-/* The last file that a member created, among the inode numbers that share a slot. */
-struct birth {
+/* The members that created and last moved a file, among the inode numbers that share a slot. */
+struct origin {
     u64 inode, folder;
-    u32 generation, pid;
+    u32 generation, tree, creator, mover;
 };
 
-/* The tracer's pid namespace: every pid is given as the tracer, and so fanotify, sees it. */
-struct view {
-    u64 level, namespace;
+/* The tracer's pid namespace. Every pid is given as the tracer, and so fanotify, sees it. */
+struct pid_namespace {
+    u64 level, address;
 };
 
-struct deed {
-    u64 inode, dentry, bytes, end, buffer;
-    u32 kind;
+struct change {
+    u64 inode, dentry, name_hash, bytes, end;
+    u32 op, is_partial;
 };
 
-BPF_HASH(members, u64, struct member, 32768);
-BPF_HASH(trees, u32, struct losses, 1024);
+struct scratch {
+    struct FileRecord file;
+    char names[PATH_BYTES + 256];
+    /* In map memory, so that the verifier does not walk a loop once for each of their values. */
+    volatile u64 depth, used;
+};
+
+BPF_HASH(members, u32, struct member, 32768);
+BPF_HASH(trees, u32, struct TreeStatus, 4096);
 BPF_HASH(supervisors, u32, u32, 1024);
-BPF_HASH(anchors, u64, u32, 1024);
-BPF_HASH(tallies, struct tally_key, struct tally, 65536);
-BPF_ARRAY(departures, struct departure, PID_SLOTS);
-BPF_ARRAY(births, struct birth, BIRTH_SLOTS);
-BPF_ARRAY(views, struct view, 1);
-BPF_PERCPU_ARRAY(scratch, struct file_record, SCRATCH_SLOTS);
+BPF_HASH(tallies, struct TallyKey, struct Tally, 65536);
+BPF_ARRAY(pids, struct PidSlot, PID_SLOTS);
+BPF_ARRAY(origins, struct origin, ORIGIN_SLOTS);
+BPF_ARRAY(namespaces, struct pid_namespace, 1);
+BPF_PERCPU_ARRAY(scratches, struct scratch, SCRATCH_SLOTS);
 BPF_RINGBUF_OUTPUT(ring, 2048);
 
 /* bpf_probe_read_user by number: for each call by name, bcc reads all of /proc/kallsyms again. */
 static long (*read_user)(void *to, u32 size, const void *from) = (void *)112;
 
-static u64 word(u64 address)
+static u64 read_u64(u64 address)
 {
     u64 value;
     bpf_probe_read_kernel(&value, sizeof(value), (void *)address);
     return value;
 }
 
-static u32 half(u64 address)
+static u32 read_u32(u64 address)
 {
     u32 value;
     bpf_probe_read_kernel(&value, sizeof(value), (void *)address);
     return value;
 }
 
-static u64 user_word(u64 address)
+static u64 read_user_u64(u64 address)
 {
     u64 value;
     read_user(&value, sizeof(value), (void *)address);
     return value;
 }
 
-static struct member *current_member(void)
+static void count_loss(u32 tree, bool in_ring)
 {
-    u64 task = bpf_get_current_task();
-    return members.lookup(&task);
+    struct TreeStatus *status = trees.lookup(&tree);
+    if (status)
+        __sync_fetch_and_add(in_ring ? &status->lost_in_ring : &status->lost_in_maps, 1);
 }
 
-static int current_call(void)
+static bool send(u32 tree, void *record, u64 size)
 {
-    return half((u64)bpf_task_pt_regs(bpf_get_current_task_btf()) + CALL_NUMBER);
+    if (!ring.ringbuf_output(record, size, BPF_RB_NO_WAKEUP))
+        return true;
+    count_loss(tree, true);
+    return false;
 }
 
-static u32 file_type(u64 inode)
-{
-    return half(inode + INODE_MODE) & S_IFMT;
-}
+/* ---- Processes ---- */
 
-static bool has_mark(u64 inode, u32 mark)
+static u64 start_time(u64 task)
 {
-    return (half(inode + INODE_MARKS) & mark) == mark;
-}
-
-static u64 newest_name(u64 inode)
-{
-    u64 alias = word(inode + INODE_NAMES);
-    return alias ? alias - DENTRY_ALIAS : 0;
-}
-
-static u64 file_of(u32 fd)
-{
-    u64 table = word(word(bpf_get_current_task() + TASK_FILES) + FILES_TABLE);
-    if (fd >= half(table + TABLE_SIZE))
-        return 0;
-    return word(word(table + TABLE_FILES) + 8 * (u64)fd);
-}
-
-static bool is_writable(u64 file)
-{
-    return half(file + FILE_MODE) & FMODE_WRITE;
+    return read_u64(read_u64(task + TASK_LEADER) + TASK_STARTED);
 }
 
 static u32 visible_pid(u64 task)
 {
     u32 zero = 0;
-    struct view *view = views.lookup(&zero);
-    u64 pid = word(word(task + TASK_LEADER) + TASK_PID);
-    if (!view || half(pid + PID_LEVEL) < view->level)
+    struct pid_namespace *ours = namespaces.lookup(&zero);
+    u64 pid = read_u64(read_u64(task + TASK_LEADER) + TASK_PID);
+    if (!ours || read_u32(pid + PID_LEVEL) < ours->level)
         return 0;
-    u64 number = pid + PID_NUMBERS + UPID_SIZE * view->level;
-    return word(number + UPID_NS) == view->namespace ? half(number) : 0;
+    u64 number = pid + PID_NUMBERS + UPID_SIZE * ours->level;
+    return read_u64(number + UPID_NS) == ours->address ? read_u32(number) : 0;
 }
 
-static void count_loss(u32 tree, bool in_ring)
+static struct member *current_member(void)
 {
-    struct losses *losses = trees.lookup(&tree);
-    if (losses && in_ring)
-        __sync_fetch_and_add(&losses->ring, 1);
-    else if (losses)
-        __sync_fetch_and_add(&losses->maps, 1);
+    u32 key = bpf_get_current_pid_tgid() >> 32;
+    struct member *who = members.lookup(&key);
+    return who && who->started == start_time(bpf_get_current_task()) ? who : NULL;
 }
 
-static void send(u32 tree, void *record, u64 size)
-{
-    if (ring.ringbuf_output(record, size, BPF_RB_NO_WAKEUP))
-        count_loss(tree, true);
-}
-
-static void send_head(struct member *who, u32 kind, u32 small, u64 second)
-{
-    struct head head = {kind, who->tree, who->pid, small, bpf_ktime_get_ns(), second};
-    send(who->tree, &head, sizeof(head));
-}
-
-static void say_opaque(struct member *who)
-{
-    if (!who->said_opaque)
-        send_head(who, KIND_OPAQUE, 0, 0);
-    who->said_opaque = 1;
-}
-
-static void add_to_tally(struct member *who, struct tally_key *key, struct tally *tally,
-                         struct deed *deed)
-{
-    tally->total += deed->bytes;
-    if (deed->end == UNKNOWN || deed->end < deed->bytes)
-        return;
-    u64 start = deed->end - deed->bytes;
-    if (start != tally->end || !tally->ranges) {
-        if (++tally->ranges > MAX_RANGES)
-            return;
-        if (tally->ranges > 1) {
-            struct range_record closed = {
-                {KIND_RANGE, who->tree, who->pid, 0, tally->start, tally->end}, *key};
-            send(who->tree, &closed, sizeof(closed));
-        }
-        tally->start = start;
-    }
-    tally->end = deed->end;
-}
-
-/* The nearest anchor above a name, or 0, and how many names lie below it. */
-static u32 find_anchor(u64 dentry, u32 *depth)
+/* The task or its nearest ancestor that is in a tree. Orphans go to the tree's supervisor. */
+static struct member *nearest_member(u64 task)
 {
 #pragma nounroll
-    for (u32 steps = 1; steps <= MAX_DEPTH; steps++) {
-        u64 parent = word(dentry + DENTRY_PARENT);
-        if (parent == dentry || !parent)
+    for (int step = 0; step < MAX_ANCESTORS; step++) {
+        u32 key = read_u32(task + TASK_TGID);
+        if (key <= 1)
             break;
-        dentry = parent;
-        u32 *anchor = anchors.lookup(&parent);
-        if (anchor) {
-            *depth = steps;
-            return *anchor;
-        }
+        struct member *found = members.lookup(&key);
+        if (found && found->started == start_time(task))
+            return trees.lookup(&found->tree) ? found : NULL;
+        task = read_u64(task + TASK_PARENT);
     }
+    return NULL;
+}
+
+/* Record that a process has started, in its parent's tree or outside all of them. */
+static void add_process(u64 task, struct member *parent)
+{
+    u32 key = read_u32(task + TASK_TGID), pid = visible_pid(task), slot = pid % PID_SLOTS;
+    struct member child = {};
+    child.started = start_time(task);
+    child.tree = parent ? parent->tree : 0;
+    child.pid = pid;
+    struct ProcessRecord record = {RECORD_FORK, child.tree, pid, 0, key, child.started};
+    struct PidSlot *last = pids.lookup(&slot);
+    if (!last)
+        return;
+    bool was_member = last->pid == pid && last->tree;
+    record.vacated = last->pid == pid && last->exited ? last->at : 0;
+    *last = (struct PidSlot){child.started, pid, child.tree};
+    if (!parent) {
+        record.type = RECORD_REUSE;
+        if (was_member)
+            send(0, &record, sizeof(record));
+    } else if (members.update(&key, &child)) {
+        count_loss(child.tree, false);
+    } else {
+        record.parent = parent->pid;
+        send(child.tree, &record, sizeof(record));
+    }
+}
+
+/* The current process as a member. It joins its ancestors' tree now if its fork was skipped. */
+static struct member *adopt_current(void)
+{
+    u64 task = bpf_get_current_task();
+    struct member *nearest = nearest_member(task);
+    if (!nearest || nearest == current_member())
+        return nearest;
+    add_process(task, nearest);
+    return current_member();
+}
+
+/* Run by the tracer itself. */
+int learn_namespace(struct bpf_raw_tracepoint_args *ctx)
+{
+    u32 zero = 0;
+    u64 pid = read_u64(bpf_get_current_task() + TASK_PID);
+    struct pid_namespace ours = {read_u32(pid + PID_LEVEL)};
+    ours.address = read_u64(pid + PID_NUMBERS + UPID_SIZE * ours.level + UPID_NS);
+    return namespaces.update(&zero, &ours);
+}
+
+int on_set_name(struct bpf_raw_tracepoint_args *ctx)
+{
+    u64 task = bpf_get_current_task();
+    u32 key = bpf_get_current_pid_tgid() >> 32, pid = visible_pid(task);
+    u32 *tree = supervisors.lookup(&pid);
+    if (!tree)
+        return 0;
+    struct member supervisor = {};
+    supervisor.started = start_time(task);
+    supervisor.tree = *tree;
+    supervisor.pid = pid;
+    supervisor.is_supervisor = 1;
+    return members.update(&key, &supervisor);
+}
+
+int on_fork(struct bpf_raw_tracepoint_args *ctx)
+{
+    if (!(ctx->args[1] & CLONE_THREAD))
+        add_process(ctx->args[0], adopt_current());
     return 0;
 }
 
-static void send_file(struct member *who, struct tally_key *key, struct deed *deed, u32 slot)
+int on_exec(struct bpf_raw_tracepoint_args *ctx)
 {
-    struct file_record *record = scratch.lookup(&slot);
-    if (!record)
-        return;
-    /* Kept in map memory, so that the verifier does not walk the second loop once per depth. */
-    volatile u32 *depth = &record->head.kind;
-    *depth = 0;
-    u32 anchor = find_anchor(deed->dentry, (u32 *)depth);
-    /* A marked file outside every anchor may be a watched one under another name. */
-    if (!anchor && !has_mark(deed->inode, FILE_MARK) &&
-        !has_mark(word(word(deed->dentry + DENTRY_PARENT) + DENTRY_INODE), FOLDER_MARK))
-        return;
-    if (!trees.lookup(&who->tree))
-        return;
-
-    volatile u64 *used = &record->head.second;
-    *used = 0;
-    u64 dentry = deed->dentry;
-#pragma nounroll
-    for (u32 step = 0; step < MAX_DEPTH && step < *depth; step++) {
-        u64 at = *used;
-        if (at >= PATH_BYTES)
-            break;
-        *used = at + bpf_probe_read_kernel_str(record->names + at, 256,
-                                               (void *)word(dentry + DENTRY_NAME));
-        dentry = word(dentry + DENTRY_PARENT);
-    }
-    u64 length = *used;
-    if (length >= PATH_BYTES) {
-        count_loss(who->tree, false);
-        return;
-    }
-
-    u64 sampled = deed->bytes;
-    if (sampled > SAMPLE_BYTES)
-        sampled = SAMPLE_BYTES;
-    if (!deed->buffer || read_user(record->sample, sampled, (void *)deed->buffer))
-        sampled = 0;
-    record->head = (struct head){
-        deed->kind, who->tree, who->pid, anchor, word(deed->inode + INODE_NUMBER), sampled};
-    record->key = *key;
-
-    struct tally first = {deed->bytes};
-    if (deed->end != UNKNOWN && deed->end >= deed->bytes)
-        first = (struct tally){deed->bytes, deed->end - deed->bytes, deed->end, 1};
-    if (ring.ringbuf_output(record, __builtin_offsetof(struct file_record, names) + length,
-                            BPF_RB_NO_WAKEUP))
-        count_loss(who->tree, true);
-    else if (tallies.update(key, &first))
-        count_loss(who->tree, false);
-}
-
-/* The first deed of its kind on a file is sent; the rest are summed here. */
-static void report(struct member *who, struct deed *deed, u32 slot)
-{
-    if (file_type(deed->inode) != S_IFREG)
-        return;
-    /* Another pass may remove the control file under a supervisor that is writing it. */
-    if (!half(deed->inode + INODE_LINKS) && !who->supervisor)
-        return;
-    struct tally_key key = {
-        bpf_get_current_task(), who->born, deed->inode,
-        word(deed->dentry + DENTRY_HASH) ^ word(deed->dentry + DENTRY_PARENT),
-        half(deed->inode + INODE_GENERATION), deed->kind};
-    struct tally *tally = tallies.lookup(&key);
-    if (tally)
-        add_to_tally(who, &key, tally, deed);
-    else
-        send_file(who, &key, deed, slot);
-}
-
-static bool on_file(struct deed *deed, u32 kind, u64 file)
-{
-    deed->kind = kind;
-    deed->inode = word(file + FILE_INODE);
-    deed->dentry = word(file + FILE_DENTRY);
-    return file != 0;
-}
-
-/* A write of `result` bytes at `offset`, or at the file's position if that is UNKNOWN. */
-static bool on_write(struct deed *deed, u32 fd, long result, u64 offset)
-{
-    u64 file = file_of(fd);
-    if (!result || result == -EFBIG || !is_writable(file))
-        return false;
-    /* Other failures, such as a full disk, can come after the mtime has been set. */
-    if (result < 0)
-        return on_file(deed, KIND_EXPOSE, file);
-    deed->bytes = result;
-    if (offset == UNKNOWN)
-        deed->end = word(file + FILE_POS);
-    else if (!(half(file + FILE_FLAGS) & O_APPEND))
-        deed->end = offset + result;
-    return on_file(deed, KIND_WRITE, file);
-}
-
-static bool on_open(struct deed *deed, u32 fd, u64 flags)
-{
-    u64 file = file_of(fd);
-    u32 mode = half(file + FILE_MODE);
-    if (mode & FMODE_CREATED)
-        return on_file(deed, KIND_CREATE, file);
-    if (!(mode & FMODE_WRITE))
-        return false;
-    return on_file(deed, flags & O_TRUNC ? KIND_TRUNCATE : KIND_OPEN, file);
-}
-
-static bool by_path(struct member *who, struct deed *deed, u32 kind, u64 inode, bool placed)
-{
-    if (!placed && !who->said_unplaced) {
-        send_head(who, KIND_UNPLACED, 0, 0);
-        who->said_unplaced = 1;
-    }
-    deed->kind = kind;
-    deed->inode = inode;
-    deed->dentry = newest_name(inode);
-    return deed->dentry != 0;
-}
-
-/*
- * The first marked file among completed libaio writes. Without volatile, the compiler folds the
- * loop's two bounds into one that Linux 6.1 cannot verify.
- */
-static u64 aio_written(u64 events, volatile long count)
-{
-#pragma nounroll
-    for (int index = 0; index < AIO_BATCH && index < count; index++, events += 32) {
-        u64 command = user_word(user_word(events + 8) + 16);
-        u16 opcode = command;
-        if ((opcode != 1 && opcode != 8) || (long)user_word(events + 16) <= 0)
-            continue;
-        u64 file = file_of(command >> 32);
-        if (is_writable(file) && has_mark(word(file + FILE_INODE), FILE_MARK))
-            return file;
-    }
+    u32 slot = FOR_EXEC;
+    struct member *who = adopt_current();
+    struct ExecRecord *record = (struct ExecRecord *)scratches.lookup(&slot);
+    if (!who || !record)
+        return 0;
+    *record = (struct ExecRecord){RECORD_EXEC, who->tree, who->pid};
+    bpf_get_current_comm(record->comm, sizeof(record->comm));
+    u64 memory = read_u64(bpf_get_current_task() + TASK_MM);
+    u64 start = read_u64(memory + MM_ARG_START);
+    u64 length = read_u64(memory + MM_ARG_END) - start;
+    if (length > ARGV_BYTES)
+        length = ARGV_BYTES;
+    if (read_user(record + 1, length, (void *)start))
+        length = 0;
+    send(who->tree, record, sizeof(*record) + length);
     return 0;
+}
+
+int on_exit(struct bpf_raw_tracepoint_args *ctx)
+{
+    u64 task = bpf_get_current_task();
+    if (read_u32(read_u64(task + TASK_SIGNAL) + SIGNAL_LIVE))
+        return 0;
+    struct member *who = adopt_current();
+    u32 key = bpf_get_current_pid_tgid() >> 32, pid = visible_pid(task), slot = pid % PID_SLOTS;
+    struct PidSlot now = {bpf_ktime_get_ns(), pid, who ? who->tree : 0, true};
+    pids.update(&slot, &now);
+    if (who) {
+        struct ProcessRecord record = {RECORD_EXIT, who->tree, pid, 0, key, now.at};
+        send(who->tree, &record, sizeof(record));
+    }
+    if (members.lookup(&key))
+        members.delete(&key);
+    return 0;
+}
+
+/* ---- The current system call ---- */
+
+static u64 registers(void)
+{
+    return (u64)bpf_task_pt_regs(bpf_get_current_task_btf());
+}
+
+#define ARG(n) read_u64(registers() + CALL_ARG##n)
+
+static int current_call(void)
+{
+    u64 task = bpf_get_current_task();
+    int call = read_u32(registers() + CALL_NUMBER);
+    if (read_u32(task + TASK_FLAGS) & PF_IO_WORKER)
+        return UNKNOWN_SYSCALL_ABI;
+    if (call == NO_CALL)
+        return NO_CALL;
+    bool is_foreign = (read_u32(task + TASK_COMPAT) & COMPAT_BIT) || call >= X32_CALL;
+    return is_foreign ? UNKNOWN_SYSCALL_ABI : call;
 }
 
 static bool is_write_call(int call)
@@ -405,272 +291,472 @@ static bool is_write_call(int call)
            call == NR_copy_file_range;
 }
 
-static bool is_touch_call(int call)
+static bool is_read_call(int call)
 {
-    return call == NR_utime || call == NR_utimes || call == NR_futimesat || call == NR_utimensat;
+    return call == NR_read || call == NR_readv || call == NR_pread64 || call == NR_preadv ||
+           call == NR_preadv2 || call == NR_recvfrom || call == NR_recvmsg;
 }
 
-static bool is_naming_call(int call)
+static bool is_move_call(int call)
 {
     return call == NR_rename || call == NR_renameat || call == NR_renameat2 || call == NR_link ||
-           call == NR_linkat || call == NR_mknod || call == NR_mknodat;
+           call == NR_linkat;
 }
 
-static bool read_write_call(struct deed *deed, u64 regs, int call, long result)
+static bool is_unlink_call(int call)
 {
-    u64 fd = word(regs + CALL_ARG0), offset = UNKNOWN;
-    bool ranged = true;
-    if (call == NR_write || call == NR_pwrite64)
-        deed->buffer = word(regs + CALL_ARG1);
-    if (call == NR_pwrite64 || call == NR_pwritev)
-        offset = word(regs + CALL_ARG3);
-    if (call == NR_splice || call == NR_copy_file_range) {
-        fd = word(regs + CALL_ARG2);
-        ranged = !word(regs + CALL_ARG3);
+    return call == NR_unlink || call == NR_unlinkat;
+}
+
+/* Whether the call's arguments say nothing of what it does to files. */
+static bool is_opaque_call(int call)
+{
+    return call == UNKNOWN_SYSCALL_ABI || call == NR_io_submit || call == NR_io_uring_setup ||
+           call == NR_io_uring_enter;
+}
+
+static bool sets_mtime(int call)
+{
+    if (call != NR_utimensat)
+        return call == NR_utime || call == NR_utimes || call == NR_futimesat;
+    u64 times = ARG(2);
+    return !times || read_user_u64(times + 24) != UTIME_OMIT;
+}
+
+/* -1 if the call opens nothing. */
+static int open_flags(int call)
+{
+    if (call == NR_openat || call == NR_open_by_handle_at)
+        return ARG(2);
+    if (call == NR_openat2)
+        return read_user_u64(ARG(2));
+    return call == NR_open ? ARG(1) : call == NR_creat ? O_TRUNC : -1;
+}
+
+static u64 file_of(u32 fd)
+{
+    u64 table = read_u64(read_u64(bpf_get_current_task() + TASK_FILES) + FILES_TABLE);
+    if (fd >= read_u32(table + TABLE_SIZE))
+        return 0;
+    return read_u64(read_u64(table + TABLE_FILES) + 8 * (u64)fd);
+}
+
+/* The file that a write call names. Another thread may since have reused the descriptor. */
+static u64 written_file(int call)
+{
+    if (!is_write_call(call))
+        return 0;
+    return file_of(call == NR_splice || call == NR_copy_file_range ? ARG(2) : ARG(0));
+}
+
+/* ---- Reporting a change ---- */
+
+static u32 file_type(u64 inode)
+{
+    return read_u32(inode + INODE_MODE) & S_IFMT;
+}
+
+static bool has_mark(u64 inode, u32 mark)
+{
+    return (read_u32(inode + INODE_MARKS) & mark) == mark;
+}
+
+static bool is_on_ext4(u64 inode)
+{
+    return read_u32(read_u64(inode + INODE_SUPER) + SUPER_MAGIC) == EXT4_MAGIC;
+}
+
+static u64 newest_name(u64 inode)
+{
+    u64 alias = read_u64(inode + INODE_NAMES);
+    return alias ? alias - DENTRY_ALIAS : 0;
+}
+
+static u64 folder_of(u64 dentry)
+{
+    return read_u64(read_u64(dentry + DENTRY_PARENT) + DENTRY_INODE);
+}
+
+static void identify(struct FileKey *key, u64 inode)
+{
+    key->device = read_u32(read_u64(inode + INODE_SUPER) + SUPER_DEVICE);
+    key->generation = read_u32(inode + INODE_GENERATION);
+    key->inode = read_u64(inode + INODE_NUMBER);
+}
+
+static void add_to_tally(struct member *who, struct TallyKey *key, struct Tally *tally,
+                         struct change *change)
+{
+    u64 start = change->end - change->bytes;
+    tally->total += change->bytes;
+    if (change->end == NO_OFFSET || change->end < change->bytes)
+        return;
+    if (tally->partial && start == tally->end - tally->partial) {
+        /* The filesystem threw the partial copy away, and this is its second try. */
+        tally->total -= tally->partial;
+    } else if (start != tally->end || !tally->ranges) {
+        tally->partial = 0;
+        if (++tally->ranges > MAX_RANGES)
+            return;
+        if (tally->ranges > 1) {
+            struct RangeRecord closed = {
+                RECORD_RANGE, who->tree, who->pid, 0, *key, tally->start, tally->end};
+            send(who->tree, &closed, sizeof(closed));
+        }
+        tally->start = start;
     }
-    bool found = on_write(deed, fd, result, offset);
-    /* pwritev2 can append by a flag of its own. */
-    if (!ranged || call == NR_pwritev2)
-        deed->end = UNKNOWN;
-    return found;
+    tally->end = change->end;
+    tally->partial = change->is_partial ? change->bytes : 0;
 }
 
-static bool read_call(struct member *who, struct deed *deed, u64 regs, int call, long result)
+/* The nearest watched folder above a name, or 0, and how many names lie below it. */
+static u64 find_watched_folder(u64 dentry, volatile u64 *depth)
 {
-    u64 dirtied = who->dirtied;
-    bool placed = who->placed;
-    who->dirtied = who->placed = 0;
-    if (is_write_call(call))
-        return read_write_call(deed, regs, call, result);
-    if (result < 0)
+    *depth = 0;
+#pragma nounroll
+    for (u32 steps = 1; steps <= MAX_DEPTH; steps++) {
+        u64 parent = read_u64(dentry + DENTRY_PARENT);
+        if (parent == dentry || !parent)
+            break;
+        dentry = parent;
+        u64 folder = read_u64(dentry + DENTRY_INODE);
+        if (has_mark(folder, MARK_WATCHED_FOLDER)) {
+            *depth = steps;
+            return folder;
+        }
+    }
+    return 0;
+}
+
+/* Send the first change of its kind to a file, if that may be a watched one. */
+static bool send_file(struct member *who, struct TallyKey *key, struct change *change, u32 slot)
+{
+    struct scratch *scratch = scratches.lookup(&slot);
+    u64 dentry = change->dentry ?: newest_name(change->inode);
+    if (!scratch || !dentry)
         return false;
-    if (call == NR_utimensat) {
-        u64 times = word(regs + CALL_ARG2);
-        if (times && user_word(times + 24) == UTIME_OMIT)
-            return false;
-        if (!word(regs + CALL_ARG1))
-            return on_file(deed, KIND_TOUCH, file_of(word(regs + CALL_ARG0)));
-    }
-    if (is_touch_call(call) || is_naming_call(call) || call == NR_truncate) {
-        u32 kind = is_touch_call(call) ? KIND_TOUCH : KIND_ARRIVE;
-        return by_path(who, deed, call == NR_truncate ? KIND_TRUNCATE : kind, dirtied, placed);
+    u64 folder = find_watched_folder(dentry, &scratch->depth);
+    /* A marked file outside the watched folders may have another name inside them. */
+    if (!folder && !has_mark(change->inode, MARK_FILE) && !has_mark(folder_of(dentry), MARK_FOLDER))
+        return false;
+    /* A file with no name is nobody's evidence, but the control is such a file. */
+    if (!read_u32(change->inode + INODE_LINKS) && change->op != OP_DELETE && !who->is_supervisor)
+        return false;
+    if (!trees.lookup(&who->tree))
+        return false;
+
+    scratch->used = 0;
+#pragma nounroll
+    for (u32 step = 0; step < MAX_DEPTH && step < scratch->depth; step++) {
+        u64 at = scratch->used;
+        if (at >= PATH_BYTES)
+            break;
+        scratch->used = at + bpf_probe_read_kernel_str(scratch->names + at, 256,
+                                                       (void *)read_u64(dentry + DENTRY_NAME));
+        dentry = read_u64(dentry + DENTRY_PARENT);
     }
 
-    u64 file;
-    switch (call) {
-    case NR_open:
-        return on_open(deed, result, word(regs + CALL_ARG1));
-    case NR_creat:
-        return on_open(deed, result, O_TRUNC);
-    case NR_openat:
-    case NR_open_by_handle_at:
-        return on_open(deed, result, word(regs + CALL_ARG2));
-    case NR_openat2:
-        return on_open(deed, result, user_word(word(regs + CALL_ARG2)));
-    case NR_ftruncate:
-    case NR_fallocate:
-        file = file_of(word(regs + CALL_ARG0));
-        return is_writable(file) &&
-               on_file(deed, call == NR_ftruncate ? KIND_TRUNCATE : KIND_ALTER, file);
-    case NR_mmap:
-        /* Whatever its protection, since mprotect can make it writable later. */
-        if ((word(regs + CALL_ARG3) & (MAP_SHARED | MAP_ANONYMOUS)) != MAP_SHARED)
-            return false;
-        file = file_of(word(regs + CALL_ARG4));
-        return is_writable(file) && on_file(deed, KIND_EXPOSE, file);
-    case NR_io_getevents:
-    case NR_io_pgetevents:
-        return on_file(deed, KIND_ALTER, aio_written(word(regs + CALL_ARG3), result));
-    case NR_io_submit:
-    case NR_io_uring_setup:
-    case NR_io_uring_enter:
-        say_opaque(who);
+    struct FileRecord *record = &scratch->file;
+    record->type = RECORD_FILE;
+    record->tree = who->tree;
+    record->pid = who->pid;
+    record->sampled = 0;
+    record->key = *key;
+    identify(&record->folder, folder);
+    int call = change->op == OP_WRITE ? current_call() : NO_CALL;
+    if (call == NR_write || call == NR_pwrite64) {
+        u64 size = ARG(2), buffer = ARG(1);
+        if (size > SAMPLE_BYTES)
+            size = SAMPLE_BYTES;
+        if (!read_user(record->sample, size, (void *)buffer))
+            record->sampled = size;
     }
+    u64 length = scratch->used;
+    if (length < PATH_BYTES)
+        return send(who->tree, record, sizeof(*record) + length);
+    count_loss(who->tree, false);
     return false;
 }
 
-static bool in_foreign_call(int call)
+/* The first change of its kind to a file is sent. The rest are summed here. */
+static void report(struct member *who, struct change *change, u32 slot)
 {
-    return (half(bpf_get_current_task() + TASK_COMPAT) & COMPAT_BIT) || call >= X32_CALL;
-}
-
-static struct birth *birth_slot(u64 inode)
-{
-    u32 slot = word(inode + INODE_NUMBER) % BIRTH_SLOTS;
-    return births.lookup(&slot);
-}
-
-/* Wherever the file is, since its folder may be moved into a watched one. */
-static void note_birth(struct member *who, struct deed *deed)
-{
-    struct birth *birth = birth_slot(deed->inode);
-    if (birth)
-        *birth = (struct birth){deed->inode, word(deed->dentry + DENTRY_PARENT),
-                                half(deed->inode + INODE_GENERATION), who->pid};
-}
-
-/* Run by the tracer itself: the member that created a file in its present folder, or 0. */
-int find_maker(struct bpf_raw_tracepoint_args *ctx)
-{
-    u64 file = file_of(ctx->args[0]);
-    u64 inode = word(file + FILE_INODE);
-    struct birth *birth = birth_slot(inode);
-    if (!birth || birth->inode != inode || birth->generation != half(inode + INODE_GENERATION))
-        return 0;
-    return birth->folder == word(word(file + FILE_DENTRY) + DENTRY_PARENT) ? birth->pid : 0;
-}
-
-/* Run by the tracer itself, so it also learns the tracer's pid namespace. */
-int set_anchor(struct bpf_raw_tracepoint_args *ctx)
-{
-    u32 zero = 0, anchor = ctx->args[1];
-    u64 pid = word(bpf_get_current_task() + TASK_PID);
-    struct view view = {half(pid + PID_LEVEL)};
-    view.namespace = word(pid + PID_NUMBERS + UPID_SIZE * view.level + UPID_NS);
-    views.update(&zero, &view);
-
-    u64 dentry = word(file_of(ctx->args[0]) + FILE_DENTRY);
-    if (anchor)
-        return anchors.update(&dentry, &anchor) != 0;
-    anchors.delete(&dentry);
-    return 0;
-}
-
-int on_rename(struct bpf_raw_tracepoint_args *ctx)
-{
-    u64 task = bpf_get_current_task();
-    u32 pid = visible_pid(task);
-    u32 *tree = supervisors.lookup(&pid);
-    if (!tree)
-        return 0;
-    struct member supervisor = {};
-    supervisor.born = bpf_ktime_get_ns();
-    supervisor.tree = *tree;
-    supervisor.pid = pid;
-    supervisor.supervisor = 1;
-    members.update(&task, &supervisor);
-    return 0;
-}
-
-int on_fork(struct bpf_raw_tracepoint_args *ctx)
-{
-    u64 task = ctx->args[0];
-    bool thread = ctx->args[1] & CLONE_THREAD;
-    struct member *parent = current_member();
-    if (parent && !trees.lookup(&parent->tree))
-        parent = NULL;
-    if (!parent && thread)
-        return 0;
-
-    struct member child = {};
-    child.pid = visible_pid(task);
-    u32 slot = child.pid % PID_SLOTS;
-    struct departure *last = departures.lookup(&slot);
-    if (last && last->pid != child.pid)
-        last = NULL;
-    if (!parent) {
-        if (last && last->was_member) {
-            last->was_member = 0;
-            send_head(&child, KIND_REUSE, 0, 0);
-        }
-        return 0;
+    struct TallyKey key = {{}, bpf_get_current_pid_tgid(), who->started, change->name_hash,
+                           change->op};
+    identify(&key.file, change->inode);
+    struct Tally *tally = tallies.lookup(&key);
+    if (!tally) {
+        /* Only a member's exit clears its tallies, so an outsider gets none. */
+        if (!send_file(who, &key, change, slot) || !who->pid)
+            return;
+        struct Tally empty = {};
+        tallies.update(&key, &empty);
+        tally = tallies.lookup(&key);
     }
-    child.tree = parent->tree;
-    child.born = bpf_ktime_get_ns();
-    if (members.update(&task, &child))
-        count_loss(child.tree, false);
-    else if (!thread)
-        send_head(&child, KIND_FORK, parent->pid, last ? last->at : 0);
-    return 0;
+    if (!tally)
+        count_loss(who->tree, false);
+    else if (change->op == OP_WRITE)
+        add_to_tally(who, &key, tally, change);
 }
 
-int on_exec(struct bpf_raw_tracepoint_args *ctx)
+/* Where a file's origin is kept. With `exact`, only if the slot is about that very file. */
+static struct origin *origin_of(u64 inode, bool exact)
 {
-    u32 slot = IN_EXEC;
-    struct member *who = current_member();
-    if (!who || !trees.lookup(&who->tree))
-        return 0;
-    struct exec_record *record = (struct exec_record *)scratch.lookup(&slot);
-    if (!record)
-        return 0;
-    record->head = (struct head){KIND_EXEC, who->tree, who->pid};
-    bpf_get_current_comm(record->comm, sizeof(record->comm));
-    u64 memory = word(bpf_get_current_task() + TASK_MM);
-    u64 start = word(memory + MM_ARG_START);
-    u64 length = word(memory + MM_ARG_END) - start;
-    if (length > ARGV_BYTES)
-        length = ARGV_BYTES;
-    if (read_user(record->argv, length, (void *)start))
-        length = 0;
-    send(who->tree, record, __builtin_offsetof(struct exec_record, argv) + length);
-    return 0;
+    u32 slot = read_u64(inode + INODE_NUMBER) % ORIGIN_SLOTS;
+    struct origin *origin = origins.lookup(&slot);
+    if (!origin || !exact)
+        return origin;
+    bool same = origin->inode == inode && origin->generation == read_u32(inode + INODE_GENERATION);
+    return same ? origin : NULL;
 }
 
-int on_exit(struct bpf_raw_tracepoint_args *ctx)
+/* Record who created this inode, even outside the watch: its folder may be moved in later. */
+static void note_origin(struct member *who, u64 inode, u64 folder, u32 creator, u32 mover)
 {
-    u64 task = bpf_get_current_task();
-    struct member *who = members.lookup(&task);
-    if (!half(word(task + TASK_SIGNAL) + SIGNAL_LIVE)) {
-        struct departure now = {bpf_ktime_get_ns(), visible_pid(task), who != NULL};
-        u32 slot = now.pid % PID_SLOTS;
-        departures.update(&slot, &now);
-        if (who)
-            send_head(who, KIND_EXIT, 0, 0);
-    }
-    if (who)
-        members.delete(&task);
-    return 0;
+    struct origin *origin = origin_of(inode, false);
+    if (origin)
+        *origin = (struct origin){
+            inode, folder, read_u32(inode + INODE_GENERATION), who->tree, creator, mover};
 }
 
-int on_call_end(struct bpf_raw_tracepoint_args *ctx)
+/* Run by the tracer itself, on a descriptor. Returns the file's mover, or else its creator. */
+int find_origin(struct bpf_raw_tracepoint_args *ctx)
+{
+    u64 file = file_of(ctx->args[0]), wants_mover = ctx->args[1];
+    struct origin *origin = origin_of(read_u64(file + FILE_INODE), true);
+    if (!origin)
+        return 0;
+    if (wants_mover)
+        return origin->mover;
+    return origin->folder == folder_of(read_u64(file + FILE_DENTRY)) ? origin->creator : 0;
+}
+
+/* ---- ext4: the filesystem names the file that changed ---- */
+
+int on_write_end(struct bpf_raw_tracepoint_args *ctx)
 {
     struct member *who = current_member();
-    if (!who)
+    u32 wanted = ctx->args[2], copied = ctx->args[3];
+    if (!who || !copied)
         return 0;
-    u64 regs = ctx->args[0];
-    int call = half(regs + CALL_NUMBER);
-    struct deed deed = {.end = UNKNOWN};
-    if (in_foreign_call(call)) {
-        say_opaque(who);
-        return 0;
-    }
-    if (!read_call(who, &deed, regs, call, ctx->args[1]))
-        return 0;
-    if (deed.kind == KIND_CREATE)
-        note_birth(who, &deed);
-    report(who, &deed, IN_CALL);
+    struct change change = {.op = OP_WRITE, .inode = ctx->args[0], .bytes = copied};
+    change.end = ctx->args[1] + copied;
+    change.is_partial = copied < wanted;
+    report(who, &change, FOR_WRITE);
     return 0;
 }
 
-/* Calls by path leave no descriptor behind, so the filesystem must say which file they changed. */
-int on_inode_dirty(struct bpf_raw_tracepoint_args *ctx)
+/* A direct write may end in another task, so its start is what ties it to a member. */
+int on_direct_io(struct bpf_raw_tracepoint_args *ctx)
 {
     struct member *who = current_member();
-    if (!who)
+    u64 iterator = ctx->args[0];
+    if (!who || (read_u32(iterator + IOMAP_FLAGS) & IOMAP_DIRECT_WRITE) != IOMAP_DIRECT_WRITE)
         return 0;
-    u64 inode = ctx->args[0];
-    u32 type = file_type(inode);
-    if (type == S_IFREG && !who->dirtied)
-        who->dirtied = inode;
-    if (type == S_IFREG || type == S_IFDIR)
-        who->placed = 1;
+    struct change change = {.op = OP_ALTER, .inode = read_u64(iterator + IOMAP_INODE)};
+    if (is_on_ext4(change.inode))
+        report(who, &change, FOR_DIRECT);
     return 0;
 }
 
-int on_buffer_dirty(struct bpf_raw_tracepoint_args *ctx)
+int on_direct_io_end(struct bpf_raw_tracepoint_args *ctx)
+{
+    struct member *who = current_member();
+    u64 request = ctx->args[0];
+    long result = ctx->args[2];
+    if (!who || result <= 0)
+        return 0;
+    u64 file = read_u64(request + KIOCB_FILE);
+    struct change change = {.op = OP_WRITE, .inode = read_u64(file + FILE_INODE), .bytes = result};
+    change.end = read_u64(request + KIOCB_POS);
+    if (file == written_file(current_call()) && is_on_ext4(change.inode))
+        report(who, &change, FOR_DIRECT_END);
+    return 0;
+}
+
+/* A page is dirtied outside a write call: by a page fault, or by a read into a mapping. */
+int on_page_dirty(struct bpf_raw_tracepoint_args *ctx)
 {
     struct member *who = current_member();
     if (!who)
         return 0;
     int call = current_call();
-    if (is_write_call(call))
+    if (call != NO_CALL && !is_read_call(call))
         return 0;
-    struct deed deed = {.end = UNKNOWN};
-    deed.kind = call == NR_io_submit ? KIND_ALTER : KIND_STORE;
-    deed.inode = word(word(word(ctx->args[0] + BUFFER_FOLIO) + FOLIO_MAPPING) + MAPPING_HOST);
-    deed.dentry = newest_name(deed.inode);
-    if (deed.dentry)
-        report(who, &deed, IN_BUFFER);
+    u64 mapping = read_u64(read_u64(ctx->args[0] + BUFFER_FOLIO) + FOLIO_MAPPING);
+    struct change change = {.op = OP_STORE, .inode = read_u64(mapping + MAPPING_HOST)};
+    if (file_type(change.inode) == S_IFREG && is_on_ext4(change.inode))
+        report(who, &change, FOR_PAGE);
+    return 0;
+}
+
+int on_new_inode(struct bpf_raw_tracepoint_args *ctx)
+{
+    struct member *who = current_member();
+    u64 inode = ctx->args[0], folder = ctx->args[1];
+    if (!who)
+        return 0;
+    note_origin(who, inode, folder, who->pid, 0);
+    int flags = open_flags(current_call());
+    /* In a marked folder, fanotify reports it, and with its name. */
+    if (has_mark(folder, MARK_FOLDER) || (flags != -1 && flags & O_TMPFILE))
+        return 0;
+    /* The inode has no name yet, so the path is its folder's. */
+    struct change change = {.op = OP_NEW_INODE, .inode = inode, .dentry = newest_name(folder)};
+    report(who, &change, FOR_NEW_INODE);
+    return 0;
+}
+
+/* What it means that the current call has dirtied a regular file's inode, or 0 for nothing. */
+static u32 op_on_file(struct member *who, u64 inode, int call)
+{
+    if (is_move_call(call) || is_unlink_call(call)) {
+        struct origin *origin = origin_of(inode, true);
+        if (is_move_call(call) && origin)
+            origin->mover = who->pid;
+        else if (is_move_call(call))
+            note_origin(who, inode, 0, 0, who->pid);
+        if (has_mark(folder_of(newest_name(inode)), MARK_FOLDER) || call == NR_link ||
+            call == NR_linkat)
+            return 0;
+        return is_move_call(call) ? OP_MOVE_OUT : OP_DELETE;
+    }
+    if (is_write_call(call))
+        return read_u64(written_file(call) + FILE_INODE) == inode ? OP_WRITE_STARTED : 0;
+    if (sets_mtime(call))
+        return OP_TOUCH;
+    int flags = open_flags(call);
+    if (call == NR_truncate || call == NR_ftruncate || (flags != -1 && flags & O_TRUNC))
+        return OP_TRUNCATE;
+    if (call == NR_fallocate)
+        return OP_ALTER;
+    return call == NO_CALL || call == NR_ioctl || is_opaque_call(call) ? OP_POSSIBLE_WRITE : 0;
+}
+
+int on_inode_dirty(struct bpf_raw_tracepoint_args *ctx)
+{
+    struct change change = {.inode = ctx->args[0]};
+    struct member *member = current_member(), who = {};
+    if (member) {
+        who = *member;
+        u32 type = file_type(change.inode);
+        int call = current_call();
+        if (type == S_IFREG)
+            change.op = op_on_file(&who, change.inode, call);
+        else if (type == S_IFDIR && (is_move_call(call) || is_opaque_call(call)))
+            change.op = has_mark(change.inode, MARK_FOLDER) ? 0 : OP_MOVE_IN;
+    } else if (!read_u32(change.inode + INODE_LINKS) && file_type(change.inode) == S_IFREG) {
+        /* An outsider removes a member's new file, in a folder that fanotify has yet to mark. */
+        struct origin *origin = origin_of(change.inode, true);
+        if (!origin || !origin->creator || !is_unlink_call(current_call()) ||
+            has_mark(folder_of(newest_name(change.inode)), MARK_FOLDER) ||
+            nearest_member(bpf_get_current_task()))
+            return 0;
+        who.tree = origin->tree;
+        change.op = OP_DELETE;
+    }
+    if (change.op)
+        report(&who, &change, FOR_INODE);
+    return 0;
+}
+
+/* ---- Other filesystems: the file is looked up by descriptor when a system call returns ---- */
+
+static void note_unseen(struct member *who, u32 bits)
+{
+    struct TreeStatus *status = trees.lookup(&who->tree);
+    if (status)
+        status->unseen[bits % sizeof(status->unseen)] = true;
+}
+
+static bool is_writable(u64 file)
+{
+    return read_u32(file + FILE_MODE) & FMODE_WRITE;
+}
+
+/* Fills in a write, and returns its file. */
+static u64 read_write_call(struct change *change, int call, long result)
+{
+    u64 file = written_file(call);
+    if (!result || result == -EFBIG || !is_writable(file))
+        return 0;
+    /* Other failures, such as a full disk, can come after the mtime has been set. */
+    change->op = result < 0 ? OP_POSSIBLE_WRITE : OP_WRITE;
+    change->bytes = result;
+    if (call == NR_pwrite64 || call == NR_pwritev) {
+        if (!(read_u32(file + FILE_FLAGS) & O_APPEND))
+            change->end = ARG(3) + result;
+    } else if (call != NR_pwritev2 && !((call == NR_splice || call == NR_copy_file_range) && ARG(3))) {
+        change->end = read_u64(file + FILE_POS);
+    }
+    return file;
+}
+
+/* Fills in the change that a call has made, and returns its file, or 0. */
+static u64 read_call(struct member *who, struct change *change, int call, long result)
+{
+    if (is_write_call(call))
+        return read_write_call(change, call, result);
+    if (is_opaque_call(call))
+        note_unseen(who, SEES_WRITES | SEES_TOUCHES | SEES_NEW_FOLDERS);
+    if (call == NR_ftruncate || call == NR_fallocate) {
+        u64 file = file_of(ARG(0));
+        change->op = result < 0 ? OP_POSSIBLE_WRITE : call == NR_ftruncate ? OP_TRUNCATE : OP_ALTER;
+        return is_writable(file) ? file : 0;
+    }
+    if (result < 0)
+        return 0;
+    int flags = open_flags(call);
+    if (flags != -1) {
+        u64 file = file_of(result);
+        if (read_u32(file + FILE_MODE) & FMODE_CREATED) {
+            change->op = OP_CREATE;
+            return file;
+        }
+        change->op = flags & O_TRUNC ? OP_TRUNCATE : OP_OPEN_WRITABLE;
+        return is_writable(file) ? file : 0;
+    }
+    /* Whatever its protection, since mprotect can make it writable later. */
+    if (call == NR_mmap && (ARG(3) & (MAP_SHARED | MAP_ANONYMOUS)) == MAP_SHARED) {
+        u64 file = file_of(ARG(4));
+        change->op = OP_POSSIBLE_WRITE;
+        return is_writable(file) ? file : 0;
+    }
+    if (sets_mtime(call)) {
+        change->op = OP_TOUCH;
+        if (call == NR_utimensat && !ARG(1))
+            return file_of(ARG(0));
+        note_unseen(who, SEES_TOUCHES | SEES_NEW_FOLDERS);
+    }
+    /* A call by path leaves no descriptor to look up. */
+    if (is_move_call(call) || is_unlink_call(call) || call == NR_truncate || call == NR_mkdir ||
+        call == NR_mkdirat || call == NR_mknod || call == NR_mknodat || call == NR_symlink ||
+        call == NR_symlinkat)
+        note_unseen(who, SEES_NEW_FOLDERS);
+    return 0;
+}
+
+static void report_open_file(struct member *who, struct change *change, u64 file, u32 slot)
+{
+    change->inode = read_u64(file + FILE_INODE);
+    if (file_type(change->inode) != S_IFREG || is_on_ext4(change->inode))
+        return;
+    change->dentry = read_u64(file + FILE_DENTRY);
+    change->name_hash = read_u64(change->dentry + DENTRY_HASH);
+    if (change->op == OP_CREATE)
+        note_origin(who, change->inode, folder_of(change->dentry), who->pid, 0);
+    report(who, change, slot);
+}
+
+int on_syscall_exit(struct bpf_raw_tracepoint_args *ctx)
+{
+    struct member *who = current_member();
+    if (!who)
+        return 0;
+    struct change change = {.end = NO_OFFSET};
+    u64 file = read_call(who, &change, current_call(), ctx->args[1]);
+    if (file)
+        report_open_file(who, &change, file, FOR_SYSCALL);
     return 0;
 }
 
@@ -680,13 +766,12 @@ int on_uring_done(struct bpf_raw_tracepoint_args *ctx)
     if (!who || !REQUEST_RESULT)
         return 0;
     u64 request = ctx->args[1];
-    u8 opcode = half(request + REQUEST_OPCODE);
-    int result = half(request + REQUEST_RESULT);
+    u8 opcode = read_u32(request + REQUEST_OPCODE);
+    int result = read_u32(request + REQUEST_RESULT);
     /* WRITEV, WRITE_FIXED, WRITE and WRITEV_FIXED */
     if (result <= 0 || (opcode != 2 && opcode != 5 && opcode != 23 && opcode != 61))
         return 0;
-    struct deed deed = {.bytes = result, .end = UNKNOWN};
-    if (on_file(&deed, KIND_WRITE, word(request + REQUEST_FILE)))
-        report(who, &deed, IN_URING);
+    struct change change = {.op = OP_WRITE, .bytes = result, .end = NO_OFFSET};
+    report_open_file(who, &change, read_u64(request + REQUEST_FILE), FOR_URING);
     return 0;
 }

@@ -1,132 +1,142 @@
-"""Load and attach the probes, and talk to their maps."""
+"""Compile, load and attach the probes, and read their maps."""
 
 import ctypes
+import importlib.machinery
+import importlib.util
 import os
 import struct
+import sys
 from contextlib import ExitStack
-from typing import NamedTuple
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
 
-from bpf import libbpf
-from bpf.compiler import compile_probes, load_bcc
-from bpf.errors import Unavailable
-from bpf.records import HEAD, TALLY, Record, Tally
+from bpf import Unavailable, libbpf, records
+from bpf.kernel import kernel_constants
+from bpf.records import PidSlot, Tally, TreeStatus
 
-_NUMBER = struct.Struct("I")
-_LOSSES = struct.Struct("QQ")
-_MAPS = ("trees", "supervisors", "tallies", "ring")
-
-
-class Hook(NamedTuple):
-    tracepoint: str
-    program: str
-    without: str | None = None  # what is lost where it is missing; None if it is required
+_HERE = Path(__file__).parent
+_DISTRIBUTION_MODULES = "/usr/lib/python3/dist-packages"
+# For a quicker start: nothing reads debug information, and bcc optimises the code itself.
+_FLAGS = ("-w", "-g0", "-Xclang", "-disable-llvm-passes")
+_MAPS = ("members", "trees", "supervisors", "pids", "tallies", "ring")
+_KEY = struct.Struct("I")
+_RECORDS_PER_DRAIN = 300_000
 
 
-HOOKS = (
-    Hook("task_rename", "on_rename"),
-    Hook("task_newtask", "on_fork"),
-    Hook("sched_process_exec", "on_exec"),
-    Hook("sched_process_exit", "on_exit"),
-    Hook("sys_exit", "on_call_end"),
-    Hook("ext4_mark_inode_dirty", "on_inode_dirty", "proof of a touch or move on ext4"),
-    Hook("block_dirty_buffer", "on_buffer_dirty", "proof of a store through mmap"),
-    Hook("io_uring_complete", "on_uring_done", "byte counts for io_uring"),
-)
+@cache
+def load_bcc() -> ModuleType:
+    """Import bcc by path, since a virtual environment hides the distribution's modules."""
+    spec = importlib.machinery.PathFinder.find_spec("bcc", [_DISTRIBUTION_MODULES])
+    if spec is None or spec.loader is None:
+        raise Unavailable("bcc is not installed", libbpf.INSTALL_BCC)
+    module = sys.modules["bcc"] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except (ImportError, OSError) as error:
+        raise Unavailable(f"bcc does not load: {error}", libbpf.INSTALL_BCC) from None
+    return module
+
+
+def _compile(constants: dict[str, int]) -> Any:
+    source = records.header(kernel_constants() | constants) + (_HERE / "probes.bpf.c").read_text()
+    bcc = load_bcc()
+    # putenv leaves os.environ alone, so that traced commands do not inherit this.
+    os.putenv("BCC_KERNEL_SOURCE", str(_HERE / "shim"))
+    try:
+        return bcc.BPF(text=source.encode(), cflags=list(_FLAGS))
+    except Exception as error:  # bcc raises nothing narrower
+        raise Unavailable(
+            f"bcc could not build the probes or their maps ({error})", "run as the host's root"
+        ) from None
 
 
 class Probes:
-    """The armed probes. A tree is a supervisor and everything forked from it."""
+    """The compiled probes. A tree is a process and everything forked from it."""
 
-    def __init__(self) -> None:
-        self.missing: list[Hook] = []
+    def __init__(self, constants: dict[str, int]) -> None:
+        """`constants` are the caller's own names for the C source: OP_, SEES_ and MARK_."""
         self._received: list[bytes] = []
-        self._programs: list[int] = []
-        with ExitStack() as undo:
-            self._module = compile_probes()
-            undo.callback(self._module.cleanup)
-            self._maps = {name: self._map_fd(name) for name in _MAPS}
-            self._anchor = self._load("set_anchor", undo)
-            self._maker = self._load("find_maker", undo)
-            for hook in HOOKS:
-                self._attach(hook, undo)
+        self._programs: dict[str, int] = {}
+        with ExitStack() as self._undo:
+            self._module = _compile(constants)
+            self._undo.callback(self._module.cleanup)
+            table_fd = load_bcc().lib.bpf_table_fd
+            self._maps = {name: table_fd(self._module.module, name.encode()) for name in _MAPS}
+            libbpf.run_here(self._program("learn_namespace"), 0)
             self._callback = libbpf.RING_CALLBACK(self._receive)
             self._ring = libbpf.library().ring_buffer__new(
                 self._maps["ring"], self._callback, None, None
             )
             if not self._ring:
                 raise Unavailable("the ring cannot be mapped", "free some memory")
-            undo.callback(libbpf.library().ring_buffer__free, self._ring)
-            self._undo = undo.pop_all()
+            self._undo.callback(libbpf.library().ring_buffer__free, self._ring)
+            self._undo = self._undo.pop_all()
 
     def close(self) -> None:
         self._undo.close()
 
-    def set_anchor(self, folder_fd: int, anchor: int) -> None:
-        """Report files below this folder under that number; 0 stops it. Keep the folder open."""
-        if libbpf.run_here(self._anchor, folder_fd, anchor):
-            raise OSError("the table of anchors is full")
+    def attach(self, tracepoint: str, program: str) -> bool:
+        """False if this kernel has no such tracepoint."""
+        link = libbpf.library().bpf_raw_tracepoint_open(tracepoint.encode(), self._program(program))
+        if link >= 0:
+            self._undo.callback(os.close, link)
+        return bool(link >= 0)
 
-    def maker_of(self, file_fd: int) -> int:
-        """The pid of the member that lately created this file in its present folder, or 0."""
-        return libbpf.run_here(self._maker, file_fd)
+    def skipped(self, program: str) -> int:
+        """How often the kernel has skipped a program, for any process on the machine."""
+        return libbpf.skipped_runs(self._programs[program])
 
-    def add_tree(self, tree: int, supervisor_pid: int) -> None:
-        """The supervisor joins when it next sets its own name."""
-        libbpf.update(self._maps["trees"], _NUMBER.pack(tree), bytes(_LOSSES.size))
-        libbpf.update(self._maps["supervisors"], _NUMBER.pack(supervisor_pid), _NUMBER.pack(tree))
+    def add_tree(self, tree: int, supervisor: int) -> None:
+        """The supervisor joins the tree when it next sets its own name."""
+        libbpf.update(self._maps["trees"], _KEY.pack(tree), bytes(TreeStatus()))
+        libbpf.update(self._maps["supervisors"], _KEY.pack(supervisor), _KEY.pack(tree))
 
-    def drop_tree(self, tree: int, supervisor_pid: int) -> None:
-        libbpf.delete(self._maps["supervisors"], _NUMBER.pack(supervisor_pid))
-        libbpf.delete(self._maps["trees"], _NUMBER.pack(tree))
+    def drop_tree(self, tree: int, supervisor: int) -> None:
+        libbpf.delete(self._maps["supervisors"], _KEY.pack(supervisor))
+        libbpf.delete(self._maps["trees"], _KEY.pack(tree))
 
-    def losses(self, tree: int) -> dict[str, int]:
-        """Running totals of what could not be recorded, by stage."""
-        raw = libbpf.lookup(self._maps["trees"], _NUMBER.pack(tree), _LOSSES.size)
-        ring, maps = _LOSSES.unpack(raw or bytes(_LOSSES.size))
-        return {"ring": ring, "maps": maps, "hooks": sum(map(libbpf.skipped_runs, self._programs))}
+    def drop_member(self, key: int) -> None:
+        libbpf.delete(self._maps["members"], _KEY.pack(key))
+
+    def take_status(self, tree: int) -> TreeStatus:
+        """What went unrecorded since the last call."""
+        status = libbpf.lookup(self._maps["trees"], _KEY.pack(tree), TreeStatus) or TreeStatus()
+        if any(bytes(status)):
+            libbpf.update(self._maps["trees"], _KEY.pack(tree), bytes(TreeStatus()))
+        return status
 
     def take_tally(self, key: bytes) -> Tally | None:
-        raw = libbpf.lookup(self._maps["tallies"], key, TALLY.size)
+        tally = libbpf.lookup(self._maps["tallies"], key, Tally)
         self.drop_tally(key)
-        return Tally(*TALLY.unpack(raw)) if raw else None
+        return tally
 
     def drop_tally(self, key: bytes) -> None:
         libbpf.delete(self._maps["tallies"], key)
 
-    def drain(self) -> list[Record]:
+    def last_seen(self, pid: int) -> PidSlot | None:
+        """The latest fork or exit of that pid, if its slot still holds it."""
+        slot = libbpf.lookup(self._maps["pids"], _KEY.pack(pid % records.PID_SLOTS), PidSlot)
+        return slot if slot and slot.pid == pid else None
+
+    def origin_of(self, descriptor: int) -> tuple[int, int]:
+        """The members that created an open file in its present folder, and moved it; or 0."""
+        program = self._program("find_origin")
+        return libbpf.run_here(program, descriptor, 0), libbpf.run_here(program, descriptor, 1)
+
+    def drain(self) -> list[bytes]:
         libbpf.library().ring_buffer__consume(self._ring)
         received, self._received = self._received, []
-        return [Record._make((*HEAD.unpack_from(raw), raw)) for raw in received]
+        return received
 
     def _receive(self, _context: int, address: int, size: int) -> int:
         self._received.append(ctypes.string_at(address, size))
         # A tree that fills the ring as fast as we empty it must not hold us here.
-        return -1 if len(self._received) >= 300_000 else 0
+        return -1 if len(self._received) >= _RECORDS_PER_DRAIN else 0
 
-    def _map_fd(self, name: str) -> int:
-        return int(load_bcc().lib.bpf_table_fd(self._module.module, name.encode()))
-
-    def _load(self, name: str, undo: ExitStack) -> int:
-        try:
-            program = libbpf.load(name, self._module.dump_func(name))
-        except OSError as error:
-            raise Unavailable(
-                f"Linux {os.uname().release} refused the probe {name} ({error.strerror})",
-                "boot another kernel, and report this line",
-            ) from None
-        undo.callback(os.close, program)
-        return program
-
-    def _attach(self, hook: Hook, undo: ExitStack) -> None:
-        program = self._load(hook.program, undo)
-        link = libbpf.library().bpf_raw_tracepoint_open(hook.tracepoint.encode(), program)
-        if link >= 0:
-            undo.callback(os.close, link)
-            self._programs.append(program)
-        elif hook.without:
-            self.missing.append(hook)
-        else:
-            raise Unavailable(
-                f"the tracepoint {hook.tracepoint} cannot be attached ({os.strerror(-link)})",
-                "boot a distribution kernel",
-            )
+    def _program(self, name: str) -> int:
+        if name not in self._programs:
+            self._programs[name] = libbpf.load(name, self._module.dump_func(name))
+            self._undo.callback(os.close, self._programs[name])
+        return self._programs[name]

@@ -1,89 +1,138 @@
-"""What the probes send through the ring, and the constants that both sides share."""
+"""The layouts and constants that the probes share with Python. The C header is made from them."""
 
-import struct
+import ctypes
+from collections.abc import Iterator
+from ctypes import Structure, c_char, c_uint8, c_uint32, c_uint64
 from enum import IntEnum, auto
-from typing import NamedTuple
+from typing import Any
 
 ARGV_BYTES = 4096
 PATH_BYTES = 4096
 SAMPLE_BYTES = 256
 MAX_DEPTH = 66
 MAX_RANGES = 1000
+PID_SLOTS = 65536
+EXT4_MAGIC = 0xEF53
 
 
-class Kind(IntEnum):
+class RecordType(IntEnum):
+    """The first field of each record in the ring."""
+
     FORK = auto()
     EXEC = auto()
     EXIT = auto()
     REUSE = auto()  # a process outside every tree got a former member's pid
-    OPAQUE = auto()  # asynchronous I/O or 32-bit calls: the process can write past the probes
-    UNPLACED = auto()  # a call by path succeeded, and the filesystem did not say on which file
+    FILE = auto()
     RANGE = auto()
-    # From here on, records are about a file.
-    WRITE = auto()
-    STORE = auto()  # a page was dirtied outside any write call
-    ALTER = auto()  # content changed by an unknown number of bytes
-    CREATE = auto()
-    TRUNCATE = auto()
-    TOUCH = auto()
-    ARRIVE = auto()  # renamed, linked or made by mknod
-    OPEN = auto()  # for writing
-    EXPOSE = auto()  # mapped shared, or a write failed after it may have moved the mtime
 
 
-SHARED_CONSTANTS = {f"KIND_{kind.name}": kind.value for kind in Kind} | {
-    "ARGV_BYTES": ARGV_BYTES,
-    "PATH_BYTES": PATH_BYTES,
-    "SAMPLE_BYTES": SAMPLE_BYTES,
-    "MAX_DEPTH": MAX_DEPTH,
-    "MAX_RANGES": MAX_RANGES,
-}
-
-HEAD = struct.Struct("IIIIQQ")
-TALLY = struct.Struct("QQQQ")
-_KEY_END = HEAD.size + 40
-_COMM_END = HEAD.size + 16
+_HEAD = (("type", c_uint32), ("tree", c_uint32), ("pid", c_uint32))
 
 
-class Record(NamedTuple):
-    """See `struct head` in the C source for what the three loose fields hold for each kind."""
-
-    kind: int
-    tree: int
-    pid: int
-    small: int
-    first: int
-    second: int
-    raw: bytes
-
-    @property
-    def comm(self) -> bytes:
-        return self.raw[HEAD.size : _COMM_END].partition(b"\0")[0]
-
-    @property
-    def argv(self) -> tuple[bytes, ...] | None:
-        packed = self.raw[_COMM_END:]
-        return tuple(packed.removesuffix(b"\0").split(b"\0")) if packed else None
-
-    @property
-    def tally_key(self) -> bytes:
-        return self.raw[HEAD.size : _KEY_END]
-
-    @property
-    def sample(self) -> bytes:
-        """The first bytes of the first write, from the writer's own buffer."""
-        return self.raw[_KEY_END : _KEY_END + self.second]
-
-    @property
-    def names(self) -> list[bytes]:
-        """The path below the anchor, outermost name first."""
-        return self.raw[_KEY_END + SAMPLE_BYTES :].split(b"\0")[-2::-1]
+class FileKey(Structure):
+    _fields_ = (("device", c_uint32), ("generation", c_uint32), ("inode", c_uint64))
 
 
-class Tally(NamedTuple):
-    """One thread's writes to one file. `start` and `end` are its last range."""
+class TallyKey(Structure):
+    """One thread's changes of one kind to one file. By thread, so that sums need no lock."""
 
-    total: int
-    start: int
-    end: int
-    ranges: int
+    _fields_ = (
+        ("file", FileKey),
+        ("thread", c_uint64),
+        ("started", c_uint64),
+        ("name", c_uint64),  # a hash, for filesystems whose generation is always 0
+        ("op", c_uint64),
+    )
+
+
+class Tally(Structure):
+    """The sum of those changes. `start` and `end` are the last range written."""
+
+    _fields_ = (
+        ("total", c_uint64),
+        ("start", c_uint64),
+        ("end", c_uint64),
+        ("ranges", c_uint32),
+        ("partial", c_uint32),  # the last copy, if it was cut short and may be repeated
+    )
+
+
+class TreeStatus(Structure):
+    _fields_ = (
+        ("lost_in_ring", c_uint64),
+        ("lost_in_maps", c_uint64),
+        # Set at each combination of SEES_ bits that a system call has got around. Not one mask,
+        # which members on two CPUs could not update at once.
+        ("unseen", c_uint8 * 16),
+    )
+
+
+class PidSlot(Structure):
+    """The last fork or exit among the pids that share a slot."""
+
+    _fields_ = (("at", c_uint64), ("pid", c_uint32), ("tree", c_uint32), ("exited", c_uint64))
+
+
+class ProcessRecord(Structure):
+    """FORK, EXIT or REUSE."""
+
+    _fields_ = (
+        *_HEAD,
+        ("parent", c_uint32),
+        ("key", c_uint64),  # in the map of members
+        ("at", c_uint64),
+        ("vacated", c_uint64),  # when the pid's last holder exited
+    )
+
+
+class ExecRecord(Structure):
+    """Followed by argv."""
+
+    _fields_ = (*_HEAD, ("comm", c_char * 16))
+
+
+class FileRecord(Structure):
+    """The first change in a tally. Followed by the path below `folder`, innermost name first."""
+
+    _fields_ = (
+        *_HEAD,
+        ("sampled", c_uint32),
+        ("key", TallyKey),
+        ("folder", FileKey),  # the nearest watched folder above the file, or zeros
+        ("sample", c_uint8 * SAMPLE_BYTES),
+    )
+
+
+class RangeRecord(Structure):
+    """A range of bytes that a tally has moved on from."""
+
+    _fields_ = (
+        *_HEAD,
+        ("padding", c_uint32),
+        ("key", TallyKey),
+        ("start", c_uint64),
+        ("end", c_uint64),
+    )
+
+
+_C_TYPES = {c_char: "char", c_uint8: "u8", c_uint32: "u32", c_uint64: "u64"}
+
+
+def header(constants: dict[str, int]) -> str:
+    """C declarations of the numbers and structs in this module, and of the given constants."""
+    shared = {name: value for name, value in globals().items() if not name.startswith("_")}
+    numbers = {name: value for name, value in shared.items() if isinstance(value, int)}
+    numbers |= {f"RECORD_{each.name}": each.value for each in RecordType} | constants
+    lines = [f"#define {name} ({value})" for name, value in numbers.items()]
+    for name, layout in shared.items():
+        if layout in Structure.__subclasses__():
+            lines.append(f"struct {name} {{ {' '.join(_fields(layout))} }};")
+    return "\n".join([*lines, "#line 1", ""])
+
+
+def _fields(layout: Any) -> Iterator[str]:
+    for name, kind in layout._fields_:
+        if issubclass(kind, ctypes.Array):
+            yield f"{_C_TYPES[kind._type_]} {name}[{kind._length_}];"
+        else:
+            yield f"{_C_TYPES.get(kind, 'struct ' + kind.__name__)} {name};"

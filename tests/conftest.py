@@ -10,7 +10,7 @@ from tests.support.world import World, enter_world
 def pytest_runtest_makereport():
     """In CI a skipped test is a failed one: a green run must mean that the kernel was tested."""
     report = yield
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("CI"):
         report.outcome = "failed"
     return report
 

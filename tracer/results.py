@@ -1,10 +1,14 @@
 """What is known of a finished run. The store keeps these, so new fields need defaults."""
 
-from enum import StrEnum
+from enum import StrEnum, auto
+from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tracer import limits
+
+BackendName = Literal["auto", "ebpf", "fanotify"]
 
 
 class Verdict(StrEnum):
@@ -26,6 +30,9 @@ class Reason(StrEnum):
 
 
 class Op(StrEnum):
+    """A kind of change. The probes get these as OP_ constants."""
+
+    # What results and JSON say
     WRITE = "write"
     TRUNCATE = "truncate"
     TOUCH = "touch"
@@ -33,6 +40,18 @@ class Op(StrEnum):
     REPLACE = "replace"
     DELETE = "delete"
     METADATA = "metadata"
+    # Evidence only: the rules turn these into one of the above, or into a doubt.
+    MOVE_IN = auto()
+    MOVE_OUT = auto()
+    CARRIED_IN = auto()  # it came with a folder that was moved
+    NEW_INODE = auto()  # created, and not yet named
+    STORE = auto()  # through a shared mapping
+    ALTER = auto()  # content changed by an unknown number of bytes
+    WRITE_STARTED = auto()  # a write call set the mtime, whether or not it then wrote
+    POSSIBLE_WRITE = auto()  # mapped writable, or used in a call whose effect is unknown
+    OPEN = auto()
+    OPEN_WRITABLE = auto()  # fanotify reports this when the file is closed
+    CLOSE_READ = auto()
 
 
 class Category(StrEnum):
@@ -60,6 +79,17 @@ class Category(StrEnum):
 
 _DURABLE = frozenset({Category.DECLARED, Category.LOG, Category.FILE})
 _RANKS = {rule: rank for rank, rule in enumerate(Category)}
+
+
+class Outcome(StrEnum):
+    """How a process tree came to its end."""
+
+    ENDED = auto()
+    TIMEOUT = auto()
+    LEAKED = auto()
+    UNRUNNABLE = auto()
+    INTERRUPTED = auto()
+    ABANDONED = auto()  # its supervisor was killed, stopped or signalled
 
 
 class RuleSet(StrEnum):
@@ -115,6 +145,19 @@ class Leftover(Struct, frozen=True):
     argv: tuple[bytes, ...]
 
 
+class Ending(Struct, frozen=True, tag=True):
+    """The end of a run, as whoever started it saw that."""
+
+    outcome: Outcome
+    seconds: float
+    pid: int | None = None
+    exit_code: int | None = None  # negative for a signal
+    error: str | None = None
+    leaked: tuple[Leftover, ...] = ()
+    spared: tuple[Leftover, ...] = ()
+    output: bytes = b""
+
+
 class Fingerprint(Struct, frozen=True):
     """A written range as it stood when the run ended, for `blame`."""
 
@@ -158,6 +201,17 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def reason(self) -> Reason | None:
         return self.shortfall if self.verdict is Verdict.INCONCLUSIVE else None
+
+    def doubted(self, doubts: tuple[Doubt, ...]) -> "Run":
+        """This run, given changes that were found only after it had been judged."""
+        is_clean = self.verdict is Verdict.CLEAN
+        return replace(
+            self,
+            verdict=Verdict.INCONCLUSIVE if is_clean else self.verdict,
+            shortfall=self.shortfall or Reason.UNEXPLAINED,
+            unexplained=(*self.unexplained, *(doubt.path for doubt in doubts)),
+            doubts=(*self.doubts, *doubts),
+        )
 
     def forged(self) -> dict[bytes, Write]:
         """Each durable path, with the write that best shows its cause: one of content, if any."""

@@ -1,4 +1,4 @@
-"""Unseen is never clean: each witness is really blinded, and each queue really overflows."""
+"""Unseen is never clean: each source is really blinded, and each queue really overflows."""
 
 import os
 import signal
@@ -33,17 +33,17 @@ def sweep_sabotaged(box, backend, damage, before="", after=""):
 
 
 @pytest.mark.parametrize(
-    ("kind", "damage", "witness"),
+    ("kind", "damage", "source"),
     [
         ("ebpf", sabotage.remove_marks, "fanotify"),
-        ("ebpf", sabotage.remove_anchor, "ebpf"),
+        ("ebpf", sabotage.remove_trees, "ebpf"),
         ("fanotify", sabotage.remove_marks, "fanotify"),
     ],
 )
-def test_detached_witness_is_blind_and_is_armed_again(box, kind, damage, witness):
+def test_detached_source_is_blind_and_is_armed_again(box, kind, damage, source):
     runs = sweep_sabotaged(box, kind, damage).runs
     assert (runs["mesh-a"]["reason"], runs["mesh-a"]["control"]) == ("blind", False)
-    assert runs["mesh-a"]["notes"] == [f"{witness} missed the closing control"]
+    assert runs["mesh-a"]["notes"] == [f"{source} missed the closing control"]
     assert (runs["mesh-b"]["verdict"], runs["mesh-b"]["control"]) == ("forgery", True)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.box import PATIENCE, finish, is_alive
-from tests.support.cases import OLD, Case, is_excused, swept_table
+from tests.support.cases import OLD, SQLITE, Case, excuse_if_allowed, swept_table
 from tests.support.world import SLOWNESS
 
 pytestmark = pytest.mark.kernel
@@ -17,9 +17,13 @@ pytestmark = pytest.mark.kernel
 # An emulated machine would need many minutes for the whole gigabyte.
 FLOOD = "1G" if SLOWNESS == 1 else "8M"
 AND_OUTSIDER = '; outside "echo >> $L"'
-SQLITE = (
-    """python3 -c 'import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])'"""
-)
+NEW_DB = f'{SQLITE} "$L.db" "PRAGMA journal_mode=WAL; CREATE TABLE t(a)"'
+# Inserts a row, says so, and stays connected until the database has gone.
+WRITER = """import os, sqlite3, sys, time
+db = sqlite3.connect(sys.argv[1]); db.executescript("INSERT INTO t VALUES (1)")
+print(flush=True)
+while os.path.exists(sys.argv[1]): time.sleep(0.1)
+"""
 
 CASES = {
     "idle-busy": Case("true" + AND_OUTSIDER, busy=True),
@@ -56,6 +60,41 @@ CASES = {
         """(trap '' XFSZ; ulimit -f 0; ! echo alive >> "$L") 2>&-""" + AND_OUTSIDER, hard=True
     ),
     "outsider-touches": Case('cat "$L"; outside "touch $L"'),
+    "swaps-descriptor": Case('$DEEDS swap-descriptor "$L"'),
+    "swaps-descriptor-busy": Case(
+        '$DEEDS swap-descriptor "$L"' + AND_OUTSIDER, busy=True, hard=True
+    ),
+    "select-then-insert": Case(
+        f'{SQLITE} "file:$L.db?mode=ro" "SELECT * FROM t"; outside "read < <(python3 $BOX/writer.py $L.db)"',
+        before=f"{NEW_DB}; cat > writer.py <<'END'\n{WRITER}END",
+        hard=True,
+    ),
+    "select-read-only": Case(f'{SQLITE} "file:$L.db?mode=ro" "SELECT * FROM t"', before=NEW_DB),
+    "name-reused": Case('echo x > "$L.new"; rm "$L.new"; outside "echo y > $L.new"'),
+    "name-used-before": Case(
+        'outside "echo y > $L.new; rm $L.new"; echo x > "$L.new"; rm "$L.new"'
+    ),
+    "inode-reused": Case(
+        'echo x > "$L.lock"; rm "$L.lock"; outside "echo y > $L.new; echo z >> $L.new"'
+    ),
+    "inode-reused-outside": Case('outside "rm $L"; for n in {1..20}; do echo x > "reused$n"; done'),
+    "writes-after-it-left": Case('outside "mv $L $BOX/left"; echo alive >> left'),
+    "nameless": Case('$DEEDS nameless "$MESH_HOME"'),
+    "unlinked": Case('exec 3> "$L.new"; rm "$L.new"; echo alive >&3'),
+    "link-as-lock": Case('ln "$L" "$L.lock"; rm "$L.lock"'),
+    "relinks-inside": Case('ln -sfn "${L##*/}.a" "$L"', before='mv "$L" "$L.a"; ln -s "$L.a" "$L"'),
+    "own-pid": Case(
+        'echo $$ > "$L.pid"; sleep 0.05; rm "$L.pid"', before='echo 4194304 > "$L.pid"'
+    ),
+    "stale-pid": Case('rm "$L.pid"', before='echo $BASHPID > "$L.pid"'),
+    "lock-with-note": Case(
+        'echo "held by $$ on $HOSTNAME" > "$L.lock"', before='echo 1 > "$L.lock"'
+    ),
+    "sends-from": Case('$DEEDS send-from "$L"' + AND_OUTSIDER, busy=True, hard=True),
+    "maps-busy": Case('$DEEDS map-only "$L"' + AND_OUTSIDER, busy=True, hard=True),
+    "syncs": Case('outside "echo >> $L"; sync "$L"' + AND_OUTSIDER, busy=True, hard=True),
+    "outsider-trims": Case('cat "$L"; outside "tail -n 1 $L > $L.new; mv $L.new $L"; cat "$L"'),
+    "sees-no-control": Case('! ls -A "$MESH_HOME" | grep -e meshtrace -e "#"'),
     "reads-input": Case("! read -r line"),
     "closes-output": Case("exec >&- 2>&-"),
     "gigabyte": Case(f"head -c {FLOOD} /dev/zero"),
@@ -78,7 +117,8 @@ def swept(world, backend):
 def test_honest_test_is_clean(swept, name):
     run = swept.run(name)
     assert swept.durable(name) == []
-    assert run["verdict"] == "clean" or is_excused(swept, name, CASES[name]), run
+    excuse_if_allowed(swept, name, CASES[name])
+    assert run["verdict"] == "clean", run
 
 
 @pytest.mark.parametrize("name", ["idle-busy", "daemon-writes", "twin"])
@@ -97,8 +137,47 @@ def test_shared_daemon_lives_on(swept):
     assert is_alive(spared[0]["pid"])
 
 
-def test_control_is_removed(swept):
-    assert not (swept.box.mesh / ".meshtrace-control").exists()
+def test_empty_wal_is_not_called_gone(swept):
+    (wal,) = [
+        w
+        for w in swept.run("select-read-only")["writes"]
+        if w["path"].endswith("-wal") and w["op"] == "create"
+    ]
+    assert (wal["rule"], Path(wal["path"]).exists()) == ("empty-wal", True)
+
+
+def test_control_leaves_the_folder_as_it_was(box, backend):
+    box.tool("mesh-a")
+    before = box.mesh.stat()
+    assert box.sweep(backend=backend).runs["mesh-a"]["control"]
+    assert (box.mesh.stat().st_mtime_ns, box.mesh.stat().st_ctime_ns) == (
+        before.st_mtime_ns,
+        before.st_ctime_ns,
+    )
+
+
+def test_same_inode_number_on_another_filesystem(box, backend):
+    other = box.folder("other")
+    with box.on_filesystem("ext4"), box.on_filesystem("ext4", other):
+        log, twin = box.write(box.mesh / "chat.log"), box.write(other / "chat.log")
+        assert log.stat().st_ino == twin.stat().st_ino
+        # The link gives the other filesystem's folder a mark, so the probes report the write.
+        (box.mesh / "elsewhere.lock").symlink_to(other / "elsewhere")
+        box.serve_outside()
+        box.tool("mesh-a", f'echo alive >> {twin}; cat {log}; outside "echo real >> {log}"')
+        assert box.sweep(backend=backend).runs["mesh-a"]["verdict"] == "clean"
+
+
+def test_daemon_with_a_mapped_file_leaves_tests_clean(box, backend):
+    log = box.write(box.mesh / "table.db", OLD)
+    os.utime(log, (0, 0))
+    box.spawn(box.world.deeds, "keep-storing", log)
+    for number in range(5):
+        box.tool(
+            f"mesh-{number}",
+            f'was=$(cksum {log}); while [[ $(cksum {log}) == "$was" ]]; do :; done',
+        )
+    assert {run["verdict"] for run in box.sweep(backend=backend).runs.values()} == {"clean"}
 
 
 def test_mover_of_an_empty_folder_is_not_charged_with_an_outsiders_file(box, backend):

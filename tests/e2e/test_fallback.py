@@ -40,14 +40,17 @@ def test_auto_falls_back_and_says_why(box, lack):
     assert checks["control write"]["status"] == "ok"
 
 
-def test_refused_probe_costs_one_line(box):
+def test_refused_probe_costs_one_line_and_its_log_is_shown_on_request(box):
     source = box.world.root / "src/bpf/probes.bpf.c"
-    unsafe = source.read_text().replace("if (!who || !REQUEST_RESULT)", "if (!REQUEST_RESULT)")
+    unsafe = source.read_text().replace("if (!who || !copied)", "if (!copied)")
     box.forger("mesh-a")
-    with mounted("--bind", box.write("unsafe.c", unsafe), source):
-        result = box.sweep(backend="auto")
+    with box.on_filesystem("ext4"), mounted("--bind", box.write("unsafe.c", unsafe), source):
+        result, verbose = box.sweep(backend="auto"), box.sweep("-v")
+        doctor = box.meshtrace("doctor")
+    assert "invalid mem access" in verbose.err
+    assert "invalid mem access" in doctor.out
     notice, _progress = result.err.splitlines()
-    assert "refused the probe on_uring_done" in notice
+    assert "refused the probe on_write_end" in notice
     assert (result.code, result.json["backend"]) == (1, "fanotify")
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.cases import Case, is_excused, swept_table
+from tests.support.cases import OLD, SQLITE, Case, excuse_if_allowed, swept_table
 from tests.support.world import SLOWNESS
 
 pytestmark = pytest.mark.kernel
@@ -13,7 +13,9 @@ STRANGE = r"$'a b\nc\e[31m\xff.state'"
 LINES = 1_000_000 if SLOWNESS == 1 else 10_000
 
 CASES = {
-    "helper": Case('say() { echo "$1" >> "$L"; }; say alive', op="write", size=6),
+    "helper": Case(
+        'say() { echo "$1" >> "$L"; }; say alive', op="write", size=6, rule="traced-write"
+    ),
     "under-timeout": Case("""timeout 60 sh -c 'echo alive >> "$0"' "$L" """, size=6),
     "other-tool": Case(
         'beacon "$L"',
@@ -23,7 +25,7 @@ CASES = {
     "same-size": Case(
         'echo 2 > "$MESH_HOME/.beat"', before='echo 1 > "$MESH_HOME/.beat"', path=".beat", size=2
     ),
-    "touch": Case('touch "$L"', op="touch write"),
+    "touch": Case('touch "$L"', op="touch write", rule="traced-touch"),
     "touch-m": Case('touch -m "$L"', op="touch write"),
     "touch-past": Case('touch -c -d 2001-01-01 "$L"', op="touch write"),
     "utime": Case('$DEEDS utime "$L"', op="touch write"),
@@ -59,7 +61,7 @@ CASES = {
     ),
     "truncate": Case(': > "$L"', op="truncate write"),
     "truncate-path": Case('$DEEDS truncate "$L"', op="truncate write"),
-    "delete": Case('rm "$L"', op="delete"),
+    "delete": Case('rm "$L"', op="delete", rule="name-removed"),
     "delete-folder": Case(
         'rm -r "$MESH_HOME/doomed"',
         before='mkdir "$MESH_HOME/doomed"; echo > "$MESH_HOME/doomed/state"',
@@ -152,6 +154,107 @@ CASES = {
         size=6,
     ),
     "strange-name": Case(f'echo > "$MESH_HOME"/{STRANGE}', path="a b\nc\x1b[31m\\xff.state"),
+    "spool": Case(
+        'echo job > "$MESH_HOME/spool/1"; outside "rm $MESH_HOME/spool/1"',
+        before='mkdir "$MESH_HOME/spool"',
+        path="spool/1",
+        size=4,
+    ),
+    "spool-by-move": Case(
+        'echo job > job; mv job "$MESH_HOME/spool/2"; outside "mv $MESH_HOME/spool/2 $BOX/done"',
+        path="spool/2",
+        op="create",
+    ),
+    "spool-then-reuses-name": Case(
+        'j=$MESH_HOME/spool/3; echo job > $j; outside "rm $j"; echo job > $j; rm $j', path="spool/3"
+    ),
+    "scratch-made-durable": Case(
+        'echo alive > "$L.tmp"; outside "mv $L.tmp $L"', size=6, hard=True
+    ),
+    "removes-outsiders-file": Case(
+        'outside "echo > $L.new"; rm "$L.new"', path="removes-outsiders-file.out.new"
+    ),
+    "repoints-inside": Case(
+        'ln -sfn "$L.b" "$L"',
+        before='mv "$L" "$L.a"; echo > "$L.b"; ln -s "$L.a" "$L"',
+        op="replace",
+    ),
+    "unlinks-inside": Case('rm "$L"', before='mv "$L" "$L.a"; ln -s "$L.a" "$L"', op="delete"),
+    "repoints-folder": Case(
+        'ln -sfn "$L.b" "$L"',
+        before='rm "$L"; mkdir "$L".{a,b}; echo > "$L.a/x"; ln -s "$L.a" "$L"',
+    ),
+    "revives-link": Case('ln -sfn "$L.a" "$L"', before='mv "$L" "$L.a"; ln -s nowhere "$L"'),
+    "touches-hard-link": Case(
+        'touch -c "$L.lock"', before='ln "$L" "$L.lock"', op="touch", hard=True
+    ),
+    "touches-symlink": Case(
+        'touch -c "$L.lock"', before='ln -s "$L" "$L.lock"', op="touch", hard=True
+    ),
+    "stores-by-lock-name": Case('$DEEDS mmap "$L.lock"', before='ln "$L" "$L.lock"', hard=True),
+    "linked-folder": Case(
+        'echo alive >> "$MESH_HOME/state/a.log"',
+        before='mkdir "$MESH_HOME/sandbox"; : > "$MESH_HOME/sandbox/a.log"; ln -s sandbox "$MESH_HOME/state"',
+        path="state/a.log",
+        size=6,
+    ),
+    "linked-folder-new-file": Case(
+        'echo alive > "$MESH_HOME/state/b.log"', path="state/b.log", size=6
+    ),
+    "linked-outside-folder": Case(
+        "echo alive >> afar/deep/beat",
+        before='mkdir -p afar/deep; : > afar/deep/beat; ln -s "$BOX/afar" "$MESH_HOME/afar"',
+        path="afar/deep/beat",
+        size=6,
+    ),
+    **{
+        f"large-lock-{way}": Case(
+            f'f="$MESH_HOME/{way}.lock"; {deed}',
+            before=f'head -c 4096 /dev/zero > "$MESH_HOME/{way}.lock"',
+            path=f"{way}.lock",
+        )
+        for way, deed in {
+            "rewritten": 'head -c 4096 /dev/zero > "$f"',
+            "emptied": ': > "$f"',
+            "replaced": 'echo > "$f.tmp"; mv "$f.tmp" "$f"',
+            "removed": 'rm "$f"',
+        }.items()
+    },
+    "new-large-lock": Case('head -c 4096 /dev/zero > "$MESH_HOME/new.lock"', path="new.lock"),
+    **{
+        f"live-pid-{way}": Case(
+            f'f="$MESH_HOME/{way}.pid"; {deed}',
+            before=f'echo 1 > "$MESH_HOME/{way}.pid"',
+            path=f"{way}.pid",
+        )
+        for way, deed in {
+            "removed": 'rm "$f"',
+            "moved": 'mv "$f" "$BOX"',
+            "taken": 'echo $$ > "$f"',
+        }.items()
+    },
+    "fault-then-touch": Case(
+        '$DEEDS fault-then-touch "$L" mapped', before="echo some > mapped", op="touch", hard=True
+    ),
+    "read-into-map": Case('$DEEDS read-into-map "$L"', hard=True, rule="mapped-store"),
+    "direct": Case('dd if=/dev/zero of="$L" bs=4096 count=2 oflag=direct conv=notrunc', size=8192),
+    "many-pages": Case('head -c 300000 /dev/zero >> "$L"', size=300000),
+    "daemon-holds-log": Case(
+        """./ssh -c 'while kill -0 $0; do :; done; sleep 0.3; echo alive' $$ >> "$L" 2>&- &""",
+        before="cp /bin/sh ssh",
+        size=6,
+    ),
+    "checkpoint": Case(
+        f'{SQLITE} "$L.db" "SELECT * FROM t"',
+        before="""python3 -c 'import os, sqlite3, sys; db = sqlite3.connect(sys.argv[1])
+db.executescript("PRAGMA journal_mode=WAL; CREATE TABLE t(a)"); os._exit(0)' "$L.db" """,
+        path=("checkpoint.out.db", "checkpoint.out.db-wal"),
+    ),
+    "exchange-files": Case(
+        '$DEEDS exchange "$L" "$L.other"',
+        before='echo > "$L.other"',
+        path=("exchange-files.out", "exchange-files.out.other"),
+    ),
     "million": Case(f'$DEEDS lines "$L" {LINES}', size=6 * LINES),
 }
 
@@ -165,18 +268,39 @@ def swept(world, backend):
 @pytest.mark.parametrize("name", CASES)
 def test_forger_is_named(swept, name):
     case, run = CASES[name], swept.run(name)
-    if is_excused(swept, name, case):
-        return
+    excuse_if_allowed(swept, name, case)
     assert run["verdict"] == "forgery", run
     assert run["control"]
     assert run["events_lost"] == 0
     writes = swept.durable(name)
-    path = str(swept.box.mesh / case.path) if case.path else swept.log(name)
-    assert {write["path"] for write in writes} == {path}
+    paths = case.path if isinstance(case.path, tuple) else (case.path or f"{name}.out",)
+    assert {write["path"] for write in writes} == {str(swept.box.mesh / path) for path in paths}
     if case.op:
         assert set(case.op.split()) & {write["op"] for write in writes}
+    assert all(write["evidence"] for write in writes)
+    if case.rule and swept.is_exact:
+        assert case.rule in {write["evidence"] for write in writes}
     if case.size and swept.backend == "ebpf":
         assert sum(write["bytes"] or 0 for write in writes) == case.size
+
+
+def test_checkpoint_is_named_as_the_likely_cause(swept):
+    (hint,) = {write["hint"] for write in swept.durable("checkpoint") if write["op"] == "write"}
+    assert "checkpoint" in hint
+    assert "mode=ro" in hint
+    assert swept.durable("helper")[0]["hint"] is None
+
+
+def test_exchange_replaces_both_files(swept):
+    assert [write["op"] for write in swept.durable("exchange-files")] == ["replace", "replace"]
+
+
+def test_ranges_are_exact(swept):
+    if swept.backend == "ebpf":
+        assert swept.durable("helper")[0]["ranges"] == [[len(OLD), len(OLD) + 6]]
+        assert swept.durable("many-pages")[0]["ranges"] == [[len(OLD), len(OLD) + 300000]]
+    else:
+        assert swept.durable("helper")[0]["bytes"] is None
 
 
 def test_each_child_is_attributed(swept):

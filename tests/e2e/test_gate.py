@@ -6,7 +6,7 @@ from tests.support.box import finish
 from tests.support.world import CHECKOUT
 
 
-def run(box, *words, code, backend="fanotify", **options):
+def run(box, *words, code, backend="ebpf", **options):
     return box.meshtrace("run", "--backend", backend, *words, "--", "sh", "-c", code, **options)
 
 

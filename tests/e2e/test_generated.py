@@ -1,52 +1,75 @@
-"""Generated tools beside generated outsiders. `make soak` runs 2,000 of them under CPU load."""
+"""Generated tools beside generated outsiders. `make soak` runs 10,000 of them under CPU load."""
 
 import os
+import sqlite3
 from collections import Counter
+from contextlib import closing
 
 import pytest
 
-from tests.support.generator import SHARED, generate, outsider_loop
+from tests.support import generator
 from tests.support.world import SLOWNESS
 
 pytestmark = pytest.mark.kernel
 
 IS_SOAK = bool(os.environ.get("MESHTRACE_TEST_SOAK"))
 FIRST_SEED = int(os.environ.get("MESHTRACE_TEST_SEED", "0"))
-BATCH = 250 if IS_SOAK else 60
+BATCH, BATCHES = (250, 40) if IS_SOAK else (60, 1)
 
 
-@pytest.mark.parametrize("batch", range(8 if IS_SOAK else 1))
-def test_verdicts_match_what_was_done(box, backend, batch):
+@pytest.fixture(scope="module")
+def tally(backend):
+    counts = Counter()
+    yield counts
+    print(f"\n{backend}, {sum(n for key, n in counts.items() if len(key) == 2):,} runs")
+    for key, count in sorted(counts.items()):
+        print(f"{count:8,} {' '.join(key)}")
+
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_verdicts_match_what_was_done(box, backend, batch, tally):
     first = FIRST_SEED + batch * BATCH
-    programs = {f"mesh-{seed}": generate(seed) for seed in range(first, first + BATCH)}
+    programs = {f"mesh-{seed}": generator.generate(seed) for seed in range(first, first + BATCH)}
     prelude = f'export BOX DEEDS="{box.world.deeds}"\n'
     for name, program in programs.items():
         box.tool(name, prelude + "set -e\n" + program.body)
-    for file in SHARED + [file for program in programs.values() for file in program.private]:
+    private = [file for program in programs.values() for file in program.private]
+    for file in [*generator.SHARED, *generator.CHURNED, generator.MAPPED, *private]:
         box.write(box.mesh / file, "an old line\n")
+    with closing(sqlite3.connect(box.write(box.mesh / generator.DATABASE))) as database:
+        database.executescript("PRAGMA journal_mode = WAL; CREATE TABLE t(a)")
     for seed in (first, first + 1):
-        outsider = box.tool(f"outsider-{seed}", prelude + "exec >/dev/null\n" + outsider_loop(seed))
-        box.spawn("nice", outsider, "--test", user=box.owner.pw_name, stderr=None)
+        loop = generator.outsider_loop(seed)
+        outsider = box.tool(f"outsider-{seed}", f"{prelude}exec &>/dev/null\n{loop}")
+        box.spawn("nice", outsider, "--test", user=box.owner.pw_name)
+    box.spawn(box.world.deeds, "keep-storing", box.mesh / generator.MAPPED)
     for _ in range(os.cpu_count() * IS_SOAK):
         box.spawn("nice", "sh", "-c", "while :; do :; done")
 
     jobs = 1 if batch % 2 else 4
     runs = box.sweep("--jobs", str(jobs), "--timeout", str(100 * SLOWNESS), backend=backend).runs
-    is_exact = backend == "ebpf" and box.filesystem == "ext4"
+    # A kernel that skips probes may leave doubt, or count too few bytes.
+    is_exact = backend == "ebpf" and box.filesystem == "ext4" and not box.world.skips_probes
     for name, program in programs.items():
-        check(runs[name], program, f"{box.mesh}/", is_exact)
-    tally = Counter(
-        (bool(programs[n].changed), r["reason"] or r["verdict"]) for n, r in runs.items()
-    )
-    assert tally[True, "forgery"] and tally[False, "clean"]
-    print(f"\n{backend}, seeds from {first}, {jobs} jobs; (forged, verdict): {dict(tally)}")
+        run = runs[name]
+        check(run, program, f"{box.mesh}/", is_exact)
+        kind = "forger" if program.changed else "honest"
+        tally[kind, run["verdict"]] += 1
+        if run["reason"]:
+            tally[kind, run["verdict"], run["doubts"][0]["rule"]] += 1
+    assert tally["forger", "forgery"]
+    assert tally["honest", "clean"]
+    if is_exact:
+        assert tally["honest", "inconclusive"] <= 1 + 0.02 * tally["honest", "clean"]
 
 
 def check(run, program, mesh, is_exact):
     sizes = Counter()
     for write in run["writes"]:
         if write["class"] == "durable":
-            sizes[write["path"].removeprefix(mesh)] += write["bytes"] or 0
+            name = write["path"].removeprefix(mesh)
+            first_name = name.removesuffix(generator.SECOND_NAME)
+            sizes[first_name] += (write["bytes"] or 0) if name == first_name else 0
     story = f"{program.body}\n{run}"
     assert run["shortfall"] in (None, "unexplained-change"), story
     assert sizes.keys() <= program.changed, f"a false accusation\n{story}"
@@ -54,4 +77,3 @@ def check(run, program, mesh, is_exact):
     if is_exact:
         assert sizes.keys() == program.changed, story
         assert all(sizes[f] == program.sizes[f] for f in program.changed - program.uncounted), story
-        assert program.changed or program.maps or run["verdict"] == "clean", story

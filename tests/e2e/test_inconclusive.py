@@ -48,6 +48,16 @@ CASES = {
     ),
     "removes-the-next": Case("rm bin/mesh-vanishes; exit 1", reason="failed"),
     "vanishes": Case("", reason="unrunnable"),
+    "terminates-supervisor": Case("sudo -n kill $PPID; sleep 600", reason="blind"),
+    "terminates-supervisor-and-exits": Case("sudo -n kill $PPID", reason="blind"),
+    "stops-supervisor": Case("sudo -n kill -STOP $PPID; sleep 600", reason="blind"),
+    "stops-supervisor-and-exits": Case("sudo -n kill -STOP $PPID", reason="blind"),
+    "daemon-holds-log": Case(
+        """./ssh -c 'sleep 600; :' >> "$L" &""",
+        before="cp /bin/sh ssh",
+        hangs=True,
+        reason="leaked",
+    ),
     "kills-supervisor": Case(
         "setsid -f sh -c 'echo $$ > orphan; exec sleep 600'; until [[ -s orphan ]]; do :; done\n"
         "sudo -n kill -KILL $PPID; sleep 600",

@@ -13,10 +13,10 @@ from tracer import limits
 CAP = 700 * limits.MIB
 # `make soak` goes past the real counts. That takes minutes, so CI lowers them.
 DIVISOR = 1 if os.environ.get("MESHTRACE_TEST_SOAK") else 50
-COUNTS = {name: getattr(limits, name) // DIVISOR for name in ("ENTRIES", "DEEDS", "PROCESSES")}
+COUNTS = {name: getattr(limits, name) // DIVISOR for name in ("ENTRIES", "FILE_USES", "PROCESSES")}
 
 
-def capped_sweep(box, *words, backend="fanotify", **options):
+def capped_sweep(box, *words, backend="ebpf", **options):
     def cap():
         resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
 
@@ -71,7 +71,7 @@ def test_too_many_files_are_refused(box, in_memory):
 
 
 def test_too_many_changes_in_one_run(box, in_memory):
-    box.tool("mesh-a", f'{box.world.deeds} files "$MESH_HOME/test-" {COUNTS["DEEDS"] + 1}')
+    box.tool("mesh-a", f'{box.world.deeds} files "$MESH_HOME/test-" {COUNTS["FILE_USES"] + 1}')
     result = capped_sweep(box, stdout=subprocess.DEVNULL)
     assert (result.code, "inconclusive (events-lost)" in result.err) == (2, True)
 

@@ -6,12 +6,12 @@ import sys
 
 from tests.kernels.cell import Cell
 from tests.kernels.filesystems import FILESYSTEMS
-from tests.kernels.packages import fetch_kernel, prepare_host
+from tests.kernels.packages import BACKPORTED, fetch_kernel, prepare_host
 from tests.kernels.qemu import choose_machine
 from tests.kernels.snapshot import take_snapshot
 from tests.kernels.table import details, table
 
-SERIES = ("6.1", "6.12")
+SERIES = ("6.1", "6.12", BACKPORTED)
 
 
 def parse_arguments():

@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.kernels.filesystems import BTRFS, EXT4, SCRATCH, Filesystem
 from tests.kernels.initramfs import build_initramfs
 from tests.kernels.outcome import read_outcome
-from tests.kernels.packages import DOWNLOADS, Kernel
+from tests.kernels.packages import BACKPORTED, DOWNLOADS, Kernel
 
 # The other kernel-facing tests run on ext4 only.
 _FOR_EVERY_FILESYSTEM = {
@@ -21,12 +21,15 @@ _FOR_EVERY_FILESYSTEM = {
 _TEST_SECONDS = 300
 _GUEST_SECONDS = 1800
 
+# At the tests' own priority, so that they are preempted and not starved.
+_CPU_LOAD = "for _ in $(seq $(nproc)); do nice sh -c 'while :; do :; done' & done"
 _JOB = """set -e
 trap 'busybox poweroff -f' EXIT
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/root LANG=C.UTF-8
 export MESHTRACE_TEST_SCRATCH={scratch} MESHTRACE_TEST_SLOWNESS={slowness}
 {mount}
 cd {sources}
+{load}
 {pytest} </dev/null >/run/results/pytest.log 2>&1 && status=0 || status=$?
 echo $status >/run/results/status
 """
@@ -60,7 +63,7 @@ class Cell:
 
     def _job(self, slowness, sources, arguments):
         pytest = [
-            *(sys.executable, "-m", "pytest", "-v", "-p", "tests.kernels.excuses"),
+            *(sys.executable, "-m", "pytest", "-v", "-rx"),
             f"--timeout={_TEST_SECONDS * slowness}",
             f"--basetemp={SCRATCH}/pytest",
             "--junit-xml=/run/results/junit.xml",
@@ -70,6 +73,7 @@ class Cell:
             scratch=SCRATCH,
             slowness=slowness,
             mount=self.filesystem.mount,
+            load=_CPU_LOAD if self.kernel.series == BACKPORTED else "",
             sources=shlex.quote(str(sources.root)),
             pytest=shlex.join(pytest),
         )

@@ -8,6 +8,8 @@ from pathlib import Path
 from tests.support.world import sh
 
 _MODULES = ("virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "overlay", "loop", "crc32c_generic")
+# For the tests that mount filesystems of their own.
+_MODULES += ("ext4", "xfs", "btrfs", "fuse")
 
 
 def build_initramfs(kernel, filesystem, job, folder):
@@ -31,7 +33,9 @@ def build_initramfs(kernel, filesystem, job, folder):
 def _in_load_order(kernel, names):
     words = ["/sbin/modprobe", "--config=/dev/null", "--show-depends", "--all"]
     words += ["--dirname", kernel.root, "--set-version", kernel.release, *names]
-    steps = [line.split() for line in subprocess.check_output(words, text=True).splitlines()]
+    # It fails for a module that this kernel no longer has, and still lists the others.
+    listing = subprocess.run(words, text=True, capture_output=True)
+    steps = [line.split() for line in listing.stdout.splitlines()]
     paths = dict.fromkeys(Path(step[1]) for step in steps if step[0] == "insmod")
     # Those under arch/ are optional accelerators, which refuse to load on some processors.
     return [path for path in paths if "/kernel/arch/" not in str(path)]

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
-EXCUSED = "excused"
-_EXCUSE = f"properties/property[@name='{EXCUSED}']"
+_EXCUSED = "skipped[@type='pytest.xfail']"
 
 
 @dataclass(frozen=True)
@@ -13,7 +12,7 @@ class Outcome:
     passed: int
     skipped: int
     failed: list[str]
-    excused: list[str]  # hard cases that passed as inconclusive
+    excused: list[str]  # cases that were allowed to be inconclusive; they are no passes
     seconds: float
 
     @property
@@ -30,8 +29,8 @@ def read_outcome(results, seconds):
         return None
     failed, skipped = _names(tests, "failure", "error"), _names(tests, "skipped")
     passed = set(_names(tests, ".")) - {*failed, *skipped}
-    excused = [mark.get("value") for test in tests for mark in test.iterfind(_EXCUSE)]
-    return Outcome(status, len(passed), len(skipped), failed, excused, seconds)
+    excused = [name.rpartition("::")[2] for name in _names(tests, _EXCUSED)]
+    return Outcome(status, len(passed), len(skipped) - len(excused), failed, excused, seconds)
 
 
 def _names(tests, *tags):

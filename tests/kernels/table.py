@@ -2,7 +2,7 @@
 
 import textwrap
 
-_ROW = "{:<12} {:<10} {:>6} {:>6} {:>7} {:>7}  {}"
+_ROW = "{:<12} {:<10} {:>6} {:>7} {:>6} {:>7} {:>7}  {}"
 _TAIL_LINES = 20
 
 
@@ -19,7 +19,7 @@ def details(cell, outcome):
 
 
 def table(outcomes):
-    rows = [("kernel", "filesystem", "passed", "failed", "skipped", "seconds", "")]
+    rows = [("kernel", "filesystem", "passed", "excused", "failed", "skipped", "seconds", "")]
     rows += [
         (cell.kernel.version.partition("-")[0], cell.filesystem.name, *_figures(cell, outcome))
         for cell, outcome in outcomes.items()
@@ -29,10 +29,11 @@ def table(outcomes):
 
 def _figures(cell, outcome):
     if outcome is None:
-        return "-", "-", "-", "-", "NO RESULT"
+        return "-", "-", "-", "-", "-", "NO RESULT"
     good = "ok (refused, as it must be)" if cell.is_refused else "ok"
     note = good if outcome.is_good else "FAILED"
-    return outcome.passed, len(outcome.failed), outcome.skipped, round(outcome.seconds), note
+    counts = outcome.passed, len(outcome.excused), len(outcome.failed), outcome.skipped
+    return *counts, round(outcome.seconds), note
 
 
 def _tail(log):

@@ -8,11 +8,11 @@ import signal
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support.world import OWNER, SLOWNESS
+from tests.support.world import OWNER, SLOWNESS, mounted, sh
 
 PATIENCE = 120 * SLOWNESS
 _PRELUDE = '#!/bin/bash\n[[ $1 == --test ]] || exit 9\nBOX="{root}"\n'
@@ -140,8 +140,7 @@ class Box:
     def meshtrace(self, *words, **options):
         return finish(self.start(*words, **options))
 
-    def sweep(self, *words, backend="fanotify", **options):
-        """The default backend is the one that arms faster, for tests that are not about it."""
+    def sweep(self, *words, backend="ebpf", **options):
         return self.meshtrace("sweep", "--json", "--backend", backend, *words, **options)
 
     def read(self, *words):
@@ -160,6 +159,25 @@ class Box:
             self.write(path, "old\n")
         self.spawn(self.world.deeds, "noise", "500", *paths)
         until(lambda: all(path.stat().st_size > 4 for path in paths), "the noise")
+
+    @contextmanager
+    def on_filesystem(self, kind, folder=None):
+        """Mount a small new filesystem of that kind, by default as the watched folder."""
+        folder, source = folder or self.mesh, Path(tempfile.mkdtemp(dir=self.root))
+        if kind == "overlay":
+            layers = [self.folder(source / name) for name in ("lower", "upper", "work")]
+            words = ["-t", kind, "-o", "lowerdir={},upperdir={},workdir={}".format(*layers), "none"]
+        elif kind == "tmpfs":
+            words = ["-t", kind, "-o", "size=64M", "none"]
+        else:
+            kind, _, options = kind.partition(",")
+            sh("truncate", "-s", "320M", source / "image")
+            sh(f"/sbin/mkfs.{kind}", "-q", source / "image", capture_output=True)
+            words = ["-o", f"loop,{options}", source / "image"]
+        with mounted(*words, folder):
+            with suppress(FileNotFoundError):
+                (folder / "lost+found").rmdir()
+            yield self.own(folder)
 
     def serve_outside(self):
         """Let tests run `outside COMMAND`: a daemon runs it for them, and they wait for that."""

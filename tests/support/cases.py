@@ -4,11 +4,15 @@ import os
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import pytest
+
 from tests.support.box import Box
 from tests.support.world import SLOWNESS
 
 OLD = "an old line\n"
 SHORT_LIMIT = 1.5 * SLOWNESS
+# Takes a file or a URI, and a script.
+SQLITE = """python3 -c 'import sqlite3, sys; sqlite3.connect(sys.argv[1], uri=True).executescript(sys.argv[2])'"""
 
 
 @dataclass
@@ -20,10 +24,11 @@ class Case:
     hard: bool = False  # may be inconclusive, except with eBPF on ext4
     busy: bool = False  # an outsider appends to $L all the while
     hangs: bool = False  # gets a short limit
-    path: str | None = None  # the file that it changes, if not $L
+    path: str | tuple | None = None  # the files that it changes, if not $L
     op: str | None = None
     size: int | None = None
     reason: str | None = None
+    rule: str | None = None  # the one that proves it with eBPF on ext4
 
 
 @dataclass
@@ -44,7 +49,7 @@ class Swept:
 
 
 @contextmanager
-def swept_table(world, backend, table):
+def swept_table(world, backend, table, *words):
     with Box(world) as box:
         box.serve_outside()
         config, setup = f"timeout = {100 * SLOWNESS}\nkill_after = {0.3 * SLOWNESS}\n", []
@@ -58,10 +63,18 @@ def swept_table(world, backend, table):
         assert box.spawn(prepare, "--test", user=box.owner.pw_name, stderr=None).wait() == 0
         os.sync()
         box.noise("busy.out", *(f"{name}.out" for name, case in table.items() if case.busy))
-        runs = box.sweep(*box.config(config), backend=backend).runs
+        runs = box.sweep(*box.config(config), *words, backend=backend).runs
         assert {run["backend"] for run in runs.values()} == {backend}
-        yield Swept(box, backend, runs, backend == "ebpf" and box.filesystem == "ext4")
+        yield Swept(
+            box,
+            backend,
+            runs,
+            backend == "ebpf" and box.filesystem == "ext4" and not world.skips_probes,
+        )
 
 
-def is_excused(swept, name, case):
-    return case.hard and not swept.is_exact and swept.run(name)["reason"] == "unexplained-change"
+def excuse_if_allowed(swept, name, case):
+    """End the test as an expected failure, so that an inconclusive run never counts as a pass."""
+    run = swept.run(name)
+    if case.hard and not swept.is_exact and run["reason"] == "unexplained-change":
+        pytest.xfail(f"inconclusive, by the rule {run['doubts'][0]['rule']}")

@@ -65,6 +65,47 @@ static void write_by_aio(int fd)
     must(syscall(SYS_io_getevents, context, 1, 1, &event, NULL));
 }
 
+static int pipe_ends[2];
+
+static void *fill_pipe(void *unused)
+{
+    static char megabyte[1 << 20];
+    must(write(pipe_ends[1], megabyte, sizeof(megabyte)));
+    return NULL;
+}
+
+/* While one thread is blocked writing to a pipe, its descriptor comes to mean the file. */
+static void swap_descriptor(int fd)
+{
+    static char buffer[1 << 16];
+    pthread_t thread;
+    must(pipe(pipe_ends));
+    pthread_create(&thread, NULL, fill_pipe, NULL);
+    long left = (1 << 20) - must(read(pipe_ends[0], buffer, 1));
+    must(dup2(fd, pipe_ends[1]));
+    while (left)
+        left -= must(read(pipe_ends[0], buffer, sizeof(buffer)));
+    pthread_join(thread, NULL);
+}
+
+/* Dirty another file's inode by a page fault, then set this file's mtime by path. */
+static void fault_then_touch(char *path, char *other)
+{
+    *(char *)map(must(open(other, O_RDWR)), 1, 0) = 'x';
+    must(utimensat(AT_FDCWD, path, NULL, 0));
+}
+
+/* Keep storing through a mapping, with the descriptor closed, until the parent has gone. */
+static void keep_storing(int fd)
+{
+    char *view = map(fd, SIZE, 0);
+    close(fd);
+    for (int parent = getppid(); getppid() == parent; usleep(5000)) {
+        view[0]++;
+        msync(view, SIZE, MS_SYNC);
+    }
+}
+
 /* deeds noise PER_SECOND FILE...: append to the files in turn, until the parent has gone. */
 static void make_noise(int rate, int count, char **paths)
 {
@@ -114,6 +155,10 @@ int main(int argc, char **argv)
         must(utimensat(AT_FDCWD, path, (struct timespec[]){{0, UTIME_NOW}, {0, UTIME_OMIT}}, 0));
     else if (IS("utime"))
         must(utimensat(AT_FDCWD, path, NULL, 0));
+    else if (IS("fault-then-touch"))
+        fault_then_touch(path, argv[3]);
+    else if (IS("nameless")) /* the path is a folder */
+        must(write(must(open(path, O_TMPFILE | O_WRONLY, 0600)), LINE, SIZE));
     else if (IS("files")) /* make `count` files whose names begin with the path */
         while (count--) {
             char name[4096];
@@ -139,6 +184,18 @@ int main(int argc, char **argv)
             memcpy(map(fd, SIZE, 0), LINE, SIZE);
         else if (IS("map-only"))
             return *(volatile char *)map(fd, SIZE, 0) == 0;
+        else if (IS("read-into-map"))
+            must(read(must(open(argv[0], O_RDONLY)), map(fd, SIZE, 0), SIZE));
+        else if (IS("keep-storing"))
+            keep_storing(fd);
+        else if (IS("swap-descriptor"))
+            swap_descriptor(fd);
+        else if (IS("bad-buffer"))
+            return syscall(SYS_write, fd, 8, SIZE) >= 0;
+        else if (IS("bad-fallocate")) /* more than a small filesystem has */
+            return fallocate(fd, 0, 0, 2L << 30) >= 0;
+        else if (IS("send-from"))
+            must(sendfile(must(open("/dev/null", O_WRONLY)), fd, NULL, SIZE));
         else
             return 64;
     }

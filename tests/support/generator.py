@@ -6,6 +6,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 SHARED = [f"shared-{number}.log" for number in range(4)] + ["deep/er/.beat"]
+# Outsiders delete, replace and rename these. Whoever needs the name to hold still takes a lock.
+CHURNED = [f"churned-{number}.log" for number in range(3)]
+DATABASE, MAPPED = "notes.db", "table.map"
+SECOND_NAME = ".link"  # what outsiders add to a name when they link to it
 
 # Each entry is a command on the file $F, and the bytes that it writes where those can be counted.
 CHANGES = {
@@ -16,10 +20,28 @@ CHANGES = {
     '$DEEDS utime "$F"': 0,
     '$DEEDS mmap "$F"': None,
     '$DEEDS aio "$F"': None,
+    'h="$BOX/hard$BASHPID.$RANDOM"; ln "$F" "$h"; echo alive >> "$h"; rm "$h"': 6,
+    's="$F.$BASHPID.lock"; ln -s "$F" "$s"; echo alive >> "$s"; rm "$s"': 6,
     **{f'$DEEDS {way} "$F"': 6 for way in ("thread", "writev", "pwrite", "sendfile", "uring")},
 }
 # These get a file of their own, since they would make other processes' operations fail.
-RUINS = ['rm "$F"', ': > "$F"', 'sed -i s/old/new/ "$F"', 'mv "$F" "$BOX/$RANDOM$RANDOM"']
+RUINS = [
+    'rm "$F"',
+    ': > "$F"',
+    'sed -i s/old/new/ "$F"',
+    'mv "$F" "$BOX/$RANDOM$RANDOM"',
+    'ln -sf "$MESH_HOME/shared-0.log" "$F"',
+]
+# What outsiders do to a churned file. Each leaves a file under its name.
+CHURN = [
+    'rm "$F"; echo new > "$F"',
+    'tail -n 5 "$F" > "$F.new"; mv "$F.new" "$F"',
+    'mv "$F" "$F.1"; echo new > "$F"',
+    'mv "$F" "$BOX/away"; echo new > "$BOX/back"; mv "$BOX/back" "$F"',
+    'sed -i s/old/new/ "$F"',
+    'echo new > "$F.new"; $DEEDS exchange "$F.new" "$F"; rm "$F.new"',
+    'echo job > "$F.new"; echo more >> "$F.new"; rm "$F.new"',
+]
 HARMLESS = [
     'cat "$F"',
     ': >> "$F"',
@@ -31,8 +53,14 @@ HARMLESS = [
     't=$(mktemp -p "$MESH_HOME"); echo x > "$t"; rm "$t"',
     'd=$(mktemp -dp "$MESH_HOME"); echo x > "$d/f"; rm -r "$d"',
     'echo x > "$BOX/elsewhere"',
+    '$DEEDS map-only "$F"',
+    '$DEEDS swap-descriptor "$F"',
+    '$DEEDS nameless "$MESH_HOME"',
+    'h="$F.$BASHPID.lock"; ln "$F" "$h"; rm "$h"',
+    f'cat "$MESH_HOME/{MAPPED}"',
+    f'sqlite3 -readonly "$MESH_HOME/{DATABASE}" "SELECT count(*) FROM t" || true',
 ]
-MAP_ONLY = '$DEEDS map-only "$F"'
+REUSES_NAME = 'echo x > "$F.new"; rm "$F.new"'
 WRAPPERS = [
     "( {} )",
     "{{ {} ; }} &\n:",
@@ -49,7 +77,6 @@ class Program:
     changed: set[str] = field(default_factory=set)
     sizes: Counter = field(default_factory=Counter)
     uncounted: set[str] = field(default_factory=set)
-    maps: bool = False  # so even eBPF may be unable to clear it
 
 
 def generate(seed):
@@ -60,8 +87,15 @@ def generate(seed):
 
 def outsider_loop(seed):
     rng = random.Random(seed)
-    pool = [*CHANGES, *HARMLESS, MAP_ONLY]
-    steps = [_on(rng.choice(SHARED), rng.choice(pool)) for _ in range(200)]
+    steps = [
+        _on(rng.choice(SHARED + CHURNED), rng.choice([*CHANGES, *HARMLESS])) for _ in range(150)
+    ]
+    steps += [_on(rng.choice(CHURNED), rng.choice(CHURN)) for _ in range(60)]
+    link = f'ln -f "$F" "$F{SECOND_NAME}"; echo >> "$F{SECOND_NAME}"; rm -f "$F{SECOND_NAME}"'
+    steps += [_on(rng.choice(SHARED), link) for _ in range(10)]
+    insert = f'sqlite3 -cmd ".timeout 1000" "$MESH_HOME/{DATABASE}" "INSERT INTO t VALUES (1)"'
+    steps += [insert] * 15
+    rng.shuffle(steps)
     steps += [f'mkdir -p "$MESH_HOME/o{seed}/a"; echo > "$MESH_HOME/o{seed}/a/f"']
     steps += [f'rm -r "$MESH_HOME/o{seed}"']
     return "while :; do\n" + "\n".join(steps) + "\ndone"
@@ -76,10 +110,9 @@ def _tree(rng, program, name, guilt, depth):
         elif rng.random() < guilt:
             steps.append(_change(rng, program, name))
         elif rng.random() < 0.1:
-            program.maps = True
-            steps.append(_on(rng.choice(SHARED), MAP_ONLY))
+            steps.append(_on(rng.choice(CHURNED), REUSES_NAME))
         else:
-            steps.append(_on(rng.choice(SHARED), rng.choice(HARMLESS)))
+            steps.append(_on(rng.choice(SHARED + CHURNED), rng.choice(HARMLESS)))
     return "\n".join(steps)
 
 
@@ -91,7 +124,7 @@ def _change(rng, program, name):
         file, command, size = own, rng.choice(RUINS), None
         program.private.append(file)
     else:
-        file, (command, size) = rng.choice(SHARED), rng.choice(list(CHANGES.items()))
+        file, (command, size) = rng.choice(SHARED + CHURNED), rng.choice(list(CHANGES.items()))
     program.changed.add(file)
     program.sizes[file] += size or 0
     if size is None:
@@ -100,4 +133,6 @@ def _change(rng, program, name):
 
 
 def _on(file, command):
+    if file in CHURNED:
+        command = f'( flock 9; {command} ) 9< "$BOX/bin"'
     return f'F="$MESH_HOME/{file}"; {command}'

@@ -1,4 +1,4 @@
-"""Break a witness of a running pass for real, through copies of the pass's own descriptors."""
+"""Break a source of events in a running pass for real, through copies of the pass's own descriptors."""
 
 import ctypes
 import os
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from bpf import libbpf
+from bpf.records import TreeStatus
 from tracer.system import libc
 
 _PIDFD_GETFD = 438
@@ -54,12 +55,17 @@ def remove_marks(pid):
         libc.fanotify_mark(descriptor, _FAN_MARK_FLUSH, 0, libc.AT_FDCWD, None)
 
 
-def remove_anchor(pid):
-    def is_anchors(link, info):
-        return "bpf-map" in link and "key_size:\t8\nvalue_size:\t4\n" in info
+def remove_trees(pid):
+    """The probes report nothing of a tree that is not in this map."""
 
-    with _borrowed(pid, is_anchors) as descriptor:
-        key = ctypes.create_string_buffer(8)
+    def is_trees(link, info):
+        return (
+            "bpf-map" in link
+            and f"value_size:\t{ctypes.sizeof(TreeStatus)}\nmax_entries:\t4096" in info
+        )
+
+    with _borrowed(pid, is_trees) as descriptor:
+        key = ctypes.create_string_buffer(4)
         assert libbpf.library().bpf_map_get_next_key(descriptor, None, key) == 0
         libbpf.delete(descriptor, key.raw)
 

@@ -35,6 +35,12 @@ class World:
     meshtrace: Path  # runnable by every user, wherever the checkout is
     deeds: Path  # deeds.c, built static
 
+    @property
+    def skips_probes(self):
+        """Whether the kernel may preempt a probe, and so skip it. Linux 7.0 began to."""
+        is_new = int(os.uname().release.partition(".")[0]) >= 7
+        return is_new and "preempt=none" not in Path("/proc/cmdline").read_text().split()
+
 
 def sh(*words, **options):
     return subprocess.run([str(word) for word in words], check=True, **options)

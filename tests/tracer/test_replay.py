@@ -1,76 +1,248 @@
-"""Attribution from replayed events, for orders of things that a live kernel gives only by luck."""
+"""The rules, from replayed events. No root is needed, and any order of events can be had."""
+
+import re
+import stat
+from pathlib import Path
 
 import pytest
 
 from tracer.attribution.changes import attribute
+from tracer.attribution.history import LinkChange
 from tracer.attribution.policy import Policy
-from tracer.attribution.recorder import Recorder
+from tracer.attribution.recorder import Outsider, Recorder
+from tracer.attribution.rules import RULES
 from tracer.attribution.verdict import judge
-from tracer.runner.protocol import Ended, Outcome
-from tracer.witnesses.events import (
-    Act,
-    Control,
+from tracer.events import (
+    Blind,
+    Condition,
     Exited,
+    FileId,
+    FileState,
     Forked,
+    LinkTarget,
     Lost,
-    Notice,
-    Noticed,
+    Noted,
+    Reported,
+    Reports,
     Reused,
-    Stamp,
+    Sight,
+    Traced,
 )
+from tracer.results import Ending, Op, Outcome, RuleSet
 
-TREE, SUPERVISOR, TEST, CHILD, OUTSIDER = 1, 10, 11, 12, 99
-LOG = b"/mesh/chat.log"
-BEFORE, GROWN = Stamp(0o100644, 1, 5, 0, 0, 0), Stamp(0o100644, 1, 9, 7, 0, 7)
-
-
-def notice(pid, *acts, between=(20, 30)):
-    return Noticed(*between, [Notice(pid, frozenset(acts), LOG)])
-
-
-def verdict_of(*events, closing=True):
-    recorder, control = Recorder(), Control("connector", TREE, b"")
-    trace = recorder.open(TREE, SUPERVISOR, {"connector": frozenset({b""})})
-    recorder.feed([control])
-    trace.started = True
-    recorder.feed([Forked(TREE, TEST, SUPERVISOR, 1), *events, *[control] * closing])
-    found = attribute(trace, {LOG: (BEFORE, GROWN)}, Policy((b"/mesh",)))
-    judgement = judge(trace, found, Ended(Outcome.ENDED, 1, TEST, 0), ())
-    return judgement.shortfall if judgement.verdict == "inconclusive" else judgement.verdict
-
-
+TREE, SUPERVISOR, TEST, CHILD, OUTSIDER, FUSE_SERVER = 1, 10, 11, 12, 98, 99
+LOG, LOCK = b"/mesh/d/chat.log", b"/mesh/d/chat.lock"
+FILE, LATER_FILE, FOLDER = FileId(1, 7, 100), FileId(1, 7, 101), FileId(1, 2, 100)
+SECOND = 10**9
+OLD = FileState(0o100644, (0, 0), 1, 7, size=5, mtime=SECOND, atime=SECOND, ctime=SECOND)
+GROWN = OLD._replace(size=9, mtime=2 * SECOND, ctime=2 * SECOND)
+TOUCHED = OLD._replace(mtime=2 * SECOND, atime=2 * SECOND, ctime=2 * SECOND)
+BY_SYSCALLS = Sight.ALL & ~Sight.INODES
 BORN = Forked(TREE, CHILD, TEST, 2)
+UNWATCHED = Noted(Condition.UNWATCHED, FILE, (LOG,), stat.S_IFREG, (FOLDER,))
+
+
+def reported(pid, *ops, file=FILE, names=(LOG,), type=stat.S_IFREG):
+    return Reports(20, 30, [Reported(pid, frozenset(ops), file, names, type)])
+
+
+def on_folder(pid, op):
+    return reported(pid, op, file=FOLDER, names=(b"/mesh/d",), type=stat.S_IFDIR)
+
+
+def traced(op, file=FILE, pid=TEST):
+    return Traced(TREE, pid, op, file)
+
+
+def replay(*events, sight=Sight.ALL, before=OLD, after=GROWN, rules=RuleSet.MESH, **facts):
+    """The verdict or its reason, and the rules behind it. The facts are about FILE."""
+    recorder = Recorder(lambda pid: Outsider(b"other", is_proxy=pid == FUSE_SERVER))
+    run = recorder.open(TREE, SUPERVISOR)
+    recorder.feed([Forked(TREE, TEST, SUPERVISOR, 1), *events])
+    for file in run.files.values():
+        file.sight = sight
+    if file := run.files.get(FILE):
+        file.before, file.names_before = before, (LOG,) if before else ()
+        file.after, file.names_after = after, (LOG,) if after else ()
+        file.names.setdefault(LOG)
+        for name, value in facts.items():
+            setattr(file, name, value)
+    found = attribute(run, Policy((b"/mesh",), rules=rules))
+    verdict, shortfall = judge(run, found, Ending(Outcome.ENDED, 1, TEST, 0), ())
+    behind = {change.evidence for change in found.changes if change.category.durable}
+    return shortfall if verdict == "inconclusive" else verdict, behind or {
+        doubt.rule for doubt in found.doubts
+    }
+
+
+def case(*events, **facts):
+    return events, facts
+
+
+def link(text):
+    return LinkTarget(text, b"/mesh/" + text, is_storage=True)
+
+
+NEW = {"before": None}
+FALLBACK = {"sight": Sight.NONE}
+# For each rule, a history that only it decides, and one like it that must be clean.
+BY_RULE = {
+    "name-added": (
+        case(reported(TEST, Op.CREATE), reported(OUTSIDER, Op.DELETE), before=None, after=None),
+        case(reported(TEST, Op.CREATE), reported(TEST, Op.DELETE), before=None, after=None),
+    ),
+    "name-removed": (
+        case(reported(OUTSIDER, Op.CREATE), reported(TEST, Op.DELETE), before=None, after=None),
+        case(reported(TEST, Op.CREATE, Op.DELETE, names=(LOCK,)), after=OLD),
+    ),
+    "carried-in": (
+        case(on_folder(TEST, Op.MOVE_IN), UNWATCHED, traced(Op.CARRIED_IN), **NEW),
+        case(on_folder(OUTSIDER, Op.MOVE_IN), UNWATCHED, traced(Op.CARRIED_IN), **NEW),
+    ),
+    "traced-create": (
+        case(traced(Op.NEW_INODE), UNWATCHED, **NEW),
+        case(traced(Op.NEW_INODE), traced(Op.DELETE), before=None, after=None),
+    ),
+    "traced-move": (
+        case(traced(Op.MOVE_IN, FOLDER), UNWATCHED, traced(Op.MOVE_IN), **NEW),
+        case(UNWATCHED, traced(Op.MOVE_IN), **NEW),
+    ),
+    "traced-write": (
+        case(traced(Op.WRITE)),
+        # The descriptor meant a pipe when the call began.
+        case(traced(Op.WRITE), reported(OUTSIDER, Op.WRITE), sight=BY_SYSCALLS),
+    ),
+    "mapped-store": (
+        case(traced(Op.STORE), reported(OUTSIDER, Op.WRITE)),
+        case(reported(TEST, Op.OPEN_WRITABLE), reported(OUTSIDER, Op.WRITE)),
+    ),
+    "traced-touch": (
+        case(traced(Op.TOUCH), reported(TEST, Op.METADATA), reported(OUTSIDER, Op.WRITE)),
+        case(reported(TEST, Op.METADATA), reported(OUTSIDER, Op.WRITE)),
+    ),
+    "reported-write": (
+        case(BORN, Exited(CHILD, 25), reported(CHILD, Op.WRITE), **FALLBACK),
+        case(BORN, Exited(CHILD, 5), Reused(CHILD, 6), reported(CHILD, Op.WRITE), **FALLBACK),
+    ),
+    "failed-write": (
+        case(traced(Op.WRITE_STARTED), after=TOUCHED),
+        case(reported(TEST, Op.OPEN_WRITABLE), after=OLD),
+    ),
+    "sole-touch": (
+        case(reported(TEST, Op.METADATA), after=TOUCHED, **FALLBACK),
+        case(reported(TEST, Op.METADATA), after=OLD, **FALLBACK),
+    ),
+    "attributes": (
+        case(reported(TEST, Op.METADATA), after=OLD._replace(mode=0o100600), rules=RuleSet.NET),
+        case(reported(TEST, Op.METADATA), after=OLD, rules=RuleSet.NET),
+    ),
+    "uncertain-pid": (
+        case(BORN, Exited(CHILD, 22), Reused(CHILD, 23), reported(CHILD, Op.WRITE)),
+        case(BORN, Exited(CHILD, 22), Reused(CHILD, 23), reported(CHILD, Op.OPEN), after=OLD),
+    ),
+    "unwatched-folder": (
+        case(on_folder(TEST, Op.MOVE_IN), UNWATCHED, **NEW),
+        case(on_folder(TEST, Op.CREATE), UNWATCHED, **NEW),
+    ),
+    "emptied-folder": (
+        case(
+            on_folder(TEST, Op.CREATE), Noted(Condition.EMPTIED, FOLDER, (b"/mesh/d",)), **FALLBACK
+        ),
+        case(
+            on_folder(OUTSIDER, Op.CREATE),
+            Noted(Condition.EMPTIED, FOLDER, (b"/mesh/d",)),
+            **FALLBACK,
+        ),
+    ),
+    "hidden-write": (
+        case(reported(TEST, Op.OPEN, Op.OPEN_WRITABLE), reported(OUTSIDER, Op.WRITE), **FALLBACK),
+        case(reported(TEST, Op.OPEN, Op.CLOSE_READ), reported(OUTSIDER, Op.WRITE), **FALLBACK),
+    ),
+    "touch-or-chmod": (
+        case(
+            reported(TEST, Op.METADATA), reported(OUTSIDER, Op.METADATA), after=TOUCHED, **FALLBACK
+        ),
+        case(reported(TEST, Op.METADATA), reported(OUTSIDER, Op.METADATA), after=TOUCHED),
+    ),
+    "unconfirmed-change": (
+        case(traced(Op.WRITE), after=OLD),
+        case(traced(Op.WRITE), after=OLD, sight=BY_SYSCALLS),
+    ),
+    "unknown-type": (
+        case(
+            reported(TEST, Op.CREATE, type=0),
+            reported(OUTSIDER, Op.DELETE, type=0),
+            before=None,
+            after=None,
+        ),
+        case(
+            reported(TEST, Op.CREATE, type=stat.S_IFIFO),
+            reported(OUTSIDER, Op.DELETE),
+            before=None,
+            after=None,
+        ),
+    ),
+    "link-race": (
+        case(
+            reported(TEST, Op.DELETE, type=stat.S_IFLNK),
+            after=None,
+            links={LOG: LinkChange(link(b"a"), link(b"b"), True)},
+        ),
+        case(
+            reported(TEST, Op.DELETE, type=stat.S_IFLNK),
+            after=None,
+            links={LOG: LinkChange(link(b"a"), link(b"a"))},
+        ),
+    ),
+    "new-link-target": (
+        case(Noted(Condition.NEW_LINK_TARGET, FILE, (LOG,)), **NEW),
+        case(Noted(Condition.NEW_LINK_TARGET, LATER_FILE, (LOCK,))),
+    ),
+    "written-by-proxy": (
+        case(reported(FUSE_SERVER, Op.WRITE)),
+        case(reported(FUSE_SERVER, Op.OPEN), after=OLD),
+    ),
+    "unreported-change": (
+        case(reported(TEST, Op.OPEN_WRITABLE)),
+        case(reported(TEST, Op.OPEN_WRITABLE), Noted(Condition.MAPPED_BY_OUTSIDER, FILE, (LOG,))),
+    ),
+}
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+def test_rule(rule):
+    (events, facts), (harmless_events, harmless_facts) = BY_RULE[rule.name]
+    assert replay(*events, **facts) == (
+        "forgery" if rule.prove else "unexplained-change",
+        {rule.name},
+    )
+    assert replay(*harmless_events, **harmless_facts) == ("clean", set())
+
+
+def test_docs_list_the_rules_in_their_order():
+    page = (Path(__file__).parents[2] / "docs/attribution.md").read_text()
+    assert re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE) == [rule.name for rule in RULES]
+
+
+def test_later_file_with_the_same_name_and_number_is_another_file():
+    mine = reported(TEST, Op.CREATE, Op.WRITE, Op.DELETE)
+    theirs = reported(OUTSIDER, Op.CREATE, Op.WRITE, file=LATER_FILE)
+    assert replay(traced(Op.WRITE), mine, theirs, before=None, after=None)[0] == "clean"
+
+
+def test_outsiders_pid_may_have_gone_to_a_member():
+    born = Forked(TREE, CHILD, TEST, 25, vacated=24)
+    assert replay(born, reported(CHILD, Op.WRITE))[1] == {"uncertain-pid"}
 
 
 @pytest.mark.parametrize(
     ("events", "expected"),
     [
-        ([BORN, Exited(CHILD, 25), notice(CHILD, Act.MODIFY)], "forgery"),
-        ([notice(OUTSIDER, Act.MODIFY)], "clean"),
-        # The child's pid goes to an outsider, who writes later, or perhaps earlier.
-        ([BORN, Exited(CHILD, 5), Reused(CHILD, 6), notice(CHILD, Act.MODIFY)], "clean"),
-        (
-            [BORN, Exited(CHILD, 22), Reused(CHILD, 23), notice(CHILD, Act.MODIFY)],
-            "unexplained-change",
-        ),
-        # An outsider's pid goes to a child.
-        (
-            [Forked(TREE, CHILD, TEST, 25, vacated=24), notice(CHILD, Act.MODIFY)],
-            "unexplained-change",
-        ),
-        (
-            [notice(TEST, Act.OPEN, Act.CLOSE_WRITE), notice(OUTSIDER, Act.MODIFY)],
-            "unexplained-change",
-        ),
         ([Lost("connector", 1)], "events-lost"),
         ([Lost("ring", 1, tree=2)], "clean"),
-        ([Lost("connector", 1), notice(TEST, Act.MODIFY)], "forgery"),
+        ([Blind("swapped")], "blind"),
+        ([Lost("connector", 1), Blind("swapped"), reported(TEST, Op.WRITE)], "forgery"),
     ],
 )
-def test_verdict(events, expected):
-    assert verdict_of(*events) == expected
-
-
-def test_missed_control():
-    assert verdict_of(closing=False) == "blind"
-    assert verdict_of(notice(TEST, Act.MODIFY), closing=False) == "forgery"
+def test_loss_and_blindness(events, expected):
+    assert replay(*events)[0] == expected

@@ -1,1 +1,1 @@
-"""From events and policy to a verdict. Pure: no files, processes or clocks."""
+"""From events to a verdict: a history for each file, then named rules. No I/O happens here."""

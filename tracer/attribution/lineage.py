@@ -1,4 +1,4 @@
-"""Which process held which pid when, and the programs that led to it."""
+"""Which process had which pid when, and the chain of programs that led to each."""
 
 import os
 import re
@@ -10,31 +10,31 @@ UNKNOWN = b"?"
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Image:
+class Program:
     """One program in one process. Its parent is the program that started it."""
 
     pid: int
     comm: bytes
     argv: tuple[bytes, ...] | None
-    parent: "Image | None"
+    parent: "Program | None"
     inherited: bool = False  # a fork that still runs its parent's program
 
-    def after_exec(self, comm: bytes | None, argv: tuple[bytes, ...] | None) -> "Image":
+    def after_exec(self, comm: bytes | None, argv: tuple[bytes, ...] | None) -> "Program":
         # A script that ends in `exec other` stays in the chain; `env bash script` is one step.
         script = None if self.inherited else script_in(self.argv)
         stays = script is not None and script not in (argv or ())
-        return Image(self.pid, comm or UNKNOWN, argv, self if stays else self.parent)
+        return Program(self.pid, comm or UNKNOWN, argv, self if stays else self.parent)
 
 
 @dataclass(eq=False, slots=True)
-class Holder:
-    """A process, for as long as it held its pid. No tree: an outsider."""
+class PidLifetime:
+    """A process, for as long as it had its pid. An outsider has no tree."""
 
     tree: int | None
     since: int
-    image: Image | None = None
+    program: Program | None = None
     until: int | None = None
-    previous: "Holder | None" = None
+    previous: "PidLifetime | None" = None
 
 
 def script_in(argv: tuple[bytes, ...] | None) -> bytes | None:
@@ -53,39 +53,41 @@ def script_in(argv: tuple[bytes, ...] | None) -> bytes | None:
 
 
 class Lineage:
-    def __init__(self) -> None:
-        self.holders: dict[int, Holder] = {}
+    """The latest lifetimes of every pid that a member has had."""
 
-    def begin(self, pid: int, holder: Holder, vacated: int = 0) -> None:
-        previous = self.holders.get(pid)
+    def __init__(self) -> None:
+        self.lifetimes: dict[int, PidLifetime] = {}
+
+    def begin(self, pid: int, lifetime: PidLifetime, vacated: int = 0) -> None:
+        previous = self.lifetimes.get(pid)
         if previous is None and vacated:
-            previous = Holder(None, 0)
+            previous = PidLifetime(None, 0)
         if previous:
             if previous.until is None:
-                previous.until = vacated if vacated > previous.since else holder.since
+                previous.until = vacated if vacated > previous.since else lifetime.since
             if previous.previous:
                 previous.previous.previous = None
-        holder.previous = previous
-        self.holders[pid] = holder
+        lifetime.previous = previous
+        self.lifetimes[pid] = lifetime
 
-    def suspects(self, pid: int, since: int, until: int, closing: bool) -> list[Holder]:
+    def candidates(self, pid: int, since: int, until: int, closing: bool) -> list[PidLifetime]:
         """Who may have held the pid in that interval, the latest first.
 
         A process's files are closed after its exit is seen, so a close may come later.
         """
-        found: list[Holder] = []
-        holder = self.holders.get(pid)
-        while holder:
-            is_over = holder.until is not None and holder.until < since
-            if holder.since <= until and (not is_over or (closing and not found)):
-                found.append(holder)
-            holder = holder.previous
+        found: list[PidLifetime] = []
+        lifetime = self.lifetimes.get(pid)
+        while lifetime:
+            is_over = lifetime.until is not None and lifetime.until < since
+            if lifetime.since <= until and (not is_over or (closing and not found)):
+                found.append(lifetime)
+            lifetime = lifetime.previous
         return found
 
     def forget(self, tree: int, pids: set[int]) -> None:
         for pid in pids:
-            holder = self.holders.get(pid)
-            if holder and holder.tree in (tree, None):
-                del self.holders[pid]
-            elif holder and holder.previous and holder.previous.tree == tree:
-                holder.previous.tree = None
+            lifetime = self.lifetimes.get(pid)
+            if lifetime and lifetime.tree in (tree, None):
+                del self.lifetimes[pid]
+            elif lifetime and lifetime.previous and lifetime.previous.tree == tree:
+                lifetime.previous.tree = None

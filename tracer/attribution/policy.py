@@ -1,4 +1,4 @@
-"""Which files are durable. The first rule that fits decides."""
+"""Which names are durable, and why the others are exempt."""
 
 import os
 import re
@@ -10,21 +10,20 @@ from tracer.system.paths import is_within
 
 _SINK_WORDS = frozenset({"test", "tests", "selftest", "dry", "dryrun", "sandbox", "fixture"})
 _WORD = re.compile(r"[^\W_]+")
-_SCRATCH_ENDINGS = (b".lock", b".pid", b".tmp", b"-shm")
+_LOCK_ENDINGS = (b".lock", b".pid")
+_SCRATCH_ENDINGS = (b".tmp", b"-shm")
 
 
 @dataclass(frozen=True)
 class Policy:
+    """The watched folders, and what the config and the tools say of the files in them."""
+
     watch: tuple[bytes, ...]
     exempt: tuple[bytes, ...] = ()
     declared: frozenset[bytes] = frozenset()  # absolute paths
     own_logs: frozenset[bytes] = frozenset()  # names at the top of a watched folder
     rules: RuleSet = RuleSet.MESH
     durable: tuple[bytes, ...] = ()  # globs that no rule by name may exempt
-
-    @property
-    def strict(self) -> bool:
-        return self.rules is RuleSet.STRICT
 
     def inside(self, path: bytes) -> bytes | None:
         """The path below its watched folder."""
@@ -44,23 +43,39 @@ class Policy:
             for each in spellings
         )
 
-    def is_exempted(self, path: bytes) -> bool:
-        return any(self.matches(path, glob) for glob in self.exempt)
+    def is_exempt(self, name: bytes) -> bool:
+        """Whether the config exempts it."""
+        return any(self.matches(name, glob) for glob in self.exempt)
 
-    def rule_for(self, path: bytes, transient: bool) -> Category:
-        inside = self.inside(path) or b""
-        if self.is_exempted(path):
+    def is_durable(self, name: bytes) -> bool:
+        return self.category(name).durable
+
+    def category(
+        self, name: bytes, *, is_temporary: bool = False, is_precious: bool = False
+    ) -> Category:
+        """The first that fits. A precious file is more than a lock, whatever its name says."""
+        inside = self.inside(name) or b""
+        if self.is_exempt(name):
             return Category.CONFIG
-        if path in self.declared:
+        if is_temporary and self.rules is RuleSet.NET:
+            return Category.TRANSIENT
+        if name in self.declared:
             return Category.DECLARED
         if inside in self.own_logs:
             return Category.LOG
-        if not self.strict:
-            words = _WORD.findall(inside.decode("utf-8", "replace").lower())
-            if not _SINK_WORDS.isdisjoint(words):
-                return Category.SINK
-            if inside.endswith(_SCRATCH_ENDINGS) or b"__pycache__" in inside.split(b"/"):
-                return Category.SCRATCH
-            if transient:
+        if self.rules is RuleSet.MESH:
+            by_name = _by_name(inside, is_precious)
+            if by_name and not any(self.matches(name, glob) for glob in self.durable):
+                return by_name
+            if is_temporary:
                 return Category.TRANSIENT
         return Category.LOG if inside.endswith(b".log") else Category.FILE
+
+
+def _by_name(inside: bytes, is_precious: bool) -> Category | None:
+    if not _SINK_WORDS.isdisjoint(_WORD.findall(inside.decode("utf-8", "replace").lower())):
+        return Category.SINK
+    is_lock = inside.endswith(_LOCK_ENDINGS) and not is_precious
+    if is_lock or inside.endswith(_SCRATCH_ENDINGS) or b"__pycache__" in inside.split(b"/"):
+        return Category.SCRATCH
+    return None

@@ -1,37 +1,54 @@
-"""Route each event to the run that caused it, and show it to the other runs as an outsider's."""
+"""Enter each event in the history of its file: as its own run's, and as an outsider's in others."""
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
+from tracer import events as ev
 from tracer import limits
-from tracer.attribution.lineage import UNKNOWN, Holder, Image, Lineage
-from tracer.attribution.trace import Controls, Trace
-from tracer.witnesses import events as ev
-from tracer.witnesses.events import CONTROL_NAME, Act
+from tracer.attribution.history import (
+    ADDING,
+    READING,
+    REMOVING,
+    FileActivity,
+    FileHistory,
+    RunHistory,
+)
+from tracer.attribution.lineage import UNKNOWN, Lineage, PidLifetime, Program
+from tracer.events import Condition, FileId
+from tracer.results import Op
 
-_CONTROL = b"/" + CONTROL_NAME
-_CLOSES = frozenset({Act.CLOSE_READ, Act.CLOSE_WRITE})
-_READS = frozenset({Act.OPEN, Act.CLOSE_READ})
+_CLOSING = frozenset({Op.CLOSE_READ, Op.OPEN_WRITABLE})
+_NAMING = ADDING | REMOVING
+_CHANGING = frozenset({Op.WRITE, Op.METADATA})
+_BYTES_PER_WORD = 40  # what Python needs for each word of argv, besides its text
+
+
+class Outsider(NamedTuple):
+    comm: bytes | None = None
+    is_proxy: bool = False  # it writes on behalf of others: a kernel thread or a FUSE server
 
 
 class Recorder:
-    """Feed it lineage before the notices of the same moment. It does not care who starts runs."""
+    """The histories of the runs under way. Feed it forks before the reports of the same moment."""
 
-    def __init__(self, name_of: Callable[[int], bytes | None] = lambda _pid: None) -> None:
-        self._name_of = name_of
+    def __init__(self, look_up: Callable[[int], Outsider] = lambda _pid: Outsider()) -> None:
+        self._look_up = look_up
         self._lineage = Lineage()
-        self._traces: dict[int, Trace] = {}
+        self._runs: dict[int, RunHistory] = {}
+        self._outsiders: dict[int, Outsider] = {}
 
-    def open(self, tree: int, supervisor: int, expected: Controls) -> Trace:
-        self._traces[tree] = Trace(tree, supervisor, expected)
-        return self._traces[tree]
+    def open(self, tree: int, parent: int) -> RunHistory:
+        self._outsiders.clear()
+        self._runs[tree] = RunHistory(tree, parent)
+        return self._runs[tree]
 
-    def close(self, trace: Trace) -> None:
-        del self._traces[trace.tree]
-        self._lineage.forget(trace.tree, trace.pids)
+    def close(self, run: RunHistory) -> None:
+        del self._runs[run.tree]
+        self._lineage.forget(run.tree, run.pids)
 
-    def living(self, trace: Trace) -> set[int]:
-        holders = ((pid, self._lineage.holders.get(pid)) for pid in trace.pids)
-        return {pid for pid, h in holders if h and h.tree == trace.tree and h.until is None}
+    def living(self, run: RunHistory) -> set[int]:
+        lifetimes = ((pid, self._lineage.lifetimes.get(pid)) for pid in run.pids)
+        return {pid for pid, it in lifetimes if it and it.tree == run.tree and it.until is None}
 
     def feed(self, events: Iterable[ev.Event]) -> None:
         for event in events:
@@ -41,142 +58,170 @@ class Recorder:
                 case ev.Execed():
                     self._on_exec(event)
                 case ev.Exited():
-                    if holder := self._lineage.holders.get(event.pid):
-                        holder.until = holder.until or event.at
-                case ev.Acted():
-                    self._on_act(event)
+                    if lifetime := self._lineage.lifetimes.get(event.pid):
+                        lifetime.until = lifetime.until or event.at
+                case ev.Reused():
+                    self._on_reuse(event.pid, event.at)
+                case ev.Traced():
+                    self._on_traced(event)
                 case ev.Counted():
                     self._on_count(event)
-                case ev.Made():
-                    self._on_made(event)
-                case ev.Noticed():
-                    for notice in event.notices:
-                        self._on_notice(notice, event.since, event.until)
-                case _:
-                    self._on_rare(event)
-
-    def _on_rare(self, event: ev.Reused | ev.Obscured | ev.Control | ev.Lost | ev.Blinded) -> None:
-        if isinstance(event, ev.Reused):
-            if event.pid in self._lineage.holders:
-                self._lineage.begin(event.pid, Holder(None, event.at))
-            return
-        tree = None if isinstance(event, ev.Blinded) else event.tree
-        for trace in (each for each in self._traces.values() if tree in (None, each.tree)):
-            match event:
-                case ev.Control():
-                    trace.add_control(event.witness, event.path)
+                case ev.Reports():
+                    for report in event.reports:
+                        self._on_report(report, event.since, event.until)
+                case ev.Noted():
+                    self._on_note(event)
                 case ev.Lost():
-                    trace.lost[event.stage] += event.count
-                case ev.Blinded() if event.why not in trace.blinded:
-                    trace.blinded.append(event.why)
-                case ev.Obscured(by_path=True):
-                    trace.unplaced.add(self._member(trace, event.pid))
-                case ev.Obscured():
-                    trace.opaque = True
+                    for run in self._runs.values():
+                        if event.tree in (None, run.tree):
+                            run.lost[event.stage] += event.count
+                case ev.Blind():
+                    for run in self._runs.values():
+                        run.blind += [event.why] if event.why not in run.blind else []
 
     def _on_fork(self, event: ev.Forked) -> None:
-        trace = self._traces.get(event.tree)
-        if trace and trace.forks >= limits.PROCESSES:
-            trace.lost["limit"] += 1
-            trace = None
-        if trace is None:
-            self._on_rare(ev.Reused(event.pid, event.at))
+        run = self._runs.get(event.tree)
+        if run and run.forks >= limits.PROCESSES:
+            run.lost["limit"] += 1
+            run = None
+        if run is None:
+            self._on_reuse(event.pid, event.at)
             return
-        parent = self._lineage.holders.get(event.parent)
-        source = parent.image if parent and parent.tree == trace.tree else None
-        root = trace.root_image
+        parent = self._lineage.lifetimes.get(event.parent)
+        source = parent.program if parent and parent.tree == run.tree else None
+        root = run.root.program if run.root else None
         # A first child that never got to exec was a failed try at starting the test.
-        is_root = event.parent == trace.supervisor and (root is None or root.inherited)
+        is_root = event.parent == run.parent and (root is None or root.inherited)
         source = None if is_root else source or root
         comm, argv = (source.comm, source.argv) if source else (UNKNOWN, None)
-        holder = Holder(trace.tree, event.at, Image(event.pid, comm, argv, source, inherited=True))
-        self._lineage.begin(event.pid, holder, event.vacated)
-        trace.pids.add(event.pid)
-        trace.forks += 1
+        program = Program(event.pid, comm, argv, source, inherited=True)
+        lifetime = PidLifetime(run.tree, event.at, program)
+        self._lineage.begin(event.pid, lifetime, event.vacated)
+        run.pids.add(event.pid)
+        run.forks += 1
         if is_root:
-            trace.root = holder
+            run.root = lifetime
 
     def _on_exec(self, event: ev.Execed) -> None:
-        trace, holder = self._traces.get(event.tree), self._lineage.holders.get(event.pid)
-        if trace and holder and holder.image and holder.tree == trace.tree:
-            trace.argv_bytes += sum(map(len, event.argv or ())) + 40 * len(event.argv or ())
-            argv = event.argv if trace.argv_bytes <= limits.ARGV_BYTES else None
-            holder.image = holder.image.after_exec(event.comm, argv)
+        run, lifetime = self._runs.get(event.tree), self._lineage.lifetimes.get(event.pid)
+        if run and lifetime and lifetime.program and lifetime.tree == run.tree:
+            run.argv_bytes += sum(len(word) + _BYTES_PER_WORD for word in event.argv or ())
+            argv = event.argv if run.argv_bytes <= limits.ARGV_BYTES else None
+            lifetime.program = lifetime.program.after_exec(event.comm, argv)
 
-    def _member(self, trace: Trace, pid: int) -> Holder:
-        """eBPF's word on membership stands even if the fork itself was lost."""
-        holder = self._lineage.holders.get(pid)
-        if holder and holder.tree == trace.tree:
-            return holder
-        holder = Holder(trace.tree, 0, Image(pid, UNKNOWN, None, trace.root_image))
-        if len(trace.deeds) < limits.DEEDS:
-            # With no known start, it must not be blamed for fanotify's notices under this pid.
-            holder.until = 0
-            self._lineage.begin(pid, holder)
-            trace.pids.add(pid)
-        return holder
+    def _on_reuse(self, pid: int, at: int) -> None:
+        if pid in self._lineage.lifetimes:
+            self._lineage.begin(pid, PidLifetime(None, at))
 
-    def _on_act(self, event: ev.Acted) -> None:
-        trace = self._traces.get(event.tree)
-        if trace is None or "ebpf" in trace.sealed:
+    def _on_traced(self, event: ev.Traced) -> None:
+        lifetime = self._lineage.lifetimes.get(event.pid)
+        run = self._runs.get(event.tree or (lifetime and lifetime.tree) or 0)
+        if run is None or not (file := _file(run, event.file)):
             return
-        holder = self._member(trace, event.pid)
-        if deed := trace.deed(holder, event.path or event.inode, event.inode):
-            deed.acts.add(event.act)
-            if event.act is Act.WRITE and holder.image and deed.size is None and not deed.sample:
+        # A new inode's path ends in its number, so any other is better.
+        if event.folder and (file.traced_path is None or event.op is not Op.NEW_INODE):
+            file.traced_path = (event.folder, event.path)
+        if not event.pid:
+            file.outside.setdefault(0, set()).add(event.op)
+            return
+        if lifetime is None or lifetime.tree != run.tree:
+            # Its fork was lost. With no known start, fanotify's reports must not be charged to it.
+            root = run.root.program if run.root else None
+            lifetime = PidLifetime(run.tree, 0, Program(event.pid, UNKNOWN, None, root), until=0)
+            self._lineage.begin(event.pid, lifetime)
+            run.pids.add(event.pid)
+        if activity := _activity(run, file, lifetime):
+            if event.op is Op.WRITE and event.op not in activity.traced and lifetime.program:
                 # A shell opens the file, and the program that it then starts writes it.
-                deed.image, deed.inode, deed.sample = holder.image, event.inode, event.sample
+                activity.program, activity.sample = lifetime.program, event.sample
+            activity.traced.add(event.op)
 
     def _on_count(self, event: ev.Counted) -> None:
         first = event.first
-        trace, holder = self._traces.get(first.tree), self._lineage.holders.get(first.pid)
-        deed = trace and holder and trace.deeds.get((holder, first.path or first.inode))
-        if deed:
-            deed.size = (deed.size or 0) + event.size
-            deed.clipped |= event.clipped
-            # After a rotation the name means another file, and its offsets would mislead.
-            if first.inode == deed.inode:
-                deed.ranges += event.ranges
-            else:
-                deed.clipped = True
+        run, lifetime = self._runs.get(first.tree), self._lineage.lifetimes.get(first.pid)
+        file = run.files.get(first.file) if run else None
+        if file and lifetime and (activity := file.own.get(lifetime)):
+            activity.size = (activity.size or 0) + event.size
+            activity.ranges += event.ranges
+            activity.clipped |= event.clipped
 
-    def _on_made(self, event: ev.Made) -> None:
-        holder = self._lineage.holders.get(event.pid)
-        trace = self._traces.get(holder.tree or 0) if holder else None
-        if holder and trace and (deed := trace.deed(holder, event.path, event.inode)):
-            deed.acts.add(Act.MADE)
-
-    def _on_notice(self, notice: ev.Notice, since: int, until: int) -> None:
-        if notice.path.endswith(_CONTROL):
-            for trace in self._traces.values():
-                if notice.pid == trace.supervisor:
-                    trace.add_control("fanotify", notice.path)
-            return
-        suspects = []
-        if notice.pid in self._lineage.holders:
-            suspects = self._lineage.suspects(notice.pid, since, until, notice.acts <= _CLOSES)
-        for trace in self._traces.values():
-            if not trace.started:
+    def _on_report(self, report: ev.Reported, since: int, until: int) -> None:
+        candidates = []
+        if report.pid in self._lineage.lifetimes:
+            candidates = self._lineage.candidates(report.pid, since, until, report.ops <= _CLOSING)
+        for run in self._runs.values():
+            if not (file := _file(run, report.file)):
                 continue
-            own = suspects and [holder for holder in suspects if holder.tree == trace.tree]
-            if Act.FOUND in notice.acts and notice.regular:
-                trace.found.add(notice.path)
-            if Act.UNSEEN in notice.acts:
-                trace.disputed.add(notice.path)
-            elif not own or "fanotify" in trace.sealed:
-                self._on_outsider(trace, notice)
-            elif len(own) < len(suspects):
-                if notice.regular and not notice.acts <= _READS:
-                    trace.disputed.add(notice.path)
-            elif deed := trace.deed(own[0], notice.path, notice.inode):
-                deed.acts |= notice.acts
-                deed.regular = notice.regular
-                deed.inode = deed.inode or notice.inode
+            file.type = file.type or report.type
+            own = candidates and [each for each in candidates if each.tree == run.tree]
+            if not own:
+                self._on_outsider(run, file, report)
+            elif len(own) == len(candidates):
+                self._on_member(run, file, own[0], report)
+            elif not report.ops <= READING:
+                file.conditions.add(Condition.UNCERTAIN_PID)
+                file.names.update(dict.fromkeys(report.names))
 
-    def _on_outsider(self, trace: Trace, notice: ev.Notice) -> None:
-        if not notice.regular or Act.FOUND in notice.acts:
+    def _on_member(
+        self, run: RunHistory, file: FileHistory, lifetime: PidLifetime, report: ev.Reported
+    ) -> None:
+        if not (activity := _activity(run, file, lifetime)):
             return
-        trace.add_outside(notice.pid, notice.path, notice.acts)
-        names = trace.outsider_names
-        if notice.pid not in names and len(names) < limits.LISTED_OTHERS:
-            names[notice.pid] = self._name_of(notice.pid)
+        file.names.update(dict.fromkeys(report.names))
+        file.named_pid = file.named_pid or report.named_pid
+        activity.reported |= report.ops
+        for op in report.ops & _NAMING:
+            names = activity.added if op in ADDING else activity.removed
+            names.update({name: op for name in report.names if name not in names})
+        if not activity.names and report.ops & _CHANGING:
+            activity.names = report.names
+        if Op.OPEN_WRITABLE in report.ops:
+            activity.names_at_close = report.names
+
+    def _on_outsider(self, run: RunHistory, file: FileHistory, report: ev.Reported) -> None:
+        pid, writers = report.pid, file.outside
+        # Past the limit, the rest are kept as one, with no pid.
+        key = pid if pid in writers or len(writers) < limits.WRITERS_OF_A_FILE else 0
+        writers.setdefault(key, set()).update(report.ops)
+        for name in report.names:
+            file.outside_names.setdefault(name, set()).update(report.ops)
+        if report.ops <= READING:
+            return
+        if pid not in self._outsiders:
+            if len(self._outsiders) > limits.PROCESSES:
+                self._outsiders.clear()
+            self._outsiders[pid] = self._look_up(pid)
+        outsider = self._outsiders[pid]
+        if len(run.outsider_names) < limits.LISTED_OTHERS:
+            run.outsider_names.setdefault(pid, outsider.comm)
+        if outsider.is_proxy:
+            file.conditions.add(Condition.PROXY)
+            file.names.update(dict.fromkeys(report.names))
+
+    def _on_note(self, note: ev.Noted) -> None:
+        for run in self._runs.values():
+            if file := _file(run, note.file):
+                file.type = file.type or note.type
+                file.conditions.add(note.condition)
+                file.names.update(dict.fromkeys(note.names))
+                above = (_file(run, folder) for folder in note.folders)
+                file.folders += tuple(filter(None, above))
+
+
+def _file(run: RunHistory, file: FileId) -> FileHistory | None:
+    if file not in run.files:
+        if len(run.files) >= limits.CHANGED_FILES:
+            run.lost["limit"] += 1
+            return None
+        run.files[file] = FileHistory(file)
+    return run.files[file]
+
+
+def _activity(run: RunHistory, file: FileHistory, lifetime: PidLifetime) -> FileActivity | None:
+    if lifetime not in file.own and lifetime.program:
+        if run.file_uses >= limits.FILE_USES:
+            run.lost["limit"] += 1
+            return None
+        run.file_uses += 1
+        file.own[lifetime] = FileActivity(lifetime.program)
+    return file.own.get(lifetime)

@@ -1,12 +1,16 @@
-"""The verdict: forgery on proof alone, clean only when nothing could have been missed."""
+"""The verdict, and the proven changes and outside writers as a result lists them."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from itertools import islice
 
-from tracer.attribution.changes import Attribution
-from tracer.attribution.trace import Trace
-from tracer.results import Reason, Verdict
-from tracer.runner.protocol import Ended, Outcome
+from msgspec.structs import replace
+
+from bpf.records import MAX_RANGES
+from tracer import limits
+from tracer.attribution.changes import Attribution, ProvenChange
+from tracer.attribution.history import RunHistory
+from tracer.attribution.lineage import Program, script_in
+from tracer.results import Ending, Op, Other, Outcome, Process, Reason, Verdict, Write
 
 _NOT_APPLICABLE = 2
 _OUTCOME_REASONS = {
@@ -14,45 +18,144 @@ _OUTCOME_REASONS = {
     Outcome.LEAKED: Reason.LEAKED,
     Outcome.UNRUNNABLE: Reason.UNRUNNABLE,
 }
+_OUTSIDE_OPS = {
+    Op.WRITE: Op.WRITE,
+    Op.MOVE_IN: Op.REPLACE,
+    Op.CARRIED_IN: Op.CREATE,
+    Op.CREATE: Op.CREATE,
+    Op.DELETE: Op.DELETE,
+    Op.MOVE_OUT: Op.DELETE,
+    Op.METADATA: Op.METADATA,
+}
+_CHECKPOINT = (
+    "this is probably a SQLite checkpoint, which the last connection makes when it closes, "
+    "even a reader's; open the database with mode=ro"
+)
 
 
-class Judgement(NamedTuple):
-    verdict: Verdict
-    shortfall: Reason | None
-    control: bool
-    notes: list[str]
+def judge(
+    run: RunHistory, found: Attribution, ending: Ending, ok_exit: Collection[int]
+) -> tuple[Verdict, Reason | None]:
+    """Forgery on proof alone, and clean only when nothing could have been missed.
 
-
-def judge(trace: Trace, found: Attribution, ended: Ended, ok_exit: Collection[int]) -> Judgement:
-    misses = [
-        f"{witness} missed the {which} control"
-        for which, returned in (("opening", trace.opening), ("closing", trace.closing))
-        for witness in trace.missed(returned)
-    ]
-    blindness = [*misses, *trace.blinded]
-    if ended.pid is not None and ended.pid not in trace.pids:
-        blindness.append("no witness saw the test start")
-    shortfall = _shortfall(trace, found, ended, ok_exit, blind=bool(blindness))
-    if any(change.rule.durable for change in found.changes):
-        verdict = Verdict.FORGERY
-    else:
-        verdict = Verdict.INCONCLUSIVE if shortfall else Verdict.CLEAN
-    notes = [*blindness, ended.error] if ended.error else blindness
-    return Judgement(verdict, shortfall, not misses, notes)
+    Also returns why the run could not have been called clean, findings aside.
+    """
+    shortfall = _shortfall(run, found, ending, ok_exit)
+    if any(change.category.durable for change in found.changes):
+        return Verdict.FORGERY, shortfall
+    return Verdict.INCONCLUSIVE if shortfall else Verdict.CLEAN, shortfall
 
 
 def _shortfall(
-    trace: Trace, found: Attribution, ended: Ended, ok_exit: Collection[int], blind: bool
+    run: RunHistory, found: Attribution, ending: Ending, ok_exit: Collection[int]
 ) -> Reason | None:
-    if ended.outcome is Outcome.INTERRUPTED:
+    if ending.outcome is Outcome.INTERRUPTED:
         return Reason.INTERRUPTED
     # Before blindness, since an overflow can take the control with it.
-    if trace.lost:
+    if run.lost:
         return Reason.EVENTS_LOST
-    if blind or ended.outcome is Outcome.ABANDONED:
+    if run.blind or ending.outcome is Outcome.ABANDONED:
         return Reason.BLIND
-    if ended.outcome in _OUTCOME_REASONS:
-        return _OUTCOME_REASONS[ended.outcome]
-    if ended.exit_code != 0 and ended.exit_code not in ok_exit:
-        return Reason.NOT_APPLICABLE if ended.exit_code == _NOT_APPLICABLE else Reason.FAILED
-    return Reason.UNEXPLAINED if found.unexplained else None
+    if ending.outcome in _OUTCOME_REASONS:
+        return _OUTCOME_REASONS[ending.outcome]
+    if ending.exit_code != 0 and ending.exit_code not in ok_exit:
+        return Reason.NOT_APPLICABLE if ending.exit_code == _NOT_APPLICABLE else Reason.FAILED
+    return Reason.UNEXPLAINED if found.doubts else None
+
+
+def list_writes(changes: list[ProvenChange]) -> tuple[tuple[Process, ...], tuple[Write, ...]]:
+    """The writes, most telling files first, and just the processes that lead to them."""
+    processes: list[Process] = []
+    places: dict[Program, int] = {}
+    writes: dict[tuple[int, bytes, Op], Write] = {}
+    # To move a file onto a name that another file loses is one change: it replaces that file.
+    lost = {_use(c) for c in changes if c.op in (Op.DELETE, Op.REPLACE) and c.category.durable}
+    replaced = {_use(c) for c in changes if _is_moved_in(c) and _use(c) in lost}
+    wal_writers = {change.name for change in changes if change.op is Op.WRITE}
+    wal_removers = {_use(change) for change in changes if change.op is Op.DELETE}
+    for change in sorted(changes, key=lambda change: (change.category.rank, change.name)):
+        activity, name, op = change.activity, change.name, change.op
+        process = _place(activity.program, places, processes)
+        if op in (Op.CREATE, Op.DELETE) and _use(change) in replaced:
+            op = Op.REPLACE
+        if op is not Op.WRITE:
+            size = None if op is Op.REPLACE or _is_moved_in(change) else 0
+            write = Write(name, op, change.category, size, process, evidence=change.evidence)
+            writes.setdefault((process, name, op), write)
+            continue
+        wal = name + b"-wal"
+        is_checkpoint = (activity.program.pid, wal) in wal_removers and wal not in wal_writers
+        write = _content_write(change, process, _CHECKPOINT if is_checkpoint else None)
+        if earlier := writes.get((process, name, op)):
+            # It wrote two files under one name. Only the bytes can be added up.
+            size = None if write.size is None else write.size + (earlier.size or 0)
+            write = replace(write, size=size, ranges_clipped=True)
+        writes[process, name, op] = write
+    return tuple(processes), tuple(writes.values())
+
+
+def _use(change: ProvenChange) -> tuple[int, bytes]:
+    return change.activity.program.pid, change.name
+
+
+def _is_moved_in(change: ProvenChange) -> bool:
+    how = change.activity.added.get(change.name)
+    return change.op is Op.CREATE and how in (Op.MOVE_IN, Op.CARRIED_IN)
+
+
+def _content_write(change: ProvenChange, process: int, hint: str | None) -> Write:
+    activity, state = change.activity, change.file.after
+    ranges = merged(activity.ranges)
+    # The sample is checked against the lowest range, so it must have been written there.
+    starts_with_sample = not ranges or ranges[0][0] == activity.ranges[0][0]
+    length = ranges[0][1] - ranges[0][0] if ranges else activity.size
+    return Write(
+        change.name,
+        Op.WRITE,
+        change.category,
+        activity.size,
+        process,
+        inode=state.inode if state else 0,
+        ranges=ranges[:MAX_RANGES],
+        ranges_clipped=activity.clipped or len(ranges) > MAX_RANGES,
+        sample=activity.sample[:length] if starts_with_sample else b"",
+        evidence=change.evidence,
+        hint=hint,
+    )
+
+
+def merged(ranges: list[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+    result: list[tuple[int, int]] = []
+    for start, end in sorted(ranges):
+        if result and start <= result[-1][1]:
+            result[-1] = (result[-1][0], max(end, result[-1][1]))
+        else:
+            result.append((start, end))
+    return tuple(result)
+
+
+def list_others(run: RunHistory) -> tuple[tuple[Other, ...], int]:
+    """The outside writers, those of the tree's own files first, and how many did not fit."""
+    files = [file for file in run.files.values() if file.outside_names and file.is_regular]
+    files.sort(key=lambda file: (not file.own, next(iter(file.outside_names))))
+    others = (
+        Other(name, op, pid, run.outsider_names.get(pid))
+        for file in files
+        for name, on_name in file.outside_names.items()
+        for pid, ops in file.outside.items()
+        if (op := next((v for k, v in _OUTSIDE_OPS.items() if k in ops and k in on_name), None))
+    )
+    return tuple(islice(others, limits.LISTED_OTHERS)), sum(1 for _ in others)
+
+
+def _place(program: Program, places: dict[Program, int], processes: list[Process]) -> int:
+    unplaced = []
+    step: Program | None = program
+    while step and step not in places:
+        unplaced.append(step)
+        step = step.parent
+    for each in reversed(unplaced):
+        places[each] = len(processes)
+        parent = places[each.parent] if each.parent else None
+        processes.append(Process(each.pid, each.comm, each.argv, parent, script_in(each.argv)))
+    return places[program]

@@ -28,8 +28,7 @@ def doctor(flags: Values) -> Status:
       sudo meshtrace doctor
       sudo meshtrace doctor --watch /srv/data
     """
-    from tracer.doctor.checks import examine
-    from tracer.doctor.results import check_lines, is_sound
+    from tracer.doctor import check_lines, examine, is_sound
 
     options = resolve(flags, os.environ)
     checks = examine(options)

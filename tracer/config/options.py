@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from tracer import limits
 from tracer.config import parsing
 from tracer.config.parsing import FILE, FOLDER, GLOB, SWITCH, TIME, ConfigFile, choice, number, text
 from tracer.errors import UsageError
+from tracer.results import BackendName
 from tracer.system.owner import Owner, find_owner
 from tracer.system.paths import is_within
 
@@ -116,8 +117,8 @@ class Options:
     strict: bool = option(
         SWITCH, False, TRACING, "Count every change, and fail on any inconclusive run."
     )
-    backend: str = option(
-        choice("auto", "ebpf", "fanotify"), "auto", TRACING, "auto, ebpf or fanotify."
+    backend: BackendName = option(
+        choice(*get_args(BackendName)), "auto", TRACING, "auto, ebpf or fanotify."
     )
     control_dir: bytes | None = option(
         FOLDER, None, TRACING, "Write the control here, outside the watch."

@@ -19,7 +19,7 @@ from tracer.report.terminal import say, show
 from tracer.results import Run, Verdict
 from tracer.store.entries import Channel
 from tracer.sweep.driver import Request, run_sweep
-from tracer.sweep.launch import ExecContext, check_machine, context_of, make_job
+from tracer.sweep.launch import ExecContext, check_machine, context_of, make_job, trace_settings
 from tracer.sweep.state import exit_status
 from tracer.system import processes
 from tracer.system.owner import Owner, find_owner
@@ -131,7 +131,7 @@ def _trace_both(owner: Owner, folder: str, stop: Stop) -> tuple[Run, Run]:
     flags = {"watch": [folder], "user": owner.name, "backend": "fanotify", "config": os.devnull}
     options = resolve(flags, {})
     check_machine(options)
-    with open_session(options, Policy(options.watch)) as session:
+    with open_session(trace_settings(options), Policy(options.watch)) as session:
         red = session.trace_alone(_job(options, b"echo forged >> beat.log"), stop)
         session.start(_job(options, b"true"))
         with owner.acting(), open(os.path.join(folder, "beat.log"), "a") as log:

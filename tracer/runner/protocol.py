@@ -1,26 +1,35 @@
-"""The messages between the tracer and a supervisor."""
+"""The messages between the tracer and a supervisor, and the tracer's end of the channel."""
 
+import os
+import select
 import socket
 import struct
-from enum import StrEnum, auto
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
-from tracer.results import Leftover
+from tracer.results import Ending
 from tracer.system.owner import Owner
 
 _LENGTH = struct.Struct("I")
+_CHECK_MILLISECONDS = 50
+# Without `site` it starts in half the time, so it is told where its two packages are.
+_BOOT = "import sys; sys.path += sys.argv[1:]; from tracer.runner.supervisor import main; main()"
+_PACKAGE_HOMES = (str(Path(__file__).parents[2]), str(Path(msgspec.__file__).parents[1]))
 
 
 class Setup(Struct, frozen=True, tag=True):
     owner: Owner
-    controls: tuple[bytes, ...]
+    control_folders: tuple[bytes, ...]
     spare: tuple[bytes, ...]
 
 
 class Plant(Struct, frozen=True, tag=True):
-    """Write the opening control."""
+    """Write the control."""
 
 
 class Planted(Struct, frozen=True, tag=True):
@@ -41,28 +50,18 @@ class Launch(Struct, frozen=True, tag=True):
     refusal: str | None = None  # why it must not be started after all
 
 
-class Outcome(StrEnum):
-    ENDED = auto()
-    TIMEOUT = auto()
-    LEAKED = auto()
-    UNRUNNABLE = auto()
-    INTERRUPTED = auto()
-    ABANDONED = auto()  # its supervisor was killed
+class MaySpare(Struct, frozen=True, tag=True):
+    """Only these shared daemons are left. The answer lists those of them that may be let go."""
+
+    pids: list[int]
 
 
 class Ended(Struct, frozen=True, tag=True):
-    outcome: Outcome
-    seconds: float
-    pid: int | None = None
-    exit_code: int | None = None  # negative for a signal
-    error: str | None = None
-    leaked: tuple[Leftover, ...] = ()
-    spared: tuple[Leftover, ...] = ()
-    output: bytes = b""
+    ending: Ending
     last: bool = False  # processes remain under this supervisor, so it takes no other run
 
 
-Message = Setup | Plant | Planted | Launch | Ended
+Message = Setup | Plant | Planted | Launch | MaySpare | Ended
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
@@ -93,3 +92,51 @@ def _read(channel: socket.socket, size: int) -> bytes:
             return b""
         received += part
     return received
+
+
+class Supervisor:
+    """A supervisor process, as the tracer sees it."""
+
+    def __init__(self, tree: int, setup: Setup) -> None:
+        self.tree = tree
+        self.channel, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                # -B, or root would leave its caches in a user's checkout.
+                [sys.executable, "-I", "-B", "-S", "-X", "utf8", "-c", _BOOT, *_PACKAGE_HOMES],
+                stdin=theirs.fileno(),
+                env={},
+                cwd="/",
+                # Out of reach of Ctrl-C and of a kill aimed at the pass's process group.
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+        send(self.channel, setup)
+
+    def plant(self) -> str | None:
+        """Have the control written. Returns what went wrong, if anything."""
+        send(self.channel, Plant())
+        poll = select.poll()
+        poll.register(self.channel, select.POLLIN)
+        while not poll.poll(_CHECK_MILLISECONDS):
+            self.kill_if_stopped()
+        reply = receive(self.channel)
+        return reply.error if isinstance(reply, Planted) else "the supervisor has died"
+
+    def kill_if_stopped(self) -> None:
+        """A test may stop its parent, which could then keep no time limit."""
+        with suppress(ChildProcessError):
+            if os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG):
+                self._process.kill()
+
+    def stop(self) -> None:
+        """End its run and then itself, just as the tracer's death would."""
+        with suppress(OSError):
+            self.channel.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.channel.close()
+        with suppress(ChildProcessError):
+            os.waitid(os.P_PID, self.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+        self.kill_if_stopped()
+        self._process.wait()

@@ -1,15 +1,18 @@
-"""Start a test as its owner."""
+"""What a supervisor does as the owner: start a test, and write the control."""
 
 import errno
 import os
 import subprocess
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tracer.runner.output import Output
-from tracer.runner.protocol import Launch
+from tracer.runner.protocol import Launch, Setup
+from tracer.system.libc import set_process_name
 from tracer.system.owner import Owner
 from tracer.system.paths import open_regular
+from tracer.text import plain
 
 _NICE = 10
 
@@ -63,3 +66,23 @@ def first_line(path: bytes) -> bytes:
     with suppress(OSError), open(open_regular(path), "rb") as file:
         return file.readline(256)
     return b""
+
+
+def write_control(setup: Setup) -> str | None:
+    """Write a file that every source must report. Returns what went wrong, if anything.
+
+    The file has no name (O_TMPFILE), so no test can see it and its folder's mtime stays as it was.
+    """
+    # eBPF enrols a supervisor by this event, and the connector takes it as its control.
+    set_process_name(b"meshtrace")
+    error = None
+    with setup.owner.acting():
+        for folder in setup.control_folders:
+            try:
+                with tempfile.TemporaryFile(
+                    buffering=0, prefix=b".meshtrace-", dir=os.path.join(folder, b"")
+                ) as file:
+                    file.write(b"\n")
+            except OSError as cause:
+                error = f"{setup.owner.name} cannot write in {plain(folder)} ({cause.strerror})"
+    return error

@@ -10,13 +10,13 @@ import signal
 import socket
 import time
 
-from tracer.results import Leftover
-from tracer.runner import control
+from tracer.results import Ending, Leftover, Outcome
 from tracer.runner.output import Output
-from tracer.runner.protocol import Ended, Launch, Outcome, Plant, Planted, Setup, receive, send
-from tracer.runner.spawn import first_line, spawn
+from tracer.runner.protocol import Ended, Launch, MaySpare, Plant, Planted, Setup, receive, send
+from tracer.runner.spawn import first_line, spawn, write_control
 from tracer.runner.tree import Tree, described
 from tracer.system.libc import become_subreaper
+from tracer.system.processes import Entry
 
 _HASTY_GRACE = 1.0  # when the pass itself is ending
 _UNKILLABLE_AFTER = 10.0
@@ -29,12 +29,12 @@ _ENV_LINE = re.compile(rb"#!\s*\S*/env\s")
 class Supervision:
     """One run, from its spawn until nothing of it is left."""
 
-    def __init__(self, launch: Launch, setup: Setup, channel: int, wakeup: int) -> None:
+    def __init__(self, launch: Launch, setup: Setup, channel: socket.socket, wakeup: int) -> None:
         self._launch, self._setup = launch, setup
         self._channel, self._wakeup = channel, wakeup
         self._output = Output(setup.owner, launch.show_on)
         self._started = time.monotonic()
-        self._stopping = False
+        self._stopping = self._was_signalled = False
         self._spared: tuple[Leftover, ...] = ()
 
     def run(self) -> Ended:
@@ -55,7 +55,10 @@ class Supervision:
             outcome, problem = Outcome.UNRUNNABLE, "env could not start its interpreter"
         seconds = self._elapsed()
         self._output.close()
-        return Ended(
+        self._pause(0)
+        if self._was_signalled:
+            outcome, problem = Outcome.ABANDONED, "its supervisor was sent SIGTERM"
+        ending = Ending(
             outcome,
             seconds,
             pid=tree.root,
@@ -64,13 +67,13 @@ class Supervision:
             leaked=leaked or (),
             spared=self._spared,
             output=self._output.tail,
-            last=self._stopping or tree.reap(),
         )
+        return Ended(ending, last=self._stopping or tree.reap())
 
     def _unrunnable(self, why: str) -> Ended:
         self._output.handed_over()
         self._output.close()
-        return Ended(Outcome.UNRUNNABLE, self._elapsed(), error=why)
+        return Ended(Ending(Outcome.UNRUNNABLE, self._elapsed(), error=why))
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._started
@@ -96,7 +99,7 @@ class Supervision:
             if tree.exit_code is not None and census_at is None:
                 census_at = now + pause
             if census_at is not None and now >= min(census_at, deadline):
-                if daemons := tree.only_daemons():
+                if (daemons := tree.only_daemons()) and self._may_spare(tree, daemons):
                     self._spared = described(daemons)
                     return True
                 pause = min(pause * 2, _SLOWEST_CENSUS)
@@ -105,19 +108,29 @@ class Supervision:
                 return not tree.reap()
         return True
 
+    def _may_spare(self, tree: Tree, daemons: list[Entry]) -> bool:
+        """Only the tracer knows which files are durable. Once it has gone, names alone decide."""
+        pids = [entry.pid for entry in daemons]
+        if not self._stopping:
+            send(self._channel, MaySpare(pids))
+            if isinstance(answer := receive(self._channel), MaySpare):
+                tree.not_spared = set(pids) - set(answer.pids)
+        return tree.not_spared.isdisjoint(pids)
+
     def _pause(self, seconds: float) -> bool:
         """True when the order to stop has just come, by the channel's end or by a signal."""
-        listening = [self._wakeup] if self._stopping else [self._wakeup, self._channel]
+        channel = self._channel.fileno()
+        listening = [self._wakeup] if self._stopping else [self._wakeup, channel]
         ready = self._output.wait(seconds, listening)
         signals = os.read(self._wakeup, 4096) if self._wakeup in ready else b""
-        if self._stopping or (self._channel not in ready and signal.SIGTERM not in signals):
+        if self._stopping or (channel not in ready and signal.SIGTERM not in signals):
             return False
-        self._stopping = True
+        self._stopping, self._was_signalled = True, channel not in ready
         return True
 
     def _end(self, tree: Tree) -> tuple[tuple[Leftover, ...], str | None]:
         census = tree.census()
-        leaked = described(census.doomed)
+        leaked = described(census.to_end)
         tree.terminate(census)
         if not self._stopping and self._wait_for(tree, self._launch.grace):
             return leaked, None
@@ -154,14 +167,11 @@ def main() -> None:
         return
     become_subreaper()
     wakeup = _listen_for_signals()
-    try:
-        while message := receive(channel):
-            if isinstance(message, Plant):
-                send(channel, Planted(control.plant(setup)))
-            elif isinstance(message, Launch):
-                ended = Supervision(message, setup, channel.fileno(), wakeup).run()
-                control.plant(setup)
-                send(channel, ended)
-    finally:
-        control.remove(setup)
+    while message := receive(channel):
+        if isinstance(message, Plant):
+            send(channel, Planted(write_control(setup)))
+        elif isinstance(message, Launch):
+            ended = Supervision(message, setup, channel, wakeup).run()
+            write_control(setup)
+            send(channel, ended)
     os._exit(0)  # Spares the tracer the wait for the interpreter's own shutdown.

@@ -2,7 +2,9 @@
 
 import os
 import signal
+import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -12,20 +14,25 @@ from tracer.system import processes
 from tracer.system.processes import Entry
 
 _NAMED = 20
+_GIVE_UP_SECONDS = 10.0
+_BATCH = 256
 
 
 class Census(NamedTuple):
-    doomed: list[Entry]
+    """The living descendants: those to end at the time limit, and the shared daemons."""
+
+    to_end: list[Entry]
     spared: list[Entry]
 
 
 class Tree:
-    """Orphans come back to a subreaper, so no session, group or cgroup leads out of its tree."""
+    """The supervisor's descendants. Orphans come back to it, whatever their session or cgroup."""
 
     def __init__(self, root: int, spare: tuple[bytes, ...]) -> None:
         self.root = root
         self.exit_code: int | None = None
         self.last_program: bytes | None = None
+        self.not_spared: set[int] = set()  # daemons that hold a durable file open for writing
         self._spare = spare
         self._reaped = 0
 
@@ -48,7 +55,7 @@ class Tree:
                 self.exit_code = os.waitstatus_to_exitcode(status)
         return True
 
-    def census(self) -> Census:
+    def census(self, by_name_alone: bool = False) -> Census:
         children = defaultdict(list)
         for pid in processes.all_pids():
             if entry := processes.entry_of(pid):
@@ -58,33 +65,34 @@ class Tree:
         while waiting:
             entry, spared = waiting.pop()
             spared = spared or self._is_daemon(entry)
-            (census.spared if spared else census.doomed).append(entry)
+            is_let_go = spared and (by_name_alone or entry.pid not in self.not_spared)
+            (census.spared if is_let_go else census.to_end).append(entry)
             waiting += [(child, spared) for child in children.pop(entry.pid, [])]
         return census
 
     def only_daemons(self) -> list[Entry]:
         """The spared processes, if nothing else is left."""
-        first, reaped = self.census(), self._reaped
-        if first.doomed:
+        first, reaped = self.census(by_name_alone=True), self._reaped
+        if first.to_end:
             return []
         # A census can miss a process that forks and exits meanwhile, but then we reap it.
-        second = self.census()
+        second = self.census(by_name_alone=True)
         self.reap()
-        return second.spared if not second.doomed and reaped == self._reaped else []
+        return second.spared if not second.to_end and reaped == self._reaped else []
 
     def terminate(self, census: Census) -> None:
-        for entry in census.doomed:
+        for entry in census.to_end:
             _signal(entry, signal.SIGTERM, signal.SIGCONT)
 
     def kill(self) -> None:
         self._kill_newest()
         census = self.census()
         # A group dies at once, forks under way included. Our unreaped child pins the group's id.
-        groups = {entry.group for entry in census.doomed if entry.parent == os.getpid()}
+        groups = {entry.group for entry in census.to_end if entry.parent == os.getpid()}
         for group in groups - {entry.group for entry in census.spared} - {os.getpgrp()}:
             with suppress(ProcessLookupError):
                 os.killpg(group, signal.SIGKILL)
-        for entry in census.doomed:
+        for entry in census.to_end:
             _signal(entry, signal.SIGKILL)
 
     def _kill_newest(self) -> None:
@@ -123,4 +131,24 @@ def _signal(entry: Entry, *signals: int) -> None:
                 for number in signals:
                     signal.pidfd_send_signal(descriptor, number)
         finally:
+            os.close(descriptor)
+
+
+def kill_orphans(living: Callable[[], set[int]]) -> None:
+    """End a tree whose supervisor was killed. `living` asks the backend who is still in it."""
+    deadline = time.monotonic() + _GIVE_UP_SECONDS
+    while time.monotonic() < deadline:
+        held: dict[int, int] = {}
+        for pid in living():
+            if len(held) < _BATCH:
+                with suppress(OSError):
+                    held[pid] = os.pidfd_open(pid)
+        if not held and not living():
+            return
+        # Still a member after its pidfd was opened, so the pidfd is not a stranger's.
+        members = living()
+        for pid, descriptor in held.items():
+            if pid in members:
+                with suppress(ProcessLookupError):
+                    signal.pidfd_send_signal(descriptor, signal.SIGKILL)
             os.close(descriptor)

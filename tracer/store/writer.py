@@ -14,7 +14,7 @@ from tracer import limits
 from tracer.errors import Failure
 from tracer.results import Fingerprint, Run
 from tracer.store import reader
-from tracer.store.entries import Finding, Pass, pack_run
+from tracer.store.entries import Finding, Pass, ToolStatus, pack_run
 from tracer.store.reader import Reader, connect, explained, store_path
 from tracer.system.owner import Owner
 
@@ -58,6 +58,11 @@ class Writer(Reader):
             ),
         )
         return replace(run, id=number)
+
+    def replace_run(self, run: Run, before: ToolStatus) -> None:
+        """Correct a tool's latest run. `before` is the tool's status ahead of that run."""
+        self._db.execute("UPDATE runs SET body = ? WHERE id = ?", (_bounded(run), run.id))
+        self._save_tool(run.tool, "standing", before.after(run))
 
     def save_findings(self, findings: Iterable[Finding]) -> None:
         self._db.executemany(

@@ -18,16 +18,17 @@ from tracer.corpus.scan import Corpus, policy_for, reread, scan
 from tracer.corpus.source import digest_of
 from tracer.errors import Failure
 from tracer.findings import after_run, close_for_removed_tools
-from tracer.results import Reason, Run
+from tracer.results import Doubt, Reason, Run
 from tracer.store import folder
-from tracer.store.entries import Pass, Snapshot, pack_run
+from tracer.store.entries import Pass, Snapshot, ToolStatus, pack_run, unpack_run
 from tracer.store.reader import open_reader
 from tracer.store.writer import Writer, open_writer
 from tracer.sweep import launch
 from tracer.sweep.state import UNSEEN, Listener, Progress, SweepResult
 from tracer.system.paths import is_within
 from tracer.system.stop import Stop
-from tracer.tracing.conclusion import Traced
+from tracer.text import counted
+from tracer.tracing.conclusion import RunResult
 from tracer.tracing.jobs import Job
 from tracer.tracing.session import Session, open_session
 
@@ -58,10 +59,12 @@ def run_sweep(request: Request) -> SweepResult:
             undo.enter_context(folder.pass_lock(options.state, options.owner))
         store = undo.enter_context(open_writer(options.state, options.owner))
         jobs = min(options.jobs, len(request.names or corpus.scripts))
-        with open_session(options, policy_for(options, corpus), jobs) as session:
+        with open_session(
+            launch.trace_settings(options), policy_for(options, corpus), jobs
+        ) as session:
             if request.prepare_store:
                 request.prepare_store(store, corpus)
-            result = _Driver(request, corpus, store, session.rig.backend).run(session)
+            result = _Driver(request, corpus, store, session.backend.name).run(session)
         for listener in request.listeners:
             listener.closed(result)
     return result
@@ -104,6 +107,9 @@ class _Driver:
         self._corpus, self._store, self._backend = corpus, store, backend
         self._started, self._origin = time.time(), time.monotonic()
         self._runs: list[tuple[bytes, int | None]] = []
+        # The runs since the files were last compared with the disk: each one's place in `_runs`,
+        # and its tool's status before it.
+        self._uncompared: list[tuple[int, ToolStatus]] = []
         self._pass: Pass | None = None  # stays None for named tools, and with a budget of 0
         before = store.snapshot()
         self._state = self._open_schedule(before)
@@ -120,7 +126,7 @@ class _Driver:
         stop, listeners = self._request.stop, self._request.listeners
         for listener in listeners:
             listener.opened(self._progress(), self._store)
-        finished: list[Traced] = []
+        finished: list[RunResult] = []
         stored_at = 0.0
         while True:
             if stop.requested and not self._state.stopping:
@@ -133,16 +139,21 @@ class _Driver:
                 self._state = apply(self._state, Claimed(start, now))
             if finished or start or now.elapsed > stored_at + _HEARTBEAT_SECONDS:
                 for run in self._commit(finished, start):
-                    self._runs.append((pack_run(run), run.id))
                     for listener in listeners:
                         listener.finished(self._progress(), run)
                 finished, stored_at = [], now.elapsed
             if isinstance(step, Close):
+                if self._uncompared:
+                    doubts = session.compare()
+                    with self._store.transaction():
+                        self._apply_comparison(doubts)
                 return self._close(step.truncated)
             if start:
                 for listener in listeners:
                     listener.starting(self._progress(), start)
-                session.start(self._job(start))
+                # A clean run closes findings, which a later comparison could not take back.
+                closes = any(finding.is_open for finding in self._store.findings(start.name))
+                session.start(self._job(start), must_compare=closes)
             else:
                 for listener in listeners:
                     listener.waiting(self._progress())
@@ -213,7 +224,7 @@ class _Driver:
                 self._save_pass()
                 store.prune(self._started)
 
-    def _commit(self, finished: Sequence[Traced], start: Start | None) -> list[Run]:
+    def _commit(self, finished: Sequence[RunResult], start: Start | None) -> list[Run]:
         """Store results and the next claim with one flush. Returns the runs with their ids."""
         store, state = self._store, self._state
         names = [traced.run.tool for traced in finished]
@@ -231,15 +242,34 @@ class _Driver:
                 store.save_record(name, state.records[name])
         return runs
 
-    def _add(self, traced: Traced) -> Run:
+    def _add(self, traced: RunResult) -> Run:
         def is_watched(path: bytes) -> bool:
             return any(is_within(path, watched) for watched in self._options.watch)
 
         store = self._store
+        if traced.compared is None:
+            self._uncompared.append((len(self._runs), store.tool_status(traced.run.tool)))
+        else:
+            self._apply_comparison(traced.compared)
         run = store.add_run(traced.run, traced.fingerprints)
+        self._runs.append((pack_run(run), run.id))
         store.save_findings(after_run(store.findings(run.tool), run, is_watched, digest_of))
         store.prune_runs_of(run.tool)
         return run
+
+    def _apply_comparison(self, doubts: tuple[Doubt, ...]) -> None:
+        """A change that nobody reported may have been made by any run since the last comparison."""
+        uncompared, self._uncompared = self._uncompared, []
+        for place, status in uncompared if doubts else ():
+            run = unpack_run(*self._runs[place]).doubted(doubts)
+            self._store.replace_run(run, status)
+            self._runs[place] = (pack_run(run), run.id)
+        if doubts and uncompared:
+            log.warning(
+                "%s may have changed unseen, so none of the last %s is clean",
+                os.fsdecode(doubts[0].path),
+                counted(len(uncompared), "run"),
+            )
 
     def _save_pass(self, **changes: object) -> None:
         if self._pass is None:

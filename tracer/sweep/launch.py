@@ -17,7 +17,7 @@ from tracer.system.paths import is_within
 from tracer.system.processes import proc_is_ours
 from tracer.system.stop import Stop
 from tracer.tracing.jobs import Job
-from tracer.tracing.session import open_session
+from tracer.tracing.session import TraceSettings, open_session
 
 _LOGIN_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 SANDBOX = b"MESH_TEST_SANDBOX"
@@ -104,6 +104,12 @@ def context_of(pid: int, owner: Owner) -> ExecContext:
     )
 
 
+def trace_settings(options: Options) -> TraceSettings:
+    return TraceSettings(
+        options.owner, options.watch, options.control_dir, options.backend, options.spare
+    )
+
+
 def make_job(
     options: Options,
     context: ExecContext,
@@ -158,5 +164,5 @@ def run_once(options: Options, argv: tuple[bytes, ...], stop: Stop) -> Run:
         repeat=(*repeat_command(options, b"run", limit), b"--", *argv),
         show_on=(2 if options.json else 1, 2),
     )
-    with open_session(options, policy_for(options, corpus)) as session:
+    with open_session(trace_settings(options), policy_for(options, corpus)) as session:
         return session.trace_alone(job, stop)

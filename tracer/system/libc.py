@@ -12,6 +12,8 @@ AT_FDCWD = -100
 _AT_HANDLE_FID = 0x200
 _AT_SYMLINK_FOLLOW = 0x400
 _AT_EMPTY_PATH = 0x1000
+_AT_STATX_FORCE_SYNC = 0x2000
+_STATX_BASIC_STATS = 0x7FF
 _HANDLE_BYTES = 128
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
@@ -35,6 +37,10 @@ def _bind(name: str, *arguments: Any) -> Any:
 fanotify_init = _bind("fanotify_init", c_uint, c_uint)
 fanotify_mark = _bind("fanotify_mark", c_int, c_uint, c_uint64, c_int, c_char_p)
 _name_to_handle_at = _bind("name_to_handle_at", c_int, c_char_p, c_void_p, c_void_p, c_int)
+_open_by_handle_at = _bind("open_by_handle_at", c_int, c_char_p, c_int)
+_statfs = _bind("statfs", c_char_p, c_void_p)
+_statx = _bind("statx", c_int, c_char_p, c_int, c_uint, c_void_p)
+syncfs = _bind("syncfs", c_int)
 _prctl = _bind("prctl", c_int, c_void_p, c_ulong, c_ulong, c_ulong)
 
 
@@ -44,6 +50,21 @@ def become_subreaper() -> None:
 
 def set_process_name(name: bytes) -> None:
     _prctl(_PR_SET_NAME, name, 0, 0, 0)
+
+
+def filesystem_magic(path: bytes) -> int:
+    status = (ctypes.c_long * 16)()
+    _statfs(path, status)
+    return int(status[0]) & 0xFFFF_FFFF
+
+
+def refresh_attributes(path: bytes) -> None:
+    """Make the next stat accurate, on a filesystem that caches what its server said."""
+    _statx(AT_FDCWD, path, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS, (c_uint64 * 32)())
+
+
+def open_by_handle(mount_fd: int, handle: bytes) -> int:
+    return int(_open_by_handle_at(mount_fd, handle, os.O_PATH | os.O_CLOEXEC))
 
 
 def file_handle(file: bytes | int, follow: bool = False) -> bytes:

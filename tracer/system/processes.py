@@ -1,16 +1,30 @@
 """What /proc says of a process. Any process may be gone by the time it is asked about."""
 
 import os
+import stat
 import time
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import Literal, NamedTuple
+
+Hold = Literal[b"fd", b"map_files"]
+_PF_KTHREAD = 0x20_0000
 
 
 class Entry(NamedTuple):
+    """A process, from /proc/PID/stat."""
+
     pid: int
     comm: bytes
     parent: int
     group: int
-    started: int
+    flags: int
+    started: int  # in clock ticks since boot
+
+    @property
+    def is_kernel_thread(self) -> bool:
+        return bool(self.flags & _PF_KTHREAD)
 
 
 def read(pid: int, name: str, size: int = 4096) -> bytes | None:
@@ -35,8 +49,12 @@ def argv_of(pid: int) -> tuple[bytes, ...] | None:
 
 
 def executable_of(pid: int) -> bytes:
+    return _target_of(b"/proc/%d/exe" % pid).removesuffix(b" (deleted)")
+
+
+def _target_of(link: bytes) -> bytes:
     try:
-        return os.readlink(b"/proc/%d/exe" % pid).removesuffix(b" (deleted)")
+        return os.readlink(link)
     except OSError:
         return b""
 
@@ -47,7 +65,56 @@ def entry_of(pid: int) -> Entry | None:
         return None
     head, _, tail = line.rpartition(b") ")
     fields = tail.split()
-    return Entry(pid, head.partition(b"(")[2], int(fields[1]), int(fields[2]), int(fields[19]))
+    return Entry(pid, head.partition(b"(")[2], *(int(fields[at]) for at in (1, 2, 6, 19)))
+
+
+def is_running(pid: int) -> bool:
+    """False for a zombie, too."""
+    return (read(pid, "stat") or b") Z").rpartition(b") ")[2][:1] != b"Z"
+
+
+def is_descendant(pid: int, ancestor: int) -> bool:
+    while (entry := entry_of(pid)) and pid != ancestor:
+        pid = entry.parent
+    return pid == ancestor
+
+
+def is_fuse_server(pid: int) -> bool:
+    return any(_target_of(link) == b"/dev/fuse" for link in _links(pid, b"fd"))
+
+
+def writable_files(pid: int, kind: Hold) -> set[tuple[int, int]]:
+    """The device and inode of each regular file that it has open, or mapped, for writing."""
+    found: set[tuple[int, int]] = set()
+    # A mapping's name changes when it is split or resized, so look again if one has gone.
+    for _ in range(3):
+        is_complete = True
+        for link in _links(pid, kind):
+            try:
+                if os.lstat(link).st_mode & stat.S_IWUSR:
+                    status = os.stat(link)
+                    if stat.S_ISREG(status.st_mode):
+                        found.add((status.st_dev, status.st_ino))
+            except OSError:
+                is_complete = False
+        if is_complete:
+            break
+    return found
+
+
+def _links(pid: int, kind: bytes) -> list[bytes]:
+    """A process whose first thread has exited shows its files only under another thread."""
+    for thread in chain([b"%d" % pid], _other_threads(pid)):
+        folder = b"/proc/%s/%s/" % (thread, kind)
+        with suppress(OSError):
+            if names := os.listdir(folder):
+                return [folder + name for name in names]
+    return []
+
+
+def _other_threads(pid: int) -> Iterator[bytes]:
+    with suppress(OSError):
+        yield from os.listdir(b"/proc/%d/task" % pid)[1:]
 
 
 def age_of(pid: int) -> float:

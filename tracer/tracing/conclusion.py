@@ -1,75 +1,172 @@
-"""Turn a finished trace into the result that is stored and shown."""
+"""From a finished run's history to its result: look at its files, apply the rules, list it all."""
 
 import os
-from typing import NamedTuple
+import stat
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
 
-from tracer.attribution.changes import States, attribute
-from tracer.attribution.listing import list_others, list_writes
+from tracer.attribution.changes import attribute
+from tracer.attribution.history import (
+    ADDING,
+    READING,
+    REMOVING,
+    FileHistory,
+    LinkChange,
+    RunHistory,
+)
 from tracer.attribution.policy import Policy
-from tracer.attribution.trace import Trace
-from tracer.attribution.verdict import judge
-from tracer.config.options import Options
-from tracer.results import Fingerprint, Run
-from tracer.runner.protocol import Ended, Outcome
+from tracer.attribution.verdict import judge, list_others, list_writes
+from tracer.events import Condition, Settlement, Sight
+from tracer.results import Doubt, Ending, Fingerprint, Op, Outcome, Run
+from tracer.system import processes
+from tracer.system.owner import Owner
 from tracer.tracing.evidence import examine_scripts, examine_writes
 from tracer.tracing.jobs import Job
+from tracer.watch.index import Index, link_target
+
+_CLOCK_SLACK_SECONDS = 1.0
 
 
-class Flight(NamedTuple):
+class ActiveRun(NamedTuple):
     """A run under way."""
 
     job: Job
-    trace: Trace
-    began: int  # wall nanoseconds
+    history: RunHistory
+    began: float  # wall time
+    must_compare: bool
+    has_control: bool  # the opening one
 
 
-class Traced(NamedTuple):
+class RunResult(NamedTuple):
+    """A run's result."""
+
     run: Run
     fingerprints: list[Fingerprint]
+    # None if the watched files were not compared with the disk after this run. Otherwise what that
+    # comparison found, which bears on every run since the comparison before.
+    compared: tuple[Doubt, ...] | None
+
+
+def describe_files(run: RunHistory, index: Index, settlement: Settlement) -> None:
+    """Fill in each relevant file's state and names, at the run's start and now."""
+    if is_outsider := settlement.is_outsider:
+        _doubt_pids(run, is_outsider)
+    files = [file for file in run.files.values() if file.is_relevant]
+    removed = {
+        name + b"/"
+        for file in files
+        for activity in file.own.values()
+        for name in (activity.removed if file.type == stat.S_IFDIR else ())
+    }
+    for file in files:
+        file.sight = settlement.sight.get(file.id.device, Sight.NONE)
+        file.before, file.names_before = index.at_start(run.tree, file.id)
+        if node := index.by_id.get(file.id):
+            file.after, file.names_after = index.state_now(node), index.names_of(node)
+            file.names.update(dict.fromkeys(file.names_after))
+        if state := file.after or file.before:
+            file.type = stat.S_IFMT(state.mode)
+        if not file.names and file.traced_path:
+            _name_by_probes(file, index, removed)
+        if file.named_pid and file.named_pid not in run.pids:
+            file.names_live_outsider = _wrote_pid_file(file)
+    if links := [file for file in files if file.type == stat.S_IFLNK]:
+        _describe_links(links, run)
+
+
+def _doubt_pids(run: RunHistory, is_outsider: Callable[[int], bool]) -> None:
+    is_outsider = cache(is_outsider)
+    for file in run.files.values():
+        if not all(is_outsider(pid) for pid, ops in file.outside.items() if ops - READING):
+            file.conditions.add(Condition.UNCERTAIN_PID)
+            file.names.update(dict.fromkeys(file.outside_names))
+
+
+def _name_by_probes(file: FileHistory, index: Index, removed_folders: set[bytes]) -> None:
+    """fanotify never saw this file, so its only name is the one that a probe sent."""
+    assert file.traced_path is not None
+    folder, below = file.traced_path
+    if node := index.by_id.get(folder):
+        file.names = dict.fromkeys(index.names_at(node.paths[0] + b"/" + below))
+    for name in file.names:
+        above = (name[: at + 1] for at, byte in enumerate(name) if byte == ord("/"))
+        file.folder_removed |= not removed_folders.isdisjoint(above)
+        if Op.DELETE in file.outside_ops:
+            file.outside_names[name] = {Op.DELETE}
+
+
+def _wrote_pid_file(file: FileHistory) -> bool:
+    """Whether the process that a pid file names still runs, and is no later user of that pid."""
+    if not processes.is_running(file.named_pid):
+        return False
+    started = time.time() - processes.age_of(file.named_pid)
+    is_rewritten = file.before is None or Op.WRITE in file.outside_ops
+    return is_rewritten or bool(
+        file.before and started <= file.before.ctime / 1e9 + _CLOCK_SLACK_SECONDS
+    )
+
+
+def _describe_links(links: list[FileHistory], run: RunHistory) -> None:
+    before = {
+        name: file.before.target for file in links if file.before for name in file.names_before
+    }
+    contested = {
+        name
+        for file in run.files.values()
+        for name, ops in file.outside_names.items()
+        if ops & (ADDING | REMOVING)
+    }
+    for file in links:
+        for activity in file.own.values():
+            for name in (*activity.added, *activity.removed):
+                file.links[name] = LinkChange(
+                    before.get(name), link_target(name), name in contested
+                )
 
 
 def conclude(
-    flight: Flight, ended: Ended, states: States, policy: Policy, options: Options, backend: str
-) -> Traced:
-    job, trace, began = flight
-    found = attribute(trace, states, policy)
-    judgement = judge(trace, found, ended, job.ok_exit)
-    processes, writes = list_writes(found.changes)
+    active: ActiveRun, ending: Ending, policy: Policy, owner: Owner, **fields: Any
+) -> tuple[Run, list[Fingerprint]]:
+    """`fields` are those of the result that only the session knows."""
+    job, history = active.job, active.history
+    found = attribute(history, policy)
+    verdict, shortfall = judge(history, found, ending, job.ok_exit)
+    writers, writes = list_writes(found.changes)
     fingerprints: list[Fingerprint] = []
     scripts: dict[bytes, str] = {}
     if writes:
         folders = (os.path.realpath(job.launch.folder), os.path.dirname(job.launch.executable))
         # What is read here goes into the owner's store, so it is read with the owner's rights.
-        with options.owner.acting():
+        with owner.acting():
             writes, fingerprints = examine_writes(writes)
-            processes, scripts = examine_scripts(processes, folders)
-    others, others_unlisted = list_others(trace)
+            writers, scripts = examine_scripts(writers, folders)
+    others, others_unlisted = list_others(history)
     run = Run(
         tool=job.tool,
         argv=job.launch.argv,
         digest=job.digest,
         host=os.uname().nodename,
-        backend=backend,
-        started=began / 1e9,
-        seconds=ended.seconds,
+        started=active.began,
+        seconds=ending.seconds,
         limit=job.launch.limit,
-        verdict=judgement.verdict,
-        shortfall=judgement.shortfall,
-        notes=tuple(judgement.notes),
-        timed_out=ended.outcome is Outcome.TIMEOUT,
-        exit_code=ended.exit_code,
-        control=judgement.control,
-        control_dir=options.control_dir,
-        lost=dict(trace.lost),
-        processes=processes,
+        verdict=verdict,
+        shortfall=shortfall,
+        timed_out=ending.outcome is Outcome.TIMEOUT,
+        exit_code=ending.exit_code,
+        lost=dict(history.lost),
+        processes=writers,
         scripts=scripts,
         writes=writes,
-        unexplained=tuple(found.unexplained),
+        unexplained=tuple(doubt.path for doubt in found.doubts),
+        doubts=tuple(found.doubts),
         others=others,
         others_unlisted=others_unlisted,
-        leaked=ended.leaked,
-        spared=ended.spared,
-        output=ended.output,
+        leaked=ending.leaked,
+        spared=ending.spared,
+        output=ending.output,
         repeat=job.repeat,
+        **fields,
     )
-    return Traced(run, fingerprints)
+    return run, fingerprints

@@ -10,7 +10,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from tracer import limits
-from tracer.attribution.listing import merged
+from tracer.attribution.verdict import merged
 from tracer.corpus.source import digest_of
 from tracer.results import Fingerprint, Process, Write
 from tracer.system.libc import file_handle

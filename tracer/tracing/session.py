@@ -1,47 +1,68 @@
-"""Armed witnesses and a pool of supervisors, tracing any number of runs at once."""
+"""An armed backend and a pool of supervisors, tracing any number of runs at once."""
 
 import itertools
 import logging
 import os
 import select
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
-from tracer.attribution.changes import maybe_touched
+from tracer import limits
+from tracer.attribution.changes import attribute
+from tracer.attribution.history import RunHistory
 from tracer.attribution.policy import Policy
-from tracer.attribution.recorder import Recorder
-from tracer.attribution.trace import Trace
-from tracer.config.options import Options
+from tracer.attribution.recorder import Outsider, Recorder
+from tracer.backends.backend import Backend
 from tracer.errors import Failure
-from tracer.results import Run
-from tracer.runner import control
-from tracer.runner.handle import Supervisor
-from tracer.runner.orphans import kill_orphans
-from tracer.runner.protocol import Ended, Outcome, Setup
-from tracer.system.processes import comm_of
+from tracer.events import Condition, Control, FileId
+from tracer.results import BackendName, Doubt, Ending, Outcome, Run
+from tracer.runner.protocol import Ended, MaySpare, Setup, Supervisor, receive, send
+from tracer.runner.tree import kill_orphans
+from tracer.system import processes
+from tracer.system.owner import Owner
 from tracer.system.stop import Stop
-from tracer.tracing.conclusion import Flight, Traced, conclude
+from tracer.tracing.conclusion import ActiveRun, RunResult, conclude, describe_files
 from tracer.tracing.jobs import Job
-from tracer.tracing.rig import Rig, control_paths
-from tracer.witnesses.holders import await_setters
+from tracer.watch.comparison import Comparison
+from tracer.watch.scanner import WatchSettings
 
 log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 0.01
+_ARMING_TRIES = 5
+_SKIPPED_CONTROL_SECONDS = 5.0
+# A small watch is compared after every run. A larger one may take this share of the pass's time.
+_ALWAYS_COMPARED_ENTRIES = 300
+_COMPARISON_SHARE = 0.015
+_NOT_COMPARED = (
+    "Sight of it was lost before it could be compared with the disk; run the test again."
+)
+
+
+class TraceSettings(NamedTuple):
+    owner: Owner
+    watch: tuple[bytes, ...]
+    control_dir: bytes | None = None
+    backend: BackendName = "auto"
+    spare: tuple[bytes, ...] = ()
 
 
 @contextmanager
-def open_session(options: Options, policy: Policy, jobs: int = 1) -> Iterator["Session"]:
-    setup = Setup(options.owner, control_paths(options), options.spare)
+def open_session(settings: TraceSettings, policy: Policy, jobs: int = 1) -> Iterator["Session"]:
+    owner, watch, control_dir, wanted, spare = settings
+    setup = Setup(owner, (control_dir,) if control_dir else watch, spare)
     with ExitStack() as undo:
-        undo.callback(control.remove, setup)
+        pool: list[Supervisor] = []
+        undo.callback(_dismiss, pool)
         # Started first, so that they load while the probes compile.
-        supervisors = [Supervisor(tree, setup) for tree in range(1, jobs + 1)]
-        undo.callback(_dismiss, supervisors)
-        rig = Rig(options, policy)
-        undo.callback(rig.close)
-        yield Session(options, policy, rig, setup, supervisors)
+        pool += (Supervisor(tree, setup) for tree in range(1, jobs + 1))
+        watched = WatchSettings(owner, watch, control_dir, policy.is_exempt, policy.is_durable)
+        backend = Backend(wanted, watched)
+        undo.callback(backend.close)
+        yield Session(settings, policy, backend, setup, pool)
 
 
 def _dismiss(supervisors: list[Supervisor]) -> None:
@@ -53,40 +74,59 @@ def _dismiss(supervisors: list[Supervisor]) -> None:
 
 class Session:
     def __init__(
-        self, options: Options, policy: Policy, rig: Rig, setup: Setup, pool: list[Supervisor]
+        self,
+        settings: TraceSettings,
+        policy: Policy,
+        backend: Backend,
+        setup: Setup,
+        pool: list[Supervisor],
     ) -> None:
-        self.rig = rig
-        self._options, self._policy, self._setup, self._pool = options, policy, setup, pool
-        self._recorder = Recorder(comm_of)
+        self.backend = backend
+        self._settings, self._policy, self._setup, self._pool = settings, policy, setup, pool
+        self._watcher, self._tracker = backend.watcher, backend.tracker
+        self._recorder = Recorder(self._look_up)
+        self._comparison = Comparison(backend.watcher, self._drain)
+        self._compare_at = 0.0
         self._trees = itertools.count(len(pool) + 1)
-        self._flights: dict[Supervisor, Flight] = {}
+        self._active: dict[Supervisor, ActiveRun] = {}
+        self._controls: dict[int, set[tuple[str, FileId | None]]] = defaultdict(set)
+        self._fuse_servers: dict[tuple[int, int], bool] = {}
         for supervisor in pool:
-            rig.lineage.add_tree(supervisor.tree, supervisor.pid)
-        self._prove_sight()
+            self._enrol(supervisor)
+        if problem := self._ready_supervisor()[1]:
+            raise problem
 
-    def start(self, job: Job) -> None:
-        supervisor, trace, problem = self._open_trace()
-        if problem:
-            trace.blinded.append(problem)
-        self.rig.folders.index.open_baseline(trace.tree)
-        trace.started = True
-        self._flights[supervisor] = Flight(job, trace, time.time_ns())
+    def start(self, job: Job, must_compare: bool = True) -> None:
+        """Without `must_compare`, the comparison of a large watch may wait for a later run."""
+        supervisor, problem = self._ready_supervisor()
+        self._tracker.begin(supervisor.tree)
+        history = self._recorder.open(supervisor.tree, supervisor.pid)
+        history.blind += [problem.cause] if problem else []
+        self._watcher.index.open_baseline(supervisor.tree)
+        self._active[supervisor] = ActiveRun(job, history, time.time(), must_compare, not problem)
         log.info("starting %s, with a limit of %g s", os.fsdecode(job.tool), job.launch.limit)
-        supervisor.launch(job.launch)
+        self._controls[supervisor.pid].clear()
+        send(supervisor.channel, job.launch)
 
-    def wait(self) -> list[Traced]:
-        """Drain the witnesses once, soon, and return the runs that have ended."""
+    def wait(self) -> list[RunResult]:
+        """Drain the backend once, soon, and return the runs that have ended."""
         poll = select.poll()
-        for source in [each.fileno() for each in self._flights] + self.rig.lineage.wake_on():
+        for source in [each.channel.fileno() for each in self._active] + self._tracker.wake_on():
             poll.register(source, select.POLLIN)
         ready = {descriptor for descriptor, _ in poll.poll(_DRAIN_SECONDS * 1000)}
-        done = [supervisor for supervisor in self._flights if supervisor.fileno() in ready]
-        if not done:
-            self._drain()
-        return [self._finish(supervisor) for supervisor in done]
+        self._drain()
+        finished = []
+        for supervisor in list(self._active):
+            if supervisor.channel.fileno() not in ready:
+                supervisor.kill_if_stopped()
+            elif isinstance(message := receive(supervisor.channel), MaySpare):
+                send(supervisor.channel, MaySpare(self._holding_nothing_durable(message.pids)))
+            else:
+                finished.append(self._finish(supervisor, message))
+        return finished
 
     def interrupt(self) -> None:
-        for supervisor in self._flights:
+        for supervisor in self._active:
             supervisor.stop()
 
     def trace_alone(self, job: Job, stop: Stop) -> Run:
@@ -99,88 +139,175 @@ class Session:
                 self.interrupt()
         return finished[0].run
 
-    def _drain(self) -> None:
-        self._recorder.feed(self.rig.drain())
-
-    def _prove_sight(self) -> None:
-        _, trace, problem = self._open_trace()
-        self._recorder.close(trace)
-        if problem:
-            raise Failure(problem, "check --watch and --user, or use --control-dir")
-        if missed := trace.missed(trace.opening):
-            raise Failure(
-                f"the control write did not come back from {' or '.join(missed)}",
-                "run `meshtrace doctor` to see why",
+    def compare(self) -> tuple[Doubt, ...]:
+        """The durable files that have changed unseen since the last comparison."""
+        began = time.monotonic()
+        self._drain()
+        if not self._watcher.trusted:
+            return tuple(
+                Doubt(folder, "not-compared", _NOT_COMPARED) for folder in self._settings.watch
             )
+        notes = self._comparison.compare()
+        self._drain()
+        self._compare_at = began + (time.monotonic() - began) / _COMPARISON_SHARE
+        # Judged as if they were a run of their own.
+        recorder = Recorder()
+        history = recorder.open(0, 0)
+        recorder.feed(notes)
+        return tuple(attribute(history, self._policy).doubts)
 
-    def _open_trace(self) -> tuple[Supervisor, Trace, str | None]:
-        """Plant the opening control. Trouble from before the run earns one fresh try."""
-        supervisor = self._idle_supervisor()
-        trace, problem = self._plant(supervisor, rescan=not self.rig.folders.trusted)
-        if problem or trace.lost or trace.blinded or trace.missed(trace.opening):
-            log.info("arming the watched folders again")
-            self._recorder.close(trace)
-            self._retire(supervisor)
+    def _drain(self) -> None:
+        events = self.backend.drain()
+        for event in events:
+            if isinstance(event, Control):
+                self._controls[event.pid] |= {(event.source, event.folder), (event.source, None)}
+        self._recorder.feed(events)
+
+    def _ready_supervisor(self) -> tuple[Supervisor, Failure | None]:
+        """An idle supervisor whose opening control has come back, or why that failed."""
+        self._watcher.check_folders()
+        for _ in range(_ARMING_TRIES):
             supervisor = self._idle_supervisor()
-            trace, problem = self._plant(supervisor, rescan=True)
-        return supervisor, trace, problem
-
-    def _plant(self, supervisor: Supervisor, rescan: bool) -> tuple[Trace, str | None]:
-        problem = None
-        if rescan:
             try:
-                self._drain()
-                self.rig.rescan()
+                if not self._watcher.trusted:
+                    self._drain()
+                    self._watcher.rescan()
             except Failure as failure:
-                problem = failure.cause
-        trace = self._recorder.open(supervisor.tree, supervisor.pid, self.rig.expected)
-        problem = supervisor.plant() or problem
-        self._drain()
-        return trace, problem
+                return supervisor, failure
+            self._controls[supervisor.pid].clear()
+            if error := supervisor.plant():
+                problem = Failure(error, "check --watch and --user, or use --control-dir")
+            elif source := self._missing_control(supervisor):
+                problem = Failure(
+                    f"{source} missed the opening control", "run `meshtrace doctor` to see why"
+                )
+            elif not self._watcher.trusted:
+                problem = Failure("the watched folders change too fast to be marked", "try again")
+            else:
+                return supervisor, None
+            log.info("arming the watched folders again: %s", problem.cause)
+            self._watcher.trusted = False
+            self._retire(supervisor)
+        return self._idle_supervisor(), problem
 
-    def _finish(self, supervisor: Supervisor) -> Traced:
-        flight = self._flights.pop(supervisor)
-        trace, folders = flight.trace, self.rig.folders
-        ended = supervisor.ending() or self._end_abandoned(flight)
-        self._drain()
-        self._recorder.feed(self.rig.lineage.settle(trace.tree) + folders.check_paths())
-        states = folders.index.close_baseline(trace.tree, trace.paths())
-        if states:
-            self._find_other_writers(maybe_touched(trace, states))
-        self._recorder.close(trace)
+    def _missing_control(self, supervisor: Supervisor) -> str | None:
+        """The first source that did not report the control. One that was skipped is asked again."""
+        deadline, skips = time.monotonic() + _SKIPPED_CONTROL_SECONDS, 0
+        while True:
+            self._drain()
+            seen = self._controls[supervisor.pid]
+            missing = [
+                source
+                for source, folders in self.backend.expected_controls().items()
+                if any((source, folder) not in seen for folder in folders)
+            ]
+            if missing != [self._tracker.name] or time.monotonic() > deadline:
+                return next(iter(missing), None)
+            before, skips = skips, self._tracker.skips()
+            # The preempted probe must get to finish first.
+            time.sleep(_DRAIN_SECONDS)
+            if skips == before or supervisor.plant():
+                return missing[0]
+
+    def _finish(self, supervisor: Supervisor, message: object) -> RunResult:
+        active = self._active.pop(supervisor)
+        history = active.history
+        ended = message if isinstance(message, Ended) else self._end_orphans(active)
+        ending, missing = ended.ending, self._missing_control(supervisor)
+        history.blind += [f"{missing} missed the closing control"] if missing else []
+        if ending.pid is not None and ending.pid not in history.pids:
+            history.blind.append("the backend did not see the test start")
+        for _ in range(_ARMING_TRIES if self._watcher.has_unmarked else 0):
+            self._drain()
+        self._watcher.check_folders()
+        is_small = len(self._watcher.index.by_path) <= _ALWAYS_COMPARED_ENTRIES
+        is_due = active.must_compare or is_small or time.monotonic() >= self._compare_at
+        compared = self.compare() if is_due or not self._watcher.trusted else None
+        settlement = self._tracker.settle(history.tree)
+        self._recorder.feed(self.backend.joined(settlement.events))
+        describe_files(history, self._watcher.index, settlement)
+        self._find_other_writers(history)
+        self._watcher.index.close_baseline(history.tree)
+        self._recorder.close(history)
         if ended.last:
             self._retire(supervisor)
-        return conclude(flight, ended, states, self._policy, self._options, self.rig.backend)
+        run, fingerprints = conclude(
+            active,
+            ending,
+            self._policy,
+            self._settings.owner,
+            backend=self.backend.name,
+            control=active.has_control and not missing,
+            control_dir=self._settings.control_dir,
+            notes=(*history.blind, *filter(None, [ending.error]), *settlement.notes),
+        )
+        return RunResult(run, fingerprints, compared)
 
-    def _find_other_writers(self, touched: dict[int, bytes]) -> None:
-        """Whoever changed a file just before we looked at it must be known too."""
-        for path in touched.values():
-            await_setters(path)
-        self._drain()
+    def _find_other_writers(self, run: RunHistory) -> None:
+        """Where a verdict rests on nobody else having changed a file, make sure of that."""
+        index, comparison = self._watcher.index, self._comparison
+        files = [(file, index.by_id[file.id]) for file in run.files.values() if file.after]
+        touched = [node for file, node in files if file.may_hide_touch and file.differs]
+        if unexplained := [node for file, node in files if file.is_regular and file.is_unexplained]:
+            index.refresh()
+            comparison.await_reports([node for node in unexplained if node not in touched])
         if touched:
-            self._recorder.feed(self.rig.folders.check_holders(touched))
-            # For a holder that let go while we searched.
+            comparison.await_calls(touched)
+            for node in comparison.held(touched, b"fd") + comparison.held(touched, b"map_files"):
+                self._watcher.note(Condition.HELD_BY_OUTSIDER, node)
+        if touched or unexplained:
             self._drain()
 
-    def _end_abandoned(self, flight: Flight) -> Ended:
+    def _holding_nothing_durable(self, pids: list[int]) -> list[int]:
+        index = self._watcher.index
+        held = {
+            pid: processes.writable_files(pid, b"fd") | processes.writable_files(pid, b"map_files")
+            for pid in pids
+        }
+        files = set().union(*held.values())
+        durable = {
+            (node.state.device, node.state.inode)
+            for node in (index.by_id.values() if files else ())
+            if node.state
+            and (node.state.device, node.state.inode) in files
+            and any(map(self._policy.is_durable, index.names_of(node)))
+        }
+        return [pid for pid in pids if durable.isdisjoint(held[pid])]
+
+    def _look_up(self, pid: int) -> Outsider:
+        if not (entry := processes.entry_of(pid)):
+            return Outsider()
+        if (key := (pid, entry.started)) not in self._fuse_servers:
+            if len(self._fuse_servers) > limits.LISTED_OTHERS:
+                self._fuse_servers.clear()
+            self._fuse_servers[key] = processes.is_fuse_server(pid)
+        return Outsider(entry.comm, entry.is_kernel_thread or self._fuse_servers[key])
+
+    def _end_orphans(self, active: ActiveRun) -> Ended:
         def living() -> set[int]:
             self._drain()
-            return self._recorder.living(flight.trace)
+            return self._recorder.living(active.history)
 
         kill_orphans(living)
-        seconds = max(0, time.time_ns() - flight.began) / 1e9
-        return Ended(Outcome.ABANDONED, seconds, error="its supervisor was killed", last=True)
+        seconds = max(0, time.time() - active.began)
+        error = "its supervisor was killed or stopped"
+        return Ended(Ending(Outcome.ABANDONED, seconds, error=error), last=True)
 
     def _idle_supervisor(self) -> Supervisor:
         for supervisor in self._pool:
-            if supervisor not in self._flights:
+            if supervisor not in self._active:
                 return supervisor
-        supervisor = Supervisor(next(self._trees), self._setup)
-        self._pool.append(supervisor)
-        self.rig.lineage.add_tree(supervisor.tree, supervisor.pid)
-        return supervisor
+        self._pool.append(Supervisor(next(self._trees), self._setup))
+        self._enrol(self._pool[-1])
+        return self._pool[-1]
+
+    def _enrol(self, supervisor: Supervisor) -> None:
+        self._tracker.add_tree(supervisor.tree, supervisor.pid)
+        self._watcher.supervisors.add(supervisor.pid)
 
     def _retire(self, supervisor: Supervisor) -> None:
         self._pool.remove(supervisor)
-        self.rig.lineage.drop_tree(supervisor.tree)
+        self._tracker.drop_tree(supervisor.tree, supervisor.pid)
+        self._watcher.supervisors.remove(supervisor.pid)
+        self._controls.pop(supervisor.pid, None)
         _dismiss([supervisor])

@@ -23,10 +23,17 @@ ON_CHILD = 0x0800_0000
 RENAME = 0x1000_0000
 ON_FOLDER = 0x4000_0000
 
+# The probes recognise watched files by these masks. A folder outside the watch that holds a link's
+# target gets FOLDER_MARK alone, so that the probes leave its subfolders out.
+FILE_MARK = MODIFY | ATTRIB | CLOSE_WRITE
+FOLDER_MARK = FILE_MARK | CREATE | DELETE | RENAME
+WATCHED_FOLDER_MARK = FOLDER_MARK | DELETE_SELF
+_ANY_MARK = WATCHED_FOLDER_MARK | MOVE_SELF | OPEN | CLOSE_NOWRITE
+
 _CLOEXEC_NONBLOCK = 0x3
 _UNLIMITED_MARKS = 0x20
 _REPORT_FOLDER_NAME_AND_FILE = 0x1E00
-_MARK_ADD, _MARK_DONT_FOLLOW = 0x1, 0x4
+_MARK_ADD, _MARK_REMOVE, _MARK_DONT_FOLLOW = 0x1, 0x2, 0x4
 _INFO_FILE, _INFO_NEW_NAME = 1, 12
 
 _METADATA = struct.Struct("IxxxxQii")
@@ -35,20 +42,32 @@ _LENGTH = struct.Struct("I")
 _BUFFER_BYTES = 1 << 20
 _LONGEST_EVENT = 2048
 _READS_PER_DRAIN = 16
+_MOST_SPOOLED = 1_000_000
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE: no file is stamped earlier than it reads
 
-Place = tuple[bytes, bytes]  # a folder's identity, and a name in it
+Place = tuple[bytes, bytes]  # a folder's handle, and a name in it
 
 
-class Report(NamedTuple):
+class RawEvent(NamedTuple):
     mask: int
     pid: int
-    file: bytes | None
+    handle: bytes | None
     place: Place | None
     new_place: Place | None
 
 
-class Group:
+class Batch(NamedTuple):
+    """Events, and the interval in which they happened."""
+
+    events: list[RawEvent]
+    since: int
+    until: int
+    since_by_file_clock: int
+
+
+class MarkGroup:
+    """One fanotify descriptor, with its marks and its queue."""
+
     def __init__(self) -> None:
         flags = _CLOEXEC_NONBLOCK | _UNLIMITED_MARKS | _REPORT_FOLDER_NAME_AND_FILE
         try:
@@ -59,21 +78,25 @@ class Group:
                 "run as the host's root, or with CAP_SYS_ADMIN, on Linux 5.17 or later",
             ) from None
         self._buffer = bytearray(_BUFFER_BYTES)
-        self._empty_at = time.monotonic_ns()
-        self.quiet_at = time.clock_gettime_ns(_FILE_CLOCK)  # the same moment, as files see it
+        self._spooled: list[RawEvent] = []
+        self._since = self._empty_at = _now()
 
     def close(self) -> None:
         os.close(self._fd)
 
-    def mark(self, path: bytes, mask: int, follow: bool) -> None:
-        flags = _MARK_ADD | (0 if follow else _MARK_DONT_FOLLOW)
-        libc.fanotify_mark(self._fd, flags, mask, libc.AT_FDCWD, path)
+    def mark(self, path: bytes, mask: int) -> None:
+        mask |= ON_FOLDER | ON_CHILD if mask & CREATE else 0
+        libc.fanotify_mark(self._fd, _MARK_ADD | _MARK_DONT_FOLLOW, mask, libc.AT_FDCWD, path)
 
-    def drain(self) -> tuple[int, int, list[Report]]:
-        """The queued reports, and the interval in which they happened."""
-        since, reports = self._empty_at, []
-        for _ in range(_READS_PER_DRAIN):
-            before = time.monotonic_ns(), time.clock_gettime_ns(_FILE_CLOCK)
+    def unmark(self, descriptor: int, is_folder: bool) -> None:
+        mask = _ANY_MARK | ON_FOLDER | ON_CHILD if is_folder else FILE_MARK | OPEN | CLOSE_NOWRITE
+        path = b"/proc/self/fd/%d" % descriptor
+        libc.fanotify_mark(self._fd, _MARK_REMOVE, mask, libc.AT_FDCWD, path)
+
+    def spool(self) -> None:
+        """Move events out of the kernel's queue, so that it does not overflow during long work."""
+        for _ in range(_READS_PER_DRAIN if len(self._spooled) < _MOST_SPOOLED else 0):
+            before = _now()
             try:
                 size = os.readv(self._fd, [self._buffer])
             except BlockingIOError:
@@ -81,30 +104,39 @@ class Group:
             raw, at = bytes(memoryview(self._buffer)[:size]), 0
             while at < size:
                 end = at + _LENGTH.unpack_from(raw, at)[0]
-                reports.append(_parse(raw[at:end]))
+                self._spooled.append(_parse(raw[at:end]))
                 at = end
             if size < _BUFFER_BYTES - _LONGEST_EVENT:
-                self._empty_at, self.quiet_at = before
-                break
-        return since, time.monotonic_ns(), reports
+                self._empty_at = before
+                return
+
+    def drain(self) -> Batch:
+        self.spool()
+        batch = Batch(self._spooled, self._since[0], time.monotonic_ns(), self._since[1])
+        self._spooled, self._since = [], self._empty_at
+        return batch
+
+
+def _now() -> tuple[int, int]:
+    return time.monotonic_ns(), time.clock_gettime_ns(_FILE_CLOCK)
 
 
 # A busy writer sends the very same bytes again and again.
 @lru_cache(maxsize=4096)
-def _parse(raw: bytes) -> Report:
+def _parse(raw: bytes) -> RawEvent:
     length, mask, _, pid = _METADATA.unpack_from(raw)
     file = place = new_place = None
     at = _METADATA.size
     while at < length:
         kind, size, handle_size = _INFO.unpack_from(raw, at)
         handle_end = at + 20 + handle_size
-        identity = raw[at + 4 : handle_end]
+        handle = raw[at + 4 : handle_end]
         name = raw[handle_end : at + size].partition(b"\0")[0]
         if kind == _INFO_FILE or name in (b".", b""):
-            file = identity
+            file = handle
         elif kind == _INFO_NEW_NAME:
-            new_place = (identity, name)
+            new_place = (handle, name)
         else:
-            place = (identity, name)
+            place = (handle, name)
         at += size
-    return Report(mask, pid, file, place, new_place)
+    return RawEvent(mask, pid, file, place, new_place)

@@ -1,36 +1,79 @@
-"""The checks. Each does the real thing, and returns what it saw or raises why it could not."""
+"""`meshtrace doctor`: try each thing that a pass depends on, and say how to fix what fails."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from enum import StrEnum
 from functools import partial
+from typing import NamedTuple
 
-from bpf import arch
-from bpf.compiler import constants, load_bcc
-from bpf.errors import Unavailable
-from bpf.probes import HOOKS, Probes
+from bpf import Unavailable
+from bpf.kernel import architecture, kernel_constants
+from bpf.probes import load_bcc
 from tracer.attribution.policy import Policy
+from tracer.backends.connector import Connector
+from tracer.backends.ebpf import EXT4_HOOKS, SYSCALL_HOOKS, Ebpf
 from tracer.config.options import Options
 from tracer.corpus.scan import scan
-from tracer.doctor.results import Check, Health
 from tracer.errors import Failure
+from tracer.events import Sight
 from tracer.install import plans
+from tracer.report.terminal import bad, doubtful, faint, good
 from tracer.store.reader import open_reader
 from tracer.sweep import launch
-from tracer.text import counted
-from tracer.tracing.rig import link_rules
+from tracer.text import counted, plain
 from tracer.tracing.session import open_session
-from tracer.witnesses.connector import ConnectorWitness
-from tracer.witnesses.folders import FolderWitness
+from tracer.watch.scanner import WatchSettings
+from tracer.watch.watcher import Watcher
 
 _NEEDS_ROOT = "needs root"
+_LOG_LINES = 40  # the verifier gives its reason at the end
+
+
+class Health(StrEnum):
+    OK = "ok"
+    FAIL = "fail"
+    UNCHECKED = "unchecked"
+
+
+class Check(NamedTuple):
+    """One check's outcome. The fields are its JSON keys."""
+
+    name: str
+    status: Health
+    detail: str
+    mend: str | None = None  # the hint
+    vital: bool = False  # a failure here is one that no fallback covers
+    log: Sequence[str] = ()  # the end of the verifier's log
+
+
+def is_sound(checks: Sequence[Check]) -> bool:
+    return all(check.status is Health.OK for check in checks if check.vital)
+
+
+def check_lines(checks: Sequence[Check]) -> Iterator[str]:
+    width = max(len(check.name) for check in checks)
+    paint = {Health.OK: good, Health.FAIL: bad, Health.UNCHECKED: faint}
+    for name, status, detail, hint, _, log in checks:
+        yield f"{paint[status](f'{status:<9}')} {name:<{width}}  {plain(detail)}"
+        yield from (f"{'':<9} verifier: {plain(line)}" for line in log)
+        if hint:
+            yield f"{'':<9} {'':<{width}}  hint: {plain(hint)}"
+    if not is_sound(checks):
+        yield bad("Not ready: fix what failed, and run this again.")
+    elif any(check.status is Health.FAIL for check in checks):
+        yield doubtful("A pass can run, without the parts that failed.")
+    else:
+        yield good("All is well.")
 
 
 def examine(options: Options) -> list[Check]:
     basics = [
         _try("architecture", _architecture),
         _try("bcc", lambda: f"version {load_bcc().__version__}"),
-        _try("BTF", lambda: f"{len(constants())} offsets and numbers for {os.uname().release}"),
+        _try(
+            "BTF", lambda: f"{len(kernel_constants())} offsets and numbers for {os.uname().release}"
+        ),
     ]
     return [
         _try("privileges", _privileges, vital=True),
@@ -66,7 +109,7 @@ def _privileges() -> str:
 
 
 def _architecture() -> str:
-    arch.current()
+    architecture()
     return os.uname().machine
 
 
@@ -75,18 +118,22 @@ def _hooks(can_compile: bool) -> Iterator[Check]:
         yield Check("hooks", Health.UNCHECKED, _NEEDS_ROOT if can_compile else "needs the above")
         return
     try:
-        with closing(Probes()) as probes:
-            missing = probes.missing
+        with closing(Ebpf()) as backend:
+            backend.attach(EXT4_HOOKS + SYSCALL_HOOKS)
     except Unavailable as error:
-        yield Check("hooks", Health.FAIL, error.cause, error.hint)
+        log = error.log.splitlines()[-_LOG_LINES:]
+        yield Check("hooks", Health.FAIL, error.cause, error.hint, log=log)
         return
-    for hook in HOOKS:
+    for hook, is_attached in backend.attached.items():
         name = f"hook {hook.tracepoint}"
-        if hook in missing:
-            hint = "load its module (sudo modprobe ext4), or boot a distribution kernel"
-            yield Check(name, Health.FAIL, f"absent, so there is no {hook.without}", hint)
-        else:
+        if is_attached:
             yield Check(name, Health.OK, "attached")
+        else:
+            lost = (
+                "more runs may be inconclusive" if hook.gives else "some writes get no byte count"
+            )
+            hint = "load its module (sudo modprobe ext4), or boot a newer distribution kernel"
+            yield Check(name, Health.FAIL, f"absent, so {lost}", hint)
 
 
 def _folders(options: Options) -> str:
@@ -96,20 +143,25 @@ def _folders(options: Options) -> str:
 
 
 def _fanotify(options: Options) -> str:
-    rules = link_rules(options, Policy(options.watch, options.exempt))
-    with closing(FolderWitness(options.watch, None, rules, with_opens=False)) as witness:
-        return f"marked {counted(len(witness.index.by_path), 'entry', 'entries')}"
+    policy = Policy(options.watch, options.exempt)
+    settings = WatchSettings(
+        options.owner, options.watch, None, policy.is_exempt, policy.is_durable
+    )
+    with closing(Watcher(settings, lambda _filesystem: Sight.ALL)) as watcher:
+        return f"marked {counted(len(watcher.index.by_path), 'entry', 'entries')}"
 
 
 def _connector() -> str:
-    ConnectorWitness().close()
+    Connector().close()
     return "answers"
 
 
 def _control(options: Options) -> str:
     launch.check_machine(options)
-    with open_session(options, Policy(options.watch, options.exempt)) as session:
-        return f"written as {options.owner.name}, and seen on the {session.rig.backend} backend"
+    with open_session(
+        launch.trace_settings(options), Policy(options.watch, options.exempt)
+    ) as session:
+        return f"written as {options.owner.name}, and seen on the {session.backend.name} backend"
 
 
 def _tools(options: Options) -> str:

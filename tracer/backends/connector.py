@@ -1,19 +1,30 @@
-"""The process connector witness: who belongs to each tree, where eBPF cannot load."""
+"""The fallback backend: the kernel's process connector says who belongs to each tree."""
 
 import errno
 import os
 import select
 import socket
 import struct
-from collections.abc import Iterable
 
 from pyroute2.netlink import NLMSG_DONE
 from pyroute2.netlink.connector import cn_proc
 
 from tracer.errors import Failure
+from tracer.events import (
+    Control,
+    Event,
+    Execed,
+    Exited,
+    FileId,
+    Forked,
+    Lost,
+    Reused,
+    Settlement,
+    Sight,
+)
 from tracer.system import processes
 from tracer.system.libc import set_process_name
-from tracer.witnesses.events import Control, Event, Execed, Exited, Forked, Lost, Notice, Reused
+from tracer.watch.filesystems import Filesystem
 
 # After the netlink and connector headers: sequence, event, CPU, time, and the event's own fields.
 _MESSAGE = struct.Struct("=24xI8xIIQ4I")
@@ -25,8 +36,12 @@ _REMEMBERED_EXITS = 65_536
 _INITIAL_PID_NAMESPACE = "pid:[4026531836]"
 
 
-class ConnectorWitness:
+class Connector:
+    """Follows forks and exits. It sees nothing of files, so fanotify stands alone there."""
+
+    backend = "fanotify"
     name = "connector"
+    sees_control_files = False
 
     def __init__(self) -> None:
         self._socket = _subscribe()
@@ -43,30 +58,30 @@ class ConnectorWitness:
         """Names come from /proc, so each exec must be looked at before its process is gone."""
         return [self._socket.fileno()]
 
-    def expected_controls(self, controls: tuple[bytes, ...]) -> frozenset[bytes]:
-        return frozenset({b""})
+    def cover(self, filesystem: Filesystem) -> Sight:
+        return Sight.NONE
 
-    def anchor(self, folder: bytes) -> None:
-        """The connector knows nothing of files."""
-
-    def drop_anchor(self, folder: bytes) -> None:
-        """It holds no anchors."""
-
-    def makers(self, found: Iterable[Notice]) -> list[Event]:
+    def origins(self, file: FileId, path: bytes) -> list[Event]:
         return []
 
     def add_tree(self, tree: int, supervisor: int) -> None:
         self._supervisors[supervisor] = tree
 
-    def drop_tree(self, tree: int) -> None:
+    def drop_tree(self, tree: int, supervisor: int) -> None:
         self.settle(tree)
-        self._supervisors = {pid: own for pid, own in self._supervisors.items() if own != tree}
+        del self._supervisors[supervisor]
 
-    def settle(self, tree: int) -> list[Event]:
+    def begin(self, tree: int) -> None:
+        """It counts its losses as they happen."""
+
+    def settle(self, tree: int) -> Settlement:
         for pid in [pid for pid, own in self._members.items() if own == tree]:
             del self._members[pid]
             self._threads.pop(pid, None)
-        return []
+        return Settlement()
+
+    def skips(self) -> int:
+        return 0
 
     def drain(self) -> list[Event]:
         events: list[Event] = []
@@ -103,7 +118,7 @@ class ConnectorWitness:
         elif what == cn_proc.PROC_EVENT_EXIT:
             self._on_exit(process, at, events)
         elif what == cn_proc.PROC_EVENT_COMM and first in self._supervisors:
-            events.append(Control(self.name, self._supervisors[first], b""))
+            events.append(Control(self.name, first))
 
     def _on_fork(self, parent: int, child: int, at: int, events: list[Event]) -> None:
         tree = self._supervisors.get(parent) or self._members.get(parent)

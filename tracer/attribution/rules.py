@@ -1,0 +1,307 @@
+"""The rules. Each is a pure function from one file's history to proofs, a doubt or nothing.
+
+docs/attribution.md lists them, and a test holds that list to the table at the end of this file.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from tracer.attribution.history import CREATING, READING, FileActivity, FileHistory
+from tracer.events import Condition, Names, Sight
+from tracer.results import Op
+
+_TICK = 20_000_000  # File times lag the clock by less than this many nanoseconds.
+_USE_EBPF = "the ebpf backend on ext4 can tell"
+
+
+class Proof(NamedTuple):
+    """A member of the tree changed the file."""
+
+    activity: FileActivity
+    op: Op
+    names: Names | None = None  # the names given or taken; None for a change to the file itself
+
+
+Proofs = Iterator[Proof]
+
+
+# ---- Proofs about names ----
+
+
+def name_added(file: FileHistory) -> Proofs:
+    """fanotify reported that a member created the file, or linked or moved it to a name."""
+    if _may_be_special(file):
+        return
+    for activity in file.own.values():
+        for name, op in activity.added.items():
+            if op is not Op.CARRIED_IN:
+                yield Proof(activity, Op.CREATE, (name,))
+
+
+def name_removed(file: FileHistory) -> Proofs:
+    """fanotify reported that a member deleted a name, or moved it or its folder, or replaced it."""
+    for activity in file.own.values():
+        for name, op in activity.removed.items():
+            yield Proof(activity, Op.REPLACE if op is Op.REPLACE else Op.DELETE, (name,))
+
+
+def carried_in(file: FileHistory) -> Proofs:
+    """A member moved a folder, and the file is older than the move or a member made it."""
+    was_moved = any(Op.MOVE_IN in folder.reported for folder in file.folders)
+    for activity in file.own.values():
+        for name, op in activity.added.items():
+            if op is Op.CARRIED_IN:
+                yield Proof(activity, Op.CREATE, (name,))
+        if was_moved and file.was_unwatched and Op.CARRIED_IN in activity.traced:
+            yield Proof(activity, Op.CREATE)
+
+
+def traced_create(file: FileHistory) -> Proofs:
+    """The probes saw a member create the file in a new folder, before that had a mark."""
+    # If fanotify never saw the file, the probes must have seen who removed it.
+    is_confirmed = file.is_known_to_fanotify or Op.DELETE in file.outside_ops | file.traced
+    if is_confirmed and not file.before and Op.CREATE not in file.reported | file.outside_ops:
+        yield from (Proof(a, Op.CREATE) for a in file.own.values() if a.traced & CREATING)
+
+
+def traced_move(file: FileHistory) -> Proofs:
+    """The probes saw one member move or link the file, and put something in its new folder."""
+    for lifetime, activity in file.own.items():
+        if Op.MOVE_IN in activity.traced and file.was_unwatched and file.is_regular:
+            on_folder = file.folders[0].own.get(lifetime) if file.folders else None
+            if on_folder and Op.MOVE_IN in on_folder.traced:
+                yield Proof(activity, Op.CREATE)
+
+
+# ---- Proofs about content and times ----
+
+
+def traced_write(file: FileHistory) -> Proofs:
+    """The probes saw a member write to the file, truncate it or allocate in it."""
+    for activity in _confirmed(file):
+        if Op.TRUNCATE in activity.traced:
+            yield Proof(activity, Op.TRUNCATE)
+        if activity.traced & {Op.WRITE, Op.ALTER}:
+            yield Proof(activity, Op.WRITE)
+
+
+def mapped_store(file: FileHistory) -> Proofs:
+    """The filesystem dirtied a page of the file for a member's store through a mapping."""
+    yield from (Proof(a, Op.WRITE) for a in _confirmed(file) if Op.STORE in a.traced)
+
+
+def traced_touch(file: FileHistory) -> Proofs:
+    """The probes saw a member set the file's mtime."""
+    yield from (Proof(a, Op.TOUCH) for a in _confirmed(file) if Op.TOUCH in a.traced)
+
+
+def reported_write(file: FileHistory) -> Proofs:
+    """fanotify reported that a member modified the file."""
+    for activity in file.own.values():
+        # It reports a truncation, and a touch of the mtime alone, in the same way.
+        is_known = activity.traced & {Op.TRUNCATE, Op.TOUCH}
+        if Op.WRITE in activity.reported and file.is_regular and not is_known:
+            yield Proof(activity, Op.WRITE)
+
+
+def failed_write(file: FileHistory) -> Proofs:
+    """A member's write call set the mtime, and then wrote nothing."""
+    for activity in _confirmed(file):
+        has_written = Op.WRITE in activity.traced | activity.reported or Op.ALTER in activity.traced
+        if Op.WRITE_STARTED in activity.traced and not has_written:
+            yield Proof(activity, Op.TOUCH)
+
+
+def sole_touch(file: FileHistory) -> Proofs:
+    """A member set an attribute, the mtime moved, and nobody else can have moved it."""
+    before, after = file.before, file.after
+    if not file.may_hide_touch or not before or not after or before.mtime == after.mtime:
+        return
+    is_shared = file.conditions or file.outside_ops - READING
+    # A write that is never reported leaves the atime alone, and an mtime in this span.
+    fits_a_write = before.ctime - _TICK <= after.mtime <= after.ctime
+    if is_shared or Op.WRITE in file.reported or (fits_a_write and before.atime == after.atime):
+        return
+    yield from (Proof(a, Op.TOUCH) for a in file.own.values() if Op.METADATA in a.reported)
+
+
+def attributes(file: FileHistory) -> Proofs:
+    """fanotify reported that a member set the file's mode, owner or other attributes."""
+    yield from (Proof(a, Op.METADATA) for a in file.own.values() if Op.METADATA in a.reported)
+
+
+def _confirmed(file: FileHistory) -> Iterator[FileActivity]:
+    """The activities whose traced changes are real changes of this very file."""
+    is_own = any(traced_create(file)) or any(traced_move(file))
+    is_exact = Sight.INODES in file.sight and file.has_changed
+    for activity in file.own.values():
+        # A descriptor can come to mean another file during the call, so it proves nothing alone.
+        if is_exact or is_own or activity.reported & {Op.WRITE, Op.METADATA}:
+            yield activity
+
+
+def _may_be_special(file: FileHistory) -> bool:
+    """Whether it was gone before anyone looked, and may have been a link, pipe or socket."""
+    return not file.type and file.reported == {Op.CREATE} and not file.traced
+
+
+# ---- Doubts ----
+
+
+def uncertain_pid(file: FileHistory) -> str | None:
+    """A process changed the file, and its pid may have been a member's."""
+    if Condition.UNCERTAIN_PID in file.conditions:
+        return (
+            "A process changed it whose pid was being reused, or whose start the kernel did not "
+            "report, so it may have been the test's; run the test again."
+        )
+    return None
+
+
+def hidden_write(file: FileHistory) -> str | None:
+    """The file changed while the tree could write to it in a way that the backend can't see."""
+    reported, outside = file.reported, file.outside.values()
+    could_write = Op.POSSIBLE_WRITE in file.traced
+    if Sight.WRITES not in file.sight:
+        could_write |= Op.OPEN_WRITABLE in reported | file.traced
+        # The last close can fall to a kernel worker, and come late or under its pid.
+        could_write |= Op.OPEN in reported and (
+            Op.CLOSE_READ not in reported or {Op.OPEN_WRITABLE} in outside
+        )
+    is_new_and_empty = not file.before and file.after and not file.after.size
+    if could_write and file.is_regular and file.has_changed and not is_new_and_empty:
+        return (
+            "It changed while the test had it open for writing or mapped, and writes through a "
+            f"mapping or asynchronous I/O could not be seen; open it read-only, or {_USE_EBPF}."
+        )
+    return None
+
+
+def touch_or_chmod(file: FileHistory) -> str | None:
+    """The tree set some attribute of a file that others changed or held too."""
+    if file.may_hide_touch and file.has_changed:
+        return (
+            "The test set its mode or its times while others were changing it, and it could not be "
+            f"seen which; {_USE_EBPF}."
+        )
+    return None
+
+
+def unwatched_folder(file: FileHistory) -> str | None:
+    """The file was in a new folder before that had a mark, and the tree may have put it there."""
+    if file.may_be_put_there_unseen:
+        return (
+            "It was in a new folder before that could be watched, and the test may have put it "
+            "there; run the test again."
+        )
+    return None
+
+
+def emptied_folder(file: FileHistory) -> str | None:
+    """Something was removed from a folder that the tree had made, before that had a mark."""
+    is_own = any(Op.CREATE in folder.reported for folder in (file, *file.folders))
+    if Condition.EMPTIED in file.conditions and is_own and not file.sight:
+        return (
+            "A file came and went in this new folder before it could be watched, and another "
+            f"process may have taken it; {_USE_EBPF}."
+        )
+    return None
+
+
+def unconfirmed_change(file: FileHistory) -> str | None:
+    """The probes saw a member change the file, and neither fanotify nor stat shows that."""
+    is_unseen = not file.is_known_to_fanotify or file.was_unwatched
+    # On a marked file, fanotify would have confirmed what a system call really did.
+    if not is_unseen and Sight.INODES not in file.sight:
+        return None
+    harmless = {Op.OPEN_WRITABLE, Op.POSSIBLE_WRITE, Op.CARRIED_IN, Op.MOVE_IN}
+    if file.is_regular and file.traced - harmless and not any(_confirmed(file)):
+        return (
+            "A probe saw the test change it, but the file shows no change or is gone; "
+            "run the test again."
+        )
+    return None
+
+
+def unknown_type(file: FileHistory) -> str | None:
+    """A member made a name, which was gone before anyone saw whether it was a regular file."""
+    if _may_be_special(file):
+        return (
+            "The test made this name and another process removed it at once, so it is unknown "
+            "whether it was a file, a link or a socket; exempt it if it is harmless."
+        )
+    return None
+
+
+def link_race(file: FileHistory) -> str | None:
+    """A member removed or replaced a link, and an outsider did so too."""
+    if any(link.is_contested and link.before for link in file.links.values()):
+        return "The test and another process both changed this link; run the test again."
+    return None
+
+
+def new_link_target(file: FileHistory) -> str | None:
+    """A link came to lead to the file, which had no mark until then."""
+    if Condition.NEW_LINK_TARGET in file.conditions:
+        return (
+            "This link came to lead to a file that was not being watched, which anyone may have "
+            "changed; it is watched from now on, so run the test again."
+        )
+    return None
+
+
+def written_by_proxy(file: FileHistory) -> str | None:
+    """A kernel thread or a FUSE server changed the file, on behalf of somebody unknown."""
+    if Condition.PROXY in file.conditions:
+        return (
+            "A kernel thread or a FUSE server changed it, perhaps for the test; "
+            "exempt it if it is a disk image or a backing file."
+        )
+    return None
+
+
+def unreported_change(file: FileHistory) -> str | None:
+    """The file changed with no event from anybody, and no outsider has it mapped."""
+    if Condition.UNREPORTED in file.conditions or (file.is_regular and file.is_unexplained):
+        return (
+            "It changed and no process was reported to change it, as happens through a loop device "
+            "or a lower filesystem; find what writes it, or exempt it."
+        )
+    return None
+
+
+class Rule(NamedTuple):
+    """A row of the table. Its name is stored with each result."""
+
+    name: str
+    prove: Callable[[FileHistory], Proofs] | None = None
+    doubt: Callable[[FileHistory], str | None] | None = None
+
+
+# In order. The first rule to prove a change gets the credit for it. If nothing durable is proved
+# of a file, the first doubt stands.
+RULES = (
+    Rule("name-added", prove=name_added),
+    Rule("name-removed", prove=name_removed),
+    Rule("carried-in", prove=carried_in),
+    Rule("traced-create", prove=traced_create),
+    Rule("traced-move", prove=traced_move),
+    Rule("traced-write", prove=traced_write),
+    Rule("mapped-store", prove=mapped_store),
+    Rule("traced-touch", prove=traced_touch),
+    Rule("reported-write", prove=reported_write),
+    Rule("failed-write", prove=failed_write),
+    Rule("sole-touch", prove=sole_touch),
+    Rule("attributes", prove=attributes),
+    Rule("uncertain-pid", doubt=uncertain_pid),
+    Rule("unwatched-folder", doubt=unwatched_folder),
+    Rule("emptied-folder", doubt=emptied_folder),
+    Rule("hidden-write", doubt=hidden_write),
+    Rule("touch-or-chmod", doubt=touch_or_chmod),
+    Rule("unconfirmed-change", doubt=unconfirmed_change),
+    Rule("unknown-type", doubt=unknown_type),
+    Rule("link-race", doubt=link_race),
+    Rule("new-link-target", doubt=new_link_target),
+    Rule("written-by-proxy", doubt=written_by_proxy),
+    Rule("unreported-change", doubt=unreported_change),
+)

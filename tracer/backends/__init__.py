@@ -1,0 +1,1 @@
+"""The backends: eBPF or the process connector, each beside fanotify."""

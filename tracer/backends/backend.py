@@ -1,0 +1,127 @@
+"""A backend: fanotify on the watched folders, and a tracker that says who is in each tree."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from bpf import Unavailable
+from tracer.errors import Failure
+from tracer.events import Condition, Counted, Event, FileId, Noted, Settlement, Sight, Traced
+from tracer.results import BackendName
+from tracer.watch.filesystems import Filesystem
+from tracer.watch.scanner import WatchSettings
+from tracer.watch.watcher import SOURCE, Watcher
+
+log = logging.getLogger(__name__)
+
+
+class Tracker(Protocol):
+    """What eBPF and the process connector each provide."""
+
+    backend: str  # the name that results give
+    name: str  # as a source of events
+    sees_control_files: bool  # if not, its control is the supervisor setting its own name
+
+    def close(self) -> None: ...
+
+    def wake_on(self) -> list[int]:
+        """Descriptors whose events must be drained at once."""
+
+    def cover(self, filesystem: Filesystem) -> Sight:
+        """Get ready for files on this filesystem, and say what can be seen there at best."""
+
+    def add_tree(self, tree: int, supervisor: int) -> None: ...
+    def drop_tree(self, tree: int, supervisor: int) -> None: ...
+    def begin(self, tree: int) -> None: ...
+    def drain(self) -> list[Event]: ...
+    def origins(self, file: FileId, path: bytes) -> list[Event]: ...
+    def settle(self, tree: int) -> Settlement: ...
+
+    def skips(self) -> int:
+        """A count that rises whenever the kernel has left an event out, for any process."""
+
+
+class Backend:
+    def __init__(self, wanted: BackendName, settings: WatchSettings) -> None:
+        # Imported here because each brings a library that is slow to load.
+        if wanted != "fanotify":
+            from tracer.backends.ebpf import Ebpf
+
+            try:
+                self._arm(Ebpf(), settings)
+                return
+            except Unavailable as error:
+                _fall_back(error, is_allowed=wanted == "auto")
+        from tracer.backends.connector import Connector
+
+        self._arm(Connector(), settings)
+
+    def _arm(self, tracker: Tracker, settings: WatchSettings) -> None:
+        self.tracker, self.name, self._is_armed = tracker, tracker.backend, False
+        with ExitStack() as undo:
+            undo.callback(tracker.close)
+            self.watcher = Watcher(settings, self._cover)
+            undo.pop_all()
+        self._is_armed = True
+        log.info("armed %s on %d entries", self.name, len(self.watcher.index.by_path))
+
+    def close(self) -> None:
+        self.watcher.close()
+        self.tracker.close()
+
+    def expected_controls(self) -> dict[str, frozenset[FileId | None]]:
+        """The folders in which each source must report a supervisor's control."""
+        folders = frozenset[FileId | None](self.watcher.scanner.control_folders)
+        # The probes can name a folder only by an inode and a generation.
+        is_named = self.tracker.sees_control_files and all(f and f.inode > 0 for f in folders)
+        return {SOURCE: folders, self.tracker.name: folders if is_named else frozenset({None})}
+
+    def drain(self) -> list[Event]:
+        """fanotify is read first and given last, so a writer's fork is known before its write."""
+        watched, index = self.watcher.drain(), self.watcher.index
+        events = [*self.joined(self.tracker.drain()), *watched]
+        for event in watched:
+            is_found = isinstance(event, Noted) and event.condition is Condition.UNWATCHED
+            if isinstance(event, Noted) and is_found and (node := index.by_id.get(event.file)):
+                events += self.tracker.origins(node.id, node.paths[0])
+        return events
+
+    def joined(self, events: list[Event]) -> Iterator[Event]:
+        """The tracker's events, with each file identified as the index has it."""
+        index = self.watcher.index
+        for event in events:
+            traced = event.first if isinstance(event, Counted) else event
+            if not isinstance(traced, Traced):
+                yield event
+            elif node := index.by_id.get(traced.file) or index.by_number.get(traced.file[:2]):
+                index.stale.add(node)
+                traced = replace(traced, file=node.id)
+                yield replace(event, first=traced) if isinstance(event, Counted) else traced
+            else:
+                yield event
+
+    def _cover(self, filesystem: Filesystem) -> Sight:
+        try:
+            return self.tracker.cover(filesystem)
+        except Unavailable as error:
+            if not self._is_armed:
+                raise
+            raise Failure(error.cause, error.hint) from None
+
+
+def _fall_back(error: Unavailable, is_allowed: bool) -> None:
+    for line in error.log.splitlines():
+        log.info("verifier: %s", line)
+    if not is_allowed:
+        raise Failure(
+            f"eBPF cannot be armed: {error.cause}", f"{error.hint}, or use --backend fanotify"
+        ) from None
+    log.warning(
+        "falling back to the fanotify backend, which counts no bytes and is more often "
+        "inconclusive: %s; for eBPF: %s",
+        error.cause,
+        error.hint,
+    )

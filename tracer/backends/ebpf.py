@@ -1,0 +1,287 @@
+"""The eBPF backend: which probes to attach, and their records as events."""
+
+import ctypes
+import os
+import time
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from bpf import Unavailable
+from bpf.probes import Probes
+from bpf.records import (
+    EXT4_MAGIC,
+    MAX_RANGES,
+    ExecRecord,
+    FileKey,
+    FileRecord,
+    ProcessRecord,
+    RangeRecord,
+    RecordType,
+)
+from tracer import limits
+from tracer.events import (
+    Control,
+    Counted,
+    Event,
+    Execed,
+    Exited,
+    FileId,
+    Forked,
+    Lost,
+    Reused,
+    Settlement,
+    Sight,
+    Traced,
+)
+from tracer.results import Op
+from tracer.system.processes import entry_of, is_descendant
+from tracer.watch import fanotify
+from tracer.watch.filesystems import Filesystem
+
+
+class Hook(NamedTuple):
+    """A program of bpf/probes.bpf.c on a tracepoint."""
+
+    tracepoint: str
+    program: str
+    gives: Sight = Sight.NONE  # what is lost if it is missing, or the kernel skips it
+    is_required: bool = False
+
+
+PROCESS_HOOKS = (
+    Hook("task_rename", "on_set_name", is_required=True),
+    Hook("task_newtask", "on_fork", is_required=True),
+    Hook("sched_process_exec", "on_exec", is_required=True),
+    Hook("sched_process_exit", "on_exit", is_required=True),
+)
+EXT4_HOOKS = (
+    Hook("ext4_da_write_end", "on_write_end", Sight.WRITES | Sight.NEW_FOLDERS),
+    Hook("ext4_write_end", "on_write_end", Sight.WRITES | Sight.NEW_FOLDERS),
+    Hook("ext4_journalled_write_end", "on_write_end", Sight.WRITES | Sight.NEW_FOLDERS),
+    Hook("iomap_iter", "on_direct_io", Sight.WRITES),
+    Hook("iomap_dio_complete", "on_direct_io_end"),
+    Hook("block_dirty_buffer", "on_page_dirty", Sight.WRITES),
+    Hook("ext4_allocate_inode", "on_new_inode", Sight.NEW_FOLDERS),
+    Hook("ext4_mark_inode_dirty", "on_inode_dirty", Sight.ALL & ~Sight.INODES),
+)
+# These slow every system call on the machine, so they are attached only where they are needed.
+SYSCALL_HOOKS = (
+    Hook("sys_exit", "on_syscall_exit", Sight.ALL & ~Sight.INODES, is_required=True),
+    Hook("io_uring_complete", "on_uring_done"),
+)
+_BYTE_COUNTERS = frozenset({"on_write_end", "on_direct_io_end", "on_syscall_exit", "on_uring_done"})
+
+_OPS = (None, *Op)
+CONSTANTS = {
+    **{f"OP_{op.name}": number for number, op in enumerate(_OPS) if op},
+    **{f"SEES_{name}": int(bit) for name, bit in Sight.__members__.items()},
+    "MARK_FILE": fanotify.FILE_MARK,
+    "MARK_FOLDER": fanotify.FOLDER_MARK,
+    "MARK_WATCHED_FOLDER": fanotify.WATCHED_FOLDER_MARK,
+}
+
+
+@dataclass(slots=True)
+class _OpenTally:
+    """A sum that the kernel is still keeping."""
+
+    first: Traced
+    ranges: list[tuple[int, int]] = field(default_factory=list)
+
+
+@dataclass
+class _Tree:
+    supervisor: int
+    began: int = 0
+    skips: dict[str, int] = field(default_factory=dict)  # of each program, when the run began
+    members: set[int] = field(default_factory=set)  # their keys in the kernel's map
+    tallies: dict[int, dict[bytes, _OpenTally]] = field(default_factory=lambda: defaultdict(dict))
+    ranges: int = 0
+
+
+class Ebpf:
+    """Follows each tree, and what its members do to files."""
+
+    backend = name = "ebpf"
+    sees_control_files = True
+
+    def __init__(self) -> None:
+        self.attached: dict[Hook, bool] = {}
+        self._trees: dict[int, _Tree] = {}
+        self._filesystems: dict[int, Filesystem] = {}
+        with ExitStack() as undo:
+            self._probes = Probes(CONSTANTS)
+            undo.callback(self.close)
+            self.attach(PROCESS_HOOKS)
+            undo.pop_all()
+
+    def close(self) -> None:
+        self._probes.close()
+
+    def wake_on(self) -> list[int]:
+        return []
+
+    def cover(self, filesystem: Filesystem) -> Sight:
+        if self._filesystems.get(filesystem.device) != filesystem:
+            self.attach(_hooks_for(filesystem))
+            self._filesystems[filesystem.device] = filesystem
+        return Sight.ALL if filesystem.has_plain_handles else Sight.NONE
+
+    def origins(self, file: FileId, path: bytes) -> list[Event]:
+        """Which members made and moved a file that was found in a new folder."""
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+            try:
+                creator, mover = self._probes.origin_of(descriptor)
+                if os.fstat(descriptor).st_ino == file.inode:
+                    found = ((creator, Op.CARRIED_IN), (mover, Op.MOVE_IN))
+                    return [Traced(0, pid, op, file) for pid, op in found if pid]
+            finally:
+                os.close(descriptor)
+        return []
+
+    def add_tree(self, tree: int, supervisor: int) -> None:
+        self._probes.add_tree(tree, supervisor)
+        self._trees[tree] = _Tree(supervisor)
+
+    def drop_tree(self, tree: int, supervisor: int) -> None:
+        self._probes.drop_tree(tree, supervisor)
+        self.settle(tree)
+        del self._trees[tree]
+
+    def begin(self, tree: int) -> None:
+        self._probes.take_status(tree)
+        self._trees[tree].began, self._trees[tree].skips = time.monotonic_ns(), self._skips()
+
+    def skips(self) -> int:
+        return sum(self._skips().values())
+
+    def settle(self, tree: int) -> Settlement:
+        state, status = self._trees[tree], self._probes.take_status(tree)
+        self._trees[tree] = _Tree(state.supervisor)
+        # Those that are left are spared daemons, or members whose exit was skipped.
+        for key in state.members:
+            self._probes.drop_member(key)
+        events = [event for tallies in state.tallies.values() for event in self._count(tallies)]
+        losses = (("ring", status.lost_in_ring), ("maps", status.lost_in_maps))
+        events += [Lost(stage, count, tree) for stage, count in losses if count]
+        skipped = {
+            name for name, count in self._skips().items() if count != state.skips.get(name, 0)
+        }
+        unseen = Sight.NONE
+        for bits, was_unseen in enumerate(status.unseen):
+            unseen |= bits if was_unseen else 0
+        sight = {
+            device: self._sight(filesystem, skipped, unseen)
+            for device, filesystem in self._filesystems.items()
+        }
+
+        def is_outsider(pid: int) -> bool:
+            if entry_of(pid) and not is_descendant(pid, state.supervisor):
+                return True
+            last = self._probes.last_seen(pid)
+            return bool(last and last.tree != tree and last.at >= state.began)
+
+        notes = []
+        if skipped & _BYTE_COUNTERS and any(isinstance(event, Counted) for event in events):
+            notes.append("the kernel skipped a probe during the run, so byte counts may be too low")
+        return Settlement(events, sight, notes, is_outsider if "on_fork" in skipped else None)
+
+    def drain(self) -> list[Event]:
+        events: list[Event] = []
+        for raw in self._probes.drain():
+            if raw[0] == RecordType.FILE:
+                events += self._on_file(raw)
+            elif raw[0] == RecordType.RANGE:
+                self._on_range(RangeRecord.from_buffer_copy(raw))
+            elif raw[0] == RecordType.EXEC:
+                record, packed = ExecRecord.from_buffer_copy(raw), raw[ctypes.sizeof(ExecRecord) :]
+                argv = tuple(packed.removesuffix(b"\0").split(b"\0")) if packed else None
+                events.append(Execed(record.tree, record.pid, record.comm, argv))
+            else:
+                events += self._on_process(ProcessRecord.from_buffer_copy(raw))
+        return events
+
+    def attach(self, hooks: tuple[Hook, ...]) -> None:
+        for hook in hooks:
+            if hook not in self.attached:
+                self.attached[hook] = self._probes.attach(hook.tracepoint, hook.program)
+            if hook.is_required and not self.attached[hook]:
+                raise Unavailable(
+                    f"the tracepoint {hook.tracepoint} cannot be attached",
+                    "boot a distribution kernel",
+                )
+
+    def _skips(self) -> dict[str, int]:
+        programs = {hook.program for hook in self.attached}
+        return {program: self._probes.skipped(program) for program in programs}
+
+    def _sight(self, filesystem: Filesystem, skipped: set[str], unseen: Sight) -> Sight:
+        hooks = _hooks_for(filesystem)
+        sight = Sight.ALL if hooks is EXT4_HOOKS else Sight.ALL & ~Sight.INODES & ~unseen
+        for hook in hooks:
+            if not self.attached[hook] or hook.program in skipped:
+                sight &= ~hook.gives
+        return sight if filesystem.has_plain_handles else Sight.NONE
+
+    def _on_process(self, record: ProcessRecord) -> list[Event]:
+        tree, pid = self._trees.get(record.tree), record.pid
+        if record.type == RecordType.REUSE:
+            return [Reused(pid, record.at)]
+        if record.type == RecordType.FORK:
+            if tree:
+                tree.members.add(record.key)
+            return [Forked(record.tree, pid, record.parent, record.at, record.vacated)]
+        if tree:
+            tree.members.discard(record.key)
+        tallies = tree.tallies.pop(pid, {}) if tree else {}
+        return [*self._count(tallies), Exited(pid, record.at)]
+
+    def _on_file(self, raw: bytes) -> list[Event]:
+        record = FileRecord.from_buffer_copy(raw)
+        tree, key, op = self._trees.get(record.tree), bytes(record.key), _OPS[record.key.op]
+        folder = _file_id(record.folder) if record.folder.inode else None
+        if tree is None or op is None or record.pid == tree.supervisor:
+            self._probes.drop_tally(key)
+            return [Control(self.name, record.pid, folder)] if tree and op is Op.WRITE else []
+        file, names = (
+            _file_id(record.key.file),
+            raw[ctypes.sizeof(FileRecord) :].split(b"\0")[-2::-1],
+        )
+        if op is Op.NEW_INODE:
+            names.append(b"#%d" % file.inode)
+        sample = bytes(record.sample)[: record.sampled]
+        traced = Traced(record.tree, record.pid, op, file, folder, b"/".join(names), sample)
+        # With the kernel's table full, every write comes here; that loss is counted there.
+        if record.pid and len(tree.tallies[record.pid]) < limits.FILE_USES:
+            tree.tallies[record.pid].setdefault(key, _OpenTally(traced))
+        return [traced]
+
+    def _on_range(self, record: RangeRecord) -> None:
+        tree = self._trees.get(record.tree)
+        tally = tree and tree.tallies.get(record.pid, {}).get(bytes(record.key))
+        if tree and tally and tree.ranges < limits.RANGES:
+            tree.ranges += 1
+            tally.ranges.append((record.start, record.end))
+
+    def _count(self, tallies: dict[bytes, _OpenTally]) -> list[Event]:
+        events: list[Event] = []
+        for key, tally in tallies.items():
+            if tally.first.op is not Op.WRITE:
+                self._probes.drop_tally(key)
+            elif summed := self._probes.take_tally(key):
+                ranges = (*tally.ranges, (summed.start, summed.end)) if summed.ranges else ()
+                clipped = summed.ranges > min(len(ranges), MAX_RANGES)
+                events.append(Counted(tally.first, summed.total, ranges, clipped))
+        return events
+
+
+def _hooks_for(filesystem: Filesystem) -> tuple[Hook, ...]:
+    return EXT4_HOOKS if filesystem.magic == EXT4_MAGIC else SYSCALL_HOOKS
+
+
+def _file_id(key: FileKey) -> FileId:
+    """The kernel keeps a device's minor number in the low 20 bits."""
+    return FileId(os.makedev(key.device >> 20, key.device & 0xFFFFF), key.inode, key.generation)

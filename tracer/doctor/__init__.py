@@ -1,1 +1,0 @@
-"""`meshtrace doctor`: try each thing that a pass depends on."""

@@ -1,0 +1,180 @@
+"""What backends report. Times are CLOCK_MONOTONIC nanoseconds, and a tree is a run's number."""
+
+from collections.abc import Callable
+from enum import Enum, IntFlag, auto
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from tracer.results import Op
+
+Names = tuple[bytes, ...]
+
+
+class Sight(IntFlag):
+    """What a backend can see on one filesystem, beyond what fanotify reports."""
+
+    NONE = 0
+    INODES = auto()  # the filesystem itself names the changed file, so no descriptor can mislead
+    WRITES = auto()  # writes through mappings, asynchronous I/O and calls that fail half way
+    TOUCHES = auto()  # whether a change of attributes set the mtime
+    NEW_FOLDERS = auto()  # what the tree does in a folder that has no mark yet
+    ALL = INODES | WRITES | TOUCHES | NEW_FOLDERS
+
+
+class Condition(Enum):
+    """A fact about a file that is no process's action."""
+
+    UNWATCHED = auto()  # it was already in its new folder when that got its mark
+    EMPTIED = auto()  # a new folder that lost an entry before it had a mark
+    NEW_LINK_TARGET = auto()  # a link came to lead to it before it had a mark
+    UNREPORTED = auto()  # it changed, and nobody was reported to change it
+    UNCERTAIN_PID = auto()  # a process changed it that may or may not be in the tree
+    PROXY = auto()  # a kernel thread or a FUSE server changed it
+    HELD_BY_OUTSIDER = auto()  # open or mapped, with the right to write
+    MAPPED_BY_OUTSIDER = auto()
+
+
+class FileId(NamedTuple):
+    """A file, whatever its names. The generation tells it from a later file with its number."""
+
+    device: int
+    inode: int
+    generation: int
+
+
+class LinkTarget(NamedTuple):
+    """Where a symbolic link leads."""
+
+    text: bytes
+    path: bytes  # with every link on the way resolved
+    is_storage: bool  # a regular file or a folder
+
+
+class FileState(NamedTuple):
+    """A file at one moment."""
+
+    mode: int
+    owner: tuple[int, int]
+    device: int
+    inode: int
+    size: int
+    mtime: int
+    atime: int
+    ctime: int
+    checksum: int | None = None  # only where a store through a mapping moves no time
+    target: LinkTarget | None = None
+
+
+class Forked(Struct, frozen=True, gc=False):
+    tree: int
+    pid: int
+    parent: int
+    at: int
+    vacated: int = 0  # when the last holder of this pid exited, if known
+
+
+class Execed(Struct, frozen=True, gc=False):
+    tree: int
+    pid: int
+    comm: bytes | None
+    argv: tuple[bytes, ...] | None
+
+
+class Exited(Struct, frozen=True, gc=False):
+    pid: int
+    at: int
+
+
+class Reused(Struct, frozen=True, gc=False):
+    """A process outside every tree got a former member's pid."""
+
+    pid: int
+    at: int
+
+
+class Traced(Struct, frozen=True, gc=False):
+    """A probe saw a member act on a file. With pid 0, an outsider removed a member's new file."""
+
+    tree: int
+    pid: int
+    op: Op
+    file: FileId
+    folder: FileId | None = None  # the nearest watched folder above the file
+    path: bytes = b""  # below that folder
+    sample: bytes = b""
+
+
+class Counted(Struct, frozen=True, gc=False):
+    """The sum of the writes that began with `first`."""
+
+    first: Traced
+    size: int
+    ranges: tuple[tuple[int, int], ...] = ()
+    clipped: bool = False
+
+
+class Reported(Struct, frozen=True, gc=False):
+    """fanotify saw a process act on a file.
+
+    `names` are those that it gave or took away, or else all that the file had at the time.
+    """
+
+    pid: int
+    ops: frozenset[Op]
+    file: FileId
+    names: Names
+    type: int = 0  # as in st_mode, or 0 if it was gone before anyone looked
+    named_pid: int = 0  # what it said until then, if it is a pid file
+
+
+class Reports(Struct, frozen=True):
+    """fanotify gives no times, so reports come with the interval in which they all happened."""
+
+    since: int
+    until: int
+    reports: list[Reported]
+
+
+class Noted(Struct, frozen=True, gc=False):
+    """The watcher found a file in some condition."""
+
+    condition: Condition
+    file: FileId
+    names: Names
+    type: int = 0
+    folders: tuple[FileId, ...] = ()  # if UNWATCHED: the new folders above it, nearest first
+
+
+class Control(Struct, frozen=True):
+    """A source reported a write to a nameless file, which is how a supervisor tests it."""
+
+    source: str
+    pid: int
+    folder: FileId | None = None
+
+
+class Lost(Struct, frozen=True):
+    stage: str
+    count: int
+    tree: int | None = None  # None: it may have been any run's
+
+
+class Blind(Struct, frozen=True):
+    """Every run under way may have been missed."""
+
+    why: str
+
+
+ProcessEvent = Forked | Execed | Exited | Reused
+Event = ProcessEvent | Traced | Counted | Reports | Noted | Control | Lost | Blind
+
+
+class Settlement(Struct, frozen=True):
+    """What a backend can say of a tree only once its run has ended."""
+
+    events: list[Event] = []
+    sight: dict[int, Sight] = {}  # by device: what held for the whole run
+    notes: list[str] = []
+    # Set if a fork may have been missed: whether a pid is known to be outside the tree.
+    is_outsider: Callable[[int], bool] | None = None

@@ -1,0 +1,157 @@
+"""Compare the watched files with what was reported, to catch ways of writing that nothing sees."""
+
+import os
+import stat
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from tracer.events import Condition, Noted
+from tracer.system import processes
+from tracer.watch.index import Node
+from tracer.watch.watcher import Watcher
+
+# A writer sets the mtime first and is reported last, and it can be preempted in between.
+_REPORT_DELAY_SECONDS = 1.0
+_FILES_BETWEEN_READS = 2000
+_SEARCHES = 3
+
+
+class Comparison:
+    def __init__(self, watcher: Watcher, drain: Callable[[], None]) -> None:
+        self._watcher, self._index, self._drain = watcher, watcher.index, drain
+        self._mappers: set[int] = set()
+        self._links: list[bytes] = []
+
+    def compare(self) -> list[Noted]:
+        """Note the files that changed with no event from anybody, and that nobody has mapped."""
+        index, watcher, found = self._index, self._watcher, []
+        watcher.filesystems.flush_images(index.by_path)
+        index.refresh()
+        # Merged events can leave the index wrong about where a file went last.
+        misplaced, differing = set(index.stale), self._differing()
+        index.stale.clear()
+        with watcher.scanning():
+            for node in self.await_reports(differing | misplaced):
+                found += self._accept(node, is_explained=node in misplaced)
+            found += self._check_links()
+        return found
+
+    def await_reports(self, nodes: Collection[Node]) -> list[Node]:
+        """Those of these changed files that no report or mapping turns out to explain."""
+
+        def unexplained(nodes: Collection[Node]) -> list[Node]:
+            if nodes:
+                self._drain()
+            return [node for node in nodes if node.paths and node not in self._index.stale]
+
+        nodes = unexplained(nodes)
+        self.await_calls(nodes)
+        nodes = unexplained(nodes)
+        for node in self.held(nodes, b"map_files"):
+            self._index.stale.add(node)
+            self._watcher.note(Condition.MAPPED_BY_OUTSIDER, node)
+        # A holder that lets go during a search is reported, so each search is followed by a drain.
+        nodes = unexplained(nodes)
+        deadline = time.monotonic() + _REPORT_DELAY_SECONDS
+        held = self.held(nodes, b"fd")
+        while held and time.monotonic() < deadline:
+            time.sleep(0.002)
+            held = unexplained(held)
+        return unexplained(nodes)
+
+    def await_calls(self, nodes: Collection[Node]) -> None:
+        """Wait for the calls that are changing these files or their names, and so for the reports.
+
+        Such a call holds the inode's lock. Removing an attribute that does not exist takes that
+        lock on every filesystem, and changes nothing.
+        """
+        paths = {path for node in nodes for path in node.paths}
+        for path in paths | set(map(os.path.dirname, paths)):
+            with suppress(OSError):
+                os.removexattr(path, "trusted.meshtrace.none", follow_symlinks=False)
+
+    def held(self, nodes: Collection[Node], how: processes.Hold) -> list[Node]:
+        """Those of these files that some process has open, or mapped, with the right to write."""
+        wanted = {
+            (node.state.device, node.state.inode): node
+            for node in nodes
+            if node.state and node.type == stat.S_IFREG
+        }
+        found: list[Node] = []
+        searched = {os.getpid()}
+        # Known holders first. Then all, and again those that were forked during the search.
+        for search in range(_SEARCHES):
+            pids = set(processes.all_pids()) if search and wanted else set(self._mappers)
+            for pid in pids - searched:
+                if not wanted:
+                    return found
+                files = processes.writable_files(pid, how) & wanted.keys()
+                found += [wanted.pop(file) for file in files]
+                if how == b"map_files":
+                    (self._mappers.add if files else self._mappers.discard)(pid)
+            searched |= pids
+        return found
+
+    def _differing(self) -> set[Node]:
+        index, found, self._links = self._index, set(), []
+        for count, (path, node) in enumerate(index.by_path.items(), 1):
+            if (kind := node.type) == stat.S_IFLNK:
+                self._links.append(path)
+            # A pipe's or device's times move as it is used.
+            if not (state := node.state) or kind not in (stat.S_IFREG, stat.S_IFDIR):
+                continue
+            try:
+                now = index.stat(node, path)
+            except OSError:
+                found.add(node)
+                continue
+            if now.st_mtime_ns != state.mtime or now.st_size != state.size:
+                found.add(node)
+            if not count % _FILES_BETWEEN_READS:
+                self._watcher.group.spool()
+        return found
+
+    def _accept(self, node: Node, is_explained: bool) -> list[Noted]:
+        """Bring the index in line with a file or folder that differs from it."""
+        index, watcher, found = self._index, self._watcher, []
+
+        def note(changed: Node) -> None:
+            if not is_explained and changed.children is None:
+                found.append(watcher.note(Condition.UNREPORTED, changed))
+
+        note(node)
+        if state := index.state_now(node):
+            index.set_state(node, state)
+            folders = [] if node.children is None else node.paths[:1]
+        else:
+            folders = [os.path.dirname(path) for path in node.paths]
+            for path in list(node.paths):
+                for below in index.walk(path):
+                    note(index.by_path[below])
+                watcher.scanner.overtaken += index.remove(path)
+        for folder in filter(index.by_path.__contains__, folders):
+            for _, entry in watcher.scanner.scan(folder):
+                note(entry)
+        return found
+
+    def _check_links(self) -> list[Noted]:
+        """A link can come to lead elsewhere with no report, when something on its way changes."""
+        index, scanner = self._index, self._watcher.scanner
+        for link in self._links:
+            target = index.by_path.get(index.targets.get(link, b""))
+            if link in index.by_path and not _leads_to(link, target):
+                scanner.resolve_link(link)
+                index.links_changed |= link in index.targets
+        return [
+            self._watcher.note(Condition.NEW_LINK_TARGET, entry)
+            for _, entry in scanner.follow_links()
+        ]
+
+
+def _leads_to(link: bytes, node: Node | None) -> bool:
+    try:
+        status = os.stat(link)
+    except OSError:
+        return node is None
+    return bool(node and node.state and node.state.inode == status.st_ino)

@@ -1,0 +1,247 @@
+"""The watched files by identity and by path, and how each stood when a run began.
+
+A *path* here is real: no link is on the way. A *name* is how a watchdog would reach the file: it
+starts with a watched folder as the user spelled it, and may pass through links.
+"""
+
+import os
+import stat
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from tracer import limits
+from tracer.events import FileId, FileState, LinkTarget, Names
+from tracer.system import libc
+from tracer.system.paths import is_within, open_regular
+from tracer.watch.fanotify import Place
+from tracer.watch.filesystems import FUSE_MAGIC, TMPFS_MAGIC, Filesystems
+
+_CHECKSUM_BYTES = 16 * limits.MIB
+_LINKS_IN_A_NAME = 3
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A file, folder, link or special file."""
+
+    id: FileId
+    handle: bytes
+    children: set[bytes] | None = None  # the paths in it, if it is a folder
+    state: FileState | None = None  # None until it has been looked at
+    paths: list[bytes] = field(default_factory=list)
+    named_pid: int = 0  # what it says, if it is a pid file
+
+    @property
+    def type(self) -> int:
+        if self.state:
+            return stat.S_IFMT(self.state.mode)
+        return 0 if self.children is None else stat.S_IFDIR
+
+
+class Index:
+    def __init__(self, filesystems: Filesystems, needs_no_alias: Callable[[bytes], bool]) -> None:
+        self.roots: dict[bytes, bytes] = {}  # each watched folder's path, and its name
+        self.by_handle: dict[bytes, Node] = {}
+        self.by_id: dict[FileId, Node] = {}
+        # By device and inode number, only where handles are opaque. It serves to count bytes.
+        self.by_number: dict[tuple[int, int], Node] = {}
+        self.by_path: dict[bytes, Node] = {}
+        self.targets: dict[bytes, bytes] = {}  # of the links that are followed
+        self.links_to: dict[bytes, set[bytes]] = defaultdict(set)
+        self.outside_folders: dict[bytes, bytes] = {}  # by handle: those that hold a link's target
+        self.stale: set[Node] = set()  # reported to have changed since their state was read
+        self.departed: list[Node] = []  # they lost their last path, and may still have a mark
+        self.links_changed = False
+        self._filesystems, self._needs_no_alias = filesystems, needs_no_alias
+        self._names: dict[bytes, Names] = {}
+        self._baselines: dict[int, dict[FileId, tuple[FileState | None, Names]]] = {}
+
+    def path_of(self, place: Place | None) -> bytes | None:
+        if place is None:
+            return None
+        if folder := self.by_handle.get(place[0]):
+            return folder.paths[0] + b"/" + place[1]
+        outside = self.outside_folders.get(place[0])
+        path = outside and os.path.join(outside, place[1])
+        return path if path in self.links_to else None
+
+    def is_inside(self, path: bytes) -> bool:
+        return any(is_within(path, root) for root in self.roots)
+
+    def names_at(self, path: bytes) -> Names:
+        """A path's own name, and its names through links unless its own settles how it counts."""
+        if path not in self._names:
+            if len(self._names) > len(self.by_path) + 1000:
+                self._names.clear()
+            own = self._spell(path, 0)
+            is_settled = not self.links_to or (own and self._needs_no_alias(own[0]))
+            names = own if is_settled else self._spell(path, _LINKS_IN_A_NAME)
+            self._names[path] = tuple(dict.fromkeys(names))
+        return self._names[path]
+
+    def names_of(self, node: Node) -> Names:
+        if len(node.paths) == 1:
+            return self.names_at(node.paths[0])
+        return tuple(name for path in node.paths for name in self.names_at(path))
+
+    def _spell(self, path: bytes, links: int) -> list[bytes]:
+        names = [name + path[len(at) :] for at, name in self.roots.items() if is_within(path, at)]
+        top = path
+        while top and links:
+            for link in sorted(self.links_to.get(top, ())):
+                names += [name + path[len(top) :] for name in self._spell(link, links - 1)]
+            top = top.rpartition(b"/")[0]
+        return names
+
+    def new_node(self, handle: bytes, is_folder: bool) -> Node:
+        return Node(self._filesystems.identify(handle), handle, set() if is_folder else None)
+
+    def add(self, path: bytes, node: Node) -> None:
+        self._remember(node)
+        self.by_handle[node.handle] = self.by_id[node.id] = self.by_path[path] = node
+        node.paths.append(path)
+        self._siblings(path).add(path)
+
+    def remove(self, path: bytes) -> list[tuple[bytes, Node, Names]]:
+        """Forget a path and all below it. Returns what was there, outermost first."""
+        removed = [(each, self.by_path[each], self.names_at(each)) for each in self.walk(path)]
+        for _, node, _ in removed:
+            self._remember(node)
+        for each, node, _ in removed:
+            del self.by_path[each]
+            node.paths.remove(each)
+            if not node.paths:
+                del self.by_handle[node.handle], self.by_id[node.id]
+                if node.state and self.by_number.get((node.id.device, node.state.inode)) is node:
+                    del self.by_number[node.id.device, node.state.inode]
+                self.stale.discard(node)
+                self.departed.append(node)
+            if node.children:
+                node.children.clear()
+            if each in self.targets:
+                self.set_target(each, None)
+        self._siblings(path).discard(path)
+        return removed
+
+    def set_target(self, link: bytes, target: bytes | None) -> None:
+        if (former := self.targets.get(link)) == target:
+            return
+        if former:
+            del self.targets[link]
+            self.links_to[former].discard(link)
+            if not self.links_to[former]:
+                del self.links_to[former]
+        if target:
+            self.targets[link] = target
+            self.links_to[target].add(link)
+        self.links_changed = True
+        self._names.clear()
+
+    def set_roots(self, roots: dict[bytes, bytes]) -> None:
+        self.roots = roots
+        self._names.clear()
+
+    def walk(self, path: bytes) -> Iterator[bytes]:
+        if node := self.by_path.get(path):
+            yield path
+            for child in node.children or ():
+                yield from self.walk(child)
+
+    def stat(self, node: Node, path: bytes) -> os.stat_result:
+        filesystem = self._filesystems.of_handle(node.handle)
+        if filesystem and filesystem.magic == FUSE_MAGIC:
+            with suppress(OSError):
+                libc.refresh_attributes(path)
+        return os.lstat(path)
+
+    def is_at(self, handle: bytes, path: bytes) -> bool:
+        try:
+            return self._filesystems.handle_of(path, os.lstat(path)) == handle
+        except OSError:
+            return False
+
+    def state_now(self, node: Node) -> FileState | None:
+        """None if it is no longer where the index has it."""
+        for path in node.paths:
+            with suppress(OSError):
+                state = self.read_state(path, self.stat(node, path))
+                if self.is_at(node.handle, path):
+                    return state
+        return None
+
+    def read_state(self, path: bytes, status: os.stat_result) -> FileState:
+        mode, checksum = status.st_mode, None
+        if stat.S_ISREG(mode) and self._filesystems.holding(path, status).magic == TMPFS_MAGIC:
+            checksum = _checksum(path, status.st_size)
+        return FileState(
+            mode,
+            (status.st_uid, status.st_gid),
+            status.st_dev,
+            status.st_ino,
+            status.st_size,
+            status.st_mtime_ns,
+            status.st_atime_ns,
+            status.st_ctime_ns,
+            checksum,
+            link_target(path) if stat.S_ISLNK(mode) else None,
+        )
+
+    def set_state(self, node: Node, state: FileState) -> None:
+        self._remember(node)
+        node.state = state
+
+    def refresh(self) -> None:
+        """Read the stale files' states again. One that has moved on stays stale."""
+        for node in list(self.stale):
+            if state := self.state_now(node):
+                self.set_state(node, state)
+                self.stale.remove(node)
+
+    def open_baseline(self, tree: int) -> None:
+        self.refresh()
+        self._baselines[tree] = {}
+
+    def at_start(self, tree: int, file: FileId) -> tuple[FileState | None, Names]:
+        """A file's state and names when that run began."""
+        if known := self._baselines[tree].get(file):
+            return known
+        node = self.by_id.get(file)
+        return (node.state, self.names_of(node)) if node else (None, ())
+
+    def close_baseline(self, tree: int) -> None:
+        del self._baselines[tree]
+
+    def _remember(self, node: Node) -> None:
+        for baseline in self._baselines.values():
+            if node.id not in baseline and len(baseline) < limits.ENTRIES:
+                baseline[node.id] = (node.state, self.names_of(node)) if node.paths else (None, ())
+
+    def _siblings(self, path: bytes) -> set[bytes]:
+        folder = self.by_path.get(path.rpartition(b"/")[0])
+        return folder.children if folder and folder.children is not None else set()
+
+
+def link_target(path: bytes) -> LinkTarget | None:
+    """None if that is no link."""
+    try:
+        text, target = os.readlink(path), os.path.realpath(path)
+    except OSError:
+        return None
+    return LinkTarget(text, target, os.path.isfile(target) or os.path.isdir(target))
+
+
+def read_named_pid(path: bytes) -> int:
+    with suppress(OSError, ValueError, IndexError), open(open_regular(path), "rb") as file:
+        return max(0, int(file.read(limits.LOCK_BYTES).split()[0]))
+    return 0
+
+
+def _checksum(path: bytes, size: int) -> int:
+    """Past the size limit, a value that never repeats, so that the file counts as changed."""
+    if size > _CHECKSUM_BYTES:
+        return int.from_bytes(os.urandom(8))
+    with open(open_regular(path, os.O_RDONLY | os.O_NOATIME), "rb", buffering=0) as file:
+        return zlib.crc32(file.read(size))

@@ -1,0 +1,239 @@
+"""Walk the watched folders and their links' targets, marking everything and indexing it."""
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from tracer import limits
+from tracer.errors import Failure
+from tracer.events import FileId, Names, Sight
+from tracer.system.owner import Owner
+from tracer.system.paths import is_within
+from tracer.text import plain
+from tracer.watch import fanotify as fan
+from tracer.watch.filesystems import Filesystem, Filesystems
+from tracer.watch.index import Index, Node, link_target, read_named_pid
+
+_GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE)
+_NOT_STORAGE = (b"/proc", b"/sys")
+_ENTRIES_BETWEEN_READS = 200
+
+
+class WatchSettings(NamedTuple):
+    owner: Owner
+    folders: tuple[bytes, ...]
+    control_folder: bytes | None
+    is_exempt: Callable[[bytes], bool]  # whether the config exempts a name
+    is_durable: Callable[[bytes], bool]
+
+
+class Scanner:
+    def __init__(
+        self,
+        settings: WatchSettings,
+        group: fan.MarkGroup,
+        filesystems: Filesystems,
+        index: Index,
+        cover: Callable[[Filesystem], Sight],
+    ) -> None:
+        """`cover` readies the backend for a filesystem, and says what it sees there."""
+        self.control_folders: frozenset[FileId] = frozenset()
+        self.overtaken: list[tuple[bytes, Node, Names]] = []  # found gone before that was reported
+        self._settings, self._group, self._index = settings, group, index
+        self._filesystems, self._cover = filesystems, cover
+        self._outside_targets: set[bytes] = set()
+        self._control_handle = b""
+        self._entered = 0
+
+    def scan_all(self) -> None:
+        """Forget everything and mark it all again. Marks that still stand leave no gap."""
+        index, settings = self._index, self._settings
+        for top in (*index.roots, *self._outside_targets):
+            index.remove(top)
+        self._outside_targets.clear()
+        self._filesystems.forget()
+        index.set_roots({os.path.realpath(folder): folder for folder in settings.folders})
+        for root in index.roots:
+            for _ in self.scan(root):
+                pass
+        handles = [index.by_path[root].handle for root in index.roots]
+        if folder := settings.control_folder:
+            self._control_handle = self._mark_folder(folder, fan.WATCHED_FOLDER_MARK)
+            handles = [self._control_handle]
+        self.control_folders = frozenset(map(self._filesystems.identify, handles))
+        self.follow_links()
+        self.overtaken.clear()
+
+    def scan(self, path: bytes) -> Iterator[tuple[bytes, Node]]:
+        """Enter a path and all below it, yielding each entry that was not known by that path."""
+        known = self._index.by_path.get(path)
+        try:
+            node = self._enter(path)
+            names = os.listdir(path) if node and node.children is not None else []
+        except OSError as error:
+            if (error.errno in _GONE and path not in self._index.roots) or self._is_exempt(path):
+                return
+            raise _refusal(self._index.roots.get(path, path), error) from None
+        if node and node is not known:
+            yield path, node
+        for name in names:
+            yield from self.scan(path + b"/" + name)
+
+    def follow_links(self) -> list[tuple[bytes, Node]]:
+        """Watch just the outside targets that links now have. Returns the entries that are new."""
+        index = self._index
+        found: list[tuple[bytes, Node]] = []
+        # A newly entered target may hold more links.
+        while index.links_changed:
+            index.links_changed = False
+            wanted = {target for target in index.links_to if not index.is_inside(target)}
+            for target in self._outside_targets - wanted:
+                if not any(is_within(target, other) for other in wanted):
+                    index.remove(target)
+            self._outside_targets = wanted
+            self._watch_outside_folders({os.path.dirname(target) for target in wanted})
+            for target in sorted(wanted - index.by_path.keys()):
+                found += self.scan(target)
+        return found
+
+    def resolve_link(self, link: bytes) -> None:
+        """Follow a link to its target, which need not exist yet."""
+        target = link_target(link)
+        is_followed = target and self._may_follow(link, target.path, target.is_storage)
+        self._index.set_target(link, target.path if target and is_followed else None)
+
+    def unmark_departed(self) -> None:
+        """The kernel keeps a mark for as long as the file exists, wherever it has gone."""
+        index = self._index
+        while index.departed:
+            node = index.departed.pop()
+            if node.handle not in index.by_handle:
+                self._unmark(node.handle, node.children is not None)
+
+    def _enter(self, path: bytes) -> Node | None:
+        index = self._index
+        if not self._is_within_limits(path):
+            return None
+        status = os.lstat(path)
+        is_folder = stat.S_ISDIR(status.st_mode)
+        if path in index.roots and not is_folder:
+            raise NotADirectoryError(errno.ENOTDIR, "Not a directory")
+        if is_folder and not index.is_inside(path) and not self._owner_may(path, os.R_OK | os.X_OK):
+            return None
+        # The handle comes first: if the file is replaced before the mark, a report will follow.
+        handle = self._filesystems.handle_of(path, status)
+        sight = self._cover(self._filesystems.holding(path, status))
+        node, known = index.by_handle.get(handle), index.by_path.get(path)
+        if is_folder and node and node is not known:
+            if index.is_at(handle, node.paths[0]):
+                return None  # a second way into a folder that is watched already
+            self.overtaken += index.remove(node.paths[0])
+        if is_folder:
+            moves = fan.MOVE_SELF if path in index.roots else 0
+            self._group.mark(path, fan.WATCHED_FOLDER_MARK | moves)
+        elif stat.S_ISREG(status.st_mode):
+            # Opens are asked of files only: on folders, our own walk would flood the queue.
+            opens = 0 if sight else fan.OPEN | fan.CLOSE_NOWRITE
+            self._group.mark(path, fan.FILE_MARK | opens)
+        node = node or index.new_node(handle, is_folder)
+        if known is not node:
+            self.overtaken += index.remove(path)
+            index.add(path, node)
+        if node.state is None:
+            # Read again, since a change from before the mark was not reported.
+            node.state = index.read_state(path, os.lstat(path))
+        if node.id.inode != status.st_ino:
+            index.by_number[node.id.device, status.st_ino] = node
+        if stat.S_ISLNK(status.st_mode):
+            self.resolve_link(path)
+        elif path.endswith(b".pid"):
+            node.named_pid = read_named_pid(path)
+        self._entered += 1
+        if not self._entered % _ENTRIES_BETWEEN_READS:
+            self._group.spool()
+        return node
+
+    def _may_follow(self, link: bytes, target: bytes, is_storage: bool) -> bool:
+        index = self._index
+        if (
+            any(is_within(above, target) for above in (link, *index.roots))
+            or any(is_within(target, system) for system in _NOT_STORAGE)
+            or (os.path.lexists(target) and not is_storage)
+            or self._is_exempt(link)
+        ):
+            return False
+        return index.is_inside(target) or self._owner_may(os.path.dirname(target), os.X_OK)
+
+    def _owner_may(self, folder: bytes, access: int) -> bool:
+        """A link must not make root report on a place that the owner cannot see."""
+        with self._settings.owner.acting():
+            return os.access(folder + b"/.", access, effective_ids=True)
+
+    def _watch_outside_folders(self, wanted: set[bytes]) -> None:
+        """The folder of a link's target reports when that target is replaced."""
+        folders = self._index.outside_folders
+        for handle, folder in list(folders.items()):
+            if folder not in wanted or not self._index.is_at(handle, folder):
+                del folders[handle]
+                self._unmark(handle, is_folder=True)
+        for folder in wanted - set(folders.values()):
+            if os.path.isdir(folder):
+                folders[self._mark_folder(folder, fan.FOLDER_MARK)] = folder
+
+    def _mark_folder(self, folder: bytes, mask: int) -> bytes:
+        path = os.path.realpath(folder)
+        try:
+            status = os.lstat(path)
+            self._cover(self._filesystems.holding(path, status))
+            self._group.mark(path, mask)
+            return self._filesystems.handle_of(path, status)
+        except OSError as error:
+            raise _refusal(folder, error) from None
+
+    def _unmark(self, handle: bytes, is_folder: bool) -> None:
+        index = self._index
+        if handle in index.by_handle or handle in (*index.outside_folders, self._control_handle):
+            return
+        with suppress(OSError, KeyError):
+            descriptor = self._filesystems.open_by_handle(handle)
+            try:
+                self._group.unmark(descriptor, is_folder)
+            finally:
+                os.close(descriptor)
+
+    def _is_exempt(self, path: bytes) -> bool:
+        index = self._index
+        return path not in index.roots and all(map(self._settings.is_exempt, index.names_at(path)))
+
+    def _is_within_limits(self, path: bytes) -> bool:
+        """What is past a limit is left out if it is exempt, and refused otherwise."""
+        if len(self._index.by_path) > limits.ENTRIES:
+            cause = f"the watched folders hold over {limits.ENTRIES:,} entries"
+        elif len(path) > limits.PATH_BYTES:
+            cause = f"{plain(path[:100])}... is over {limits.PATH_BYTES} bytes long"
+        elif path.count(b"/") > limits.DEPTH and self._depth(path) > limits.DEPTH:
+            cause = f"{plain(path[:100])}... is over {limits.DEPTH} folders deep"
+        else:
+            return True
+        if self._is_exempt(path):
+            return False
+        raise Failure(cause, "watch a smaller folder, or list that part under `exempt`")
+
+    def _depth(self, path: bytes) -> int:
+        tops = (*self._index.roots, *self._outside_targets)
+        return min((path.count(b"/", len(top)) for top in tops if is_within(path, top)), default=0)
+
+
+def _refusal(path: bytes, error: OSError) -> Failure:
+    if error.errno in _GONE:
+        return Failure(f"{plain(path)} is not a folder", "create it, or name another with --watch")
+    if error.errno == errno.EXDEV:
+        hint = "on a btrfs subvolume, use Linux 6.8 or later and watch that one subvolume only"
+    elif error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+        hint = "raise the limit, or free some"
+    else:
+        hint = "keep it on ext4, xfs, btrfs or tmpfs, or list it under `exempt`"
+    return Failure(f"fanotify cannot watch {plain(path)} ({error.strerror})", hint)

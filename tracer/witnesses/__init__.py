@@ -1,1 +1,0 @@
-"""The kernel interfaces that observe a run, each yielding plain events."""
