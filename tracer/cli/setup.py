@@ -3,16 +3,18 @@
 import logging
 import os
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from tracer.cli.app import command
 from tracer.config.options import PASS, TRACING, Options, Values, keys_in, resolve
 from tracer.errors import Status, UsageError
-from tracer.install.plans import FileChange
 from tracer.report.terminal import show, show_either
 from tracer.system.stop import Stop
+
+if TYPE_CHECKING:
+    from tracer.install.plans import FileChange
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +106,7 @@ def _staging(root: str | None) -> bytes:
     return os.path.abspath(os.fsencode(root)).rstrip(b"/") if root else b""
 
 
-def _change(changes: list[FileChange], options: Options, dry_run: bool, staging: bytes) -> Status:
+def _change(changes: list["FileChange"], options: Options, dry_run: bool, staging: bytes) -> Status:
     from tracer.install.plans import apply
     from tracer.sweep.launch import require_root
 

@@ -123,9 +123,7 @@ def explained(path: bytes) -> Iterator[None]:
             raise damaged(path, error) from None
         detail = error.strerror if isinstance(error, OSError) else error
         if isinstance(error, PermissionError):
-            hint = (
-                "run as the tools' owner or as root, or give --state a folder the owner can reach"
-            )
+            hint = "run as root or the tools' owner, or give --state a folder the owner can reach"
         else:
             hint = "check that its disk is writable and not full; what was stored is kept"
         raise Failure(f"the store {os.fsdecode(path)} cannot be used ({detail})", hint) from None
