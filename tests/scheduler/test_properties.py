@@ -121,7 +121,7 @@ def test_events_keep_the_storage_contract_and_the_job_limits(corpus, poison, his
     def watch(before, event, after):
         assert {n for n in after.records if after.records[n] != before.records[n]} <= {event.name}
         measured = [r.cost for r in after.records.values() if r.cost is not None]
-        assert after.mean_cost == (pytest.approx(fmean(measured)) if measured else None)
+        assert after.costs.mean == (pytest.approx(fmean(measured)) if measured else None)
         assert len(after.running) <= after.agenda.settings.jobs
         for run in after.running:
             if box.tools[run.name].exclusive or after.records[run.name].interruptions >= 2:
