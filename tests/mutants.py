@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.world import CHECKOUT
+from tracer.attribution.rules import RULES
 
 # Each is the test that must notice, then the edits: a file, some text in it, and what replaces that.
 MUTANTS = {
@@ -39,32 +40,68 @@ MUTANTS = {
         ("sweep/state.py", "return Status.TRUNCATED", "return Status.OK"),
     ),
     "the control always reported": (
-        "e2e/test_blindness.py::test_detached_witness_is_blind_and_is_armed_again",
-        ("attribution/verdict.py", "in trace.missed(returned)", "in ()"),
+        "e2e/test_blindness.py::test_detached_source_is_blind_and_is_armed_again",
+        ("tracing/session.py", "if missing else []", "if False else []"),
     ),
     "the control never written": (
         "e2e/test_passes.py::test_truncated_pass_exits_4",
-        ("runner/control.py", "                _write(path)", "                pass"),
+        ("runner/spawn.py", "file.write(", "len("),
     ),
     "loss ignored": (
         "e2e/test_blindness.py::test_overflow_is_counted_for_that_run",
-        ("attribution/verdict.py", "if trace.lost:", "if False:"),
+        ("attribution/verdict.py", "if run.lost:", "if False:"),
     ),
     "doubt called clean": (
         "e2e/test_generated.py",
-        ("attribution/changes.py", "result.unexplained.append(path)", "pass"),
+        ("attribution/verdict.py", "if found.doubts else", "if False else"),
     ),
     "an outsider's write charged to the tree": (
         "e2e/test_clean.py",
         (
             "attribution/recorder.py",
-            "            if Act.FOUND in notice.acts and",
-            "            own = own or [trace.root] * bool(trace.root)\n            if Act.FOUND in notice.acts and",
+            "            if not own:",
+            "            own = candidates = own or [run.root] * bool(run.root)\n            if not own:",
         ),
     ),
     "writes not summed in the kernel": (
         "e2e/test_forgery.py",
-        ("../bpf/probes.bpf.c", "tally->total += deed->bytes;", ""),
+        ("../bpf/probes.bpf.c", "tally->total += change->bytes;", ""),
+    ),
+    "a member's entry trusted without its start time": (
+        "e2e/test_skipped_probes.py::test_outsider_that_gets_a_members_pid_is_not_charged",
+        ("../bpf/probes.bpf.c", "who && who->started == start_time(bpf_get_current_task())", "who"),
+    ),
+    "no adoption after a skipped fork": (
+        "e2e/test_skipped_probes.py",
+        ("../bpf/probes.bpf.c", "step < MAX_ANCESTORS", "step < 1"),
+    ),
+    "the files never compared": (
+        "e2e/test_hidden_writes.py::test_change_below_an_overlay_is_found_by_comparing",
+        ("watch/comparison.py", "differing | misplaced", "misplaced"),
+    ),
+    "earlier runs left clean after a late comparison": (
+        "e2e/test_hidden_writes.py::test_late_comparison_takes_back_the_clean_verdicts_since_the_last",
+        ("sweep/driver.py", "in uncompared if doubts else ()", "in ()"),
+    ),
+    "a changed mount ignored": (
+        "e2e/test_hidden_writes.py::test_filesystem_mounted_during_the_pass",
+        ("watch/watcher.py", "for point in self.filesystems.changed_mounts():", "for point in ():"),
+    ),
+    "a daemon spared with a log open": (
+        "e2e/test_inconclusive.py",
+        ("tracing/session.py", "if durable.isdisjoint(held[pid])", ""),
+    ),
+    "marks never removed": (
+        "e2e/test_watching.py::test_marks_and_memory_stay_flat_as_files_come_and_go",
+        ("watch/scanner.py", "self._group.unmark(descriptor, is_folder)", "pass"),
+    ),
+    "the queue left alone while arming": (
+        "e2e/test_watching.py::test_pass_starts_during_a_burst_of_outside_writes",
+        ("watch/fanotify.py", "if is_neglected and", "if False and"),
+    ),
+    "a link followed where the owner may not look": (
+        "e2e/test_watching.py::test_link_into_a_folder_of_roots_gives_no_name_away",
+        ("watch/scanner.py", "return os.access(folder", "return True or os.access(folder"),
     ),
     "tools run as root": (
         "e2e/test_privilege.py::test_tools_run_as_their_owner_with_a_login_environment",
@@ -98,6 +135,20 @@ MUTANTS = {
         "tracer/test_store.py::test_history_is_bounded_and_keeps_the_proof_of_open_findings",
         ("store/writer.py", "tool = :tool AND closed_at IS NULL", "0"),
     ),
+}
+
+# Each rule in turn is made to find nothing.
+MUTANTS |= {
+    f"the rule {rule.name} broken": (
+        f"tracer/test_replay.py::test_rule[{rule.name}]",
+        (
+            "attribution/rules.py",
+            f"={function.__name__})",
+            f"=lambda file: {'()' if rule.prove else None})",
+        ),
+    )
+    for rule in RULES
+    for function in [rule.prove or rule.doubt]
 }
 
 

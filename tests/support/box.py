@@ -168,7 +168,7 @@ class Box:
             layers = [self.folder(source / name) for name in ("lower", "upper", "work")]
             words = ["-t", kind, "-o", "lowerdir={},upperdir={},workdir={}".format(*layers), "none"]
         elif kind == "tmpfs":
-            words = ["-t", kind, "-o", "size=64M", "none"]
+            words = ["-t", kind, "-o", "size=320M", "none"]
         else:
             kind, _, options = kind.partition(",")
             sh("truncate", "-s", "320M", source / "image")

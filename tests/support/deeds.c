@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/aio_abi.h>
 #include <linux/io_uring.h>
+#include <linux/sched.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -157,7 +158,13 @@ int main(int argc, char **argv)
         must(utimensat(AT_FDCWD, path, NULL, 0));
     else if (IS("fault-then-touch"))
         fault_then_touch(path, argv[3]);
-    else if (IS("nameless")) /* the path is a folder */
+    else if (IS("mmap-as-pid")) { /* needs root */
+        pid_t pid = count;
+        struct clone_args as_pid = {.exit_signal = SIGCHLD, .set_tid = (long)&pid, .set_tid_size = 1};
+        if (!must(syscall(SYS_clone3, &as_pid, sizeof(as_pid))))
+            memcpy(map(must(open(path, O_RDWR)), SIZE, 0), LINE, SIZE);
+        wait(NULL);
+    } else if (IS("nameless")) /* the path is a folder */
         must(write(must(open(path, O_TMPFILE | O_WRONLY, 0600)), LINE, SIZE));
     else if (IS("files")) /* make `count` files whose names begin with the path */
         while (count--) {

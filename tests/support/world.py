@@ -37,7 +37,7 @@ class World:
 
     @property
     def skips_probes(self):
-        """Whether the kernel may preempt a probe, and so skip it. Linux 7.0 began to."""
+        """Whether the kernel may preempt a probe, and so skip it, as 7.3 does."""
         is_new = int(os.uname().release.partition(".")[0]) >= 7
         return is_new and "preempt=none" not in Path("/proc/cmdline").read_text().split()
 

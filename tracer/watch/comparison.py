@@ -13,7 +13,6 @@ from tracer.watch.watcher import Watcher
 
 # A writer sets the mtime first and is reported last, and it can be preempted in between.
 _REPORT_DELAY_SECONDS = 1.0
-_FILES_BETWEEN_READS = 2000
 _SEARCHES = 3
 
 
@@ -95,7 +94,7 @@ class Comparison:
 
     def _differing(self) -> set[Node]:
         index, found, self._links = self._index, set(), []
-        for count, (path, node) in enumerate(index.by_path.items(), 1):
+        for path, node in index.by_path.items():
             if (kind := node.type) == stat.S_IFLNK:
                 self._links.append(path)
             # A pipe's or device's times move as it is used.
@@ -108,8 +107,6 @@ class Comparison:
                 continue
             if now.st_mtime_ns != state.mtime or now.st_size != state.size:
                 found.add(node)
-            if not count % _FILES_BETWEEN_READS:
-                self._watcher.group.spool()
         return found
 
     def _accept(self, node: Node, is_explained: bool) -> list[Noted]:

@@ -2,6 +2,7 @@
 
 import os
 import struct
+import threading
 import time
 from functools import lru_cache
 from typing import NamedTuple
@@ -42,7 +43,8 @@ _LENGTH = struct.Struct("I")
 _BUFFER_BYTES = 1 << 20
 _LONGEST_EVENT = 2048
 _READS_PER_DRAIN = 16
-_MOST_SPOOLED = 1_000_000
+_MOST_HELD_BYTES = 32 << 20
+_NEGLECT_SECONDS = 0.05
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE: no file is stamped earlier than it reads
 
 Place = tuple[bytes, bytes]  # a folder's handle, and a name in it
@@ -78,10 +80,16 @@ class MarkGroup:
                 "run as the host's root, or with CAP_SYS_ADMIN, on Linux 5.17 or later",
             ) from None
         self._buffer = bytearray(_BUFFER_BYTES)
-        self._spooled: list[RawEvent] = []
+        self._chunks: list[bytes] = []
+        self._held_bytes = 0
         self._since = self._empty_at = _now()
+        self._lock, self._closing = threading.Lock(), threading.Event()
+        self._reader = threading.Thread(target=self._keep_reading, daemon=True)
+        self._reader.start()
 
     def close(self) -> None:
+        self._closing.set()
+        self._reader.join()
         os.close(self._fd)
 
     def mark(self, path: bytes, mask: int) -> None:
@@ -93,28 +101,41 @@ class MarkGroup:
         path = b"/proc/self/fd/%d" % descriptor
         libc.fanotify_mark(self._fd, _MARK_REMOVE, mask, libc.AT_FDCWD, path)
 
-    def spool(self) -> None:
-        """Move events out of the kernel's queue, so that it does not overflow during long work."""
-        for _ in range(_READS_PER_DRAIN if len(self._spooled) < _MOST_SPOOLED else 0):
+    def drain(self) -> Batch:
+        with self._lock:
+            self._read()
+            chunks, since, until = self._chunks, self._since, time.monotonic_ns()
+            self._chunks, self._held_bytes, self._since = [], 0, self._empty_at
+        events = []
+        for chunk in chunks:
+            at = 0
+            while at < len(chunk):
+                end = at + _LENGTH.unpack_from(chunk, at)[0]
+                events.append(_parse(chunk[at:end]))
+                at = end
+        return Batch(events, since[0], until, since[1])
+
+    def _keep_reading(self) -> None:
+        """Empty the kernel's queue while the tracer is busy marking, hashing or syncing."""
+        while not self._closing.wait(_NEGLECT_SECONDS):
+            with self._lock:
+                is_neglected = time.monotonic_ns() - self._empty_at[0] > _NEGLECT_SECONDS * 1e9
+                if is_neglected and self._held_bytes < _MOST_HELD_BYTES:
+                    self._read()
+
+    def _read(self) -> None:
+        for _ in range(_READS_PER_DRAIN):
             before = _now()
             try:
                 size = os.readv(self._fd, [self._buffer])
             except BlockingIOError:
                 size = 0
-            raw, at = bytes(memoryview(self._buffer)[:size]), 0
-            while at < size:
-                end = at + _LENGTH.unpack_from(raw, at)[0]
-                self._spooled.append(_parse(raw[at:end]))
-                at = end
+            if size:
+                self._chunks.append(bytes(memoryview(self._buffer)[:size]))
+                self._held_bytes += size
             if size < _BUFFER_BYTES - _LONGEST_EVENT:
                 self._empty_at = before
                 return
-
-    def drain(self) -> Batch:
-        self.spool()
-        batch = Batch(self._spooled, self._since[0], time.monotonic_ns(), self._since[1])
-        self._spooled, self._since = [], self._empty_at
-        return batch
 
 
 def _now() -> tuple[int, int]:

@@ -19,7 +19,6 @@ from tracer.watch.index import Index, Node, link_target, read_named_pid
 
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE)
 _NOT_STORAGE = (b"/proc", b"/sys")
-_ENTRIES_BETWEEN_READS = 200
 
 
 class WatchSettings(NamedTuple):
@@ -46,7 +45,6 @@ class Scanner:
         self._filesystems, self._cover = filesystems, cover
         self._outside_targets: set[bytes] = set()
         self._control_handle = b""
-        self._entered = 0
 
     def scan_all(self) -> None:
         """Forget everything and mark it all again. Marks that still stand leave no gap."""
@@ -151,9 +149,6 @@ class Scanner:
             self.resolve_link(path)
         elif path.endswith(b".pid"):
             node.named_pid = read_named_pid(path)
-        self._entered += 1
-        if not self._entered % _ENTRIES_BETWEEN_READS:
-            self._group.spool()
         return node
 
     def _may_follow(self, link: bytes, target: bytes, is_storage: bool) -> bool:

@@ -65,17 +65,17 @@ class Watcher:
         self._pid_files: set[Node] = set()
         self._since = 0
         with ExitStack() as undo:
-            self.group, self.filesystems = fan.MarkGroup(), Filesystems()
+            self._group, self.filesystems = fan.MarkGroup(), Filesystems()
             undo.callback(self.close)
             self.index = Index(
                 self.filesystems, lambda name: settings.is_exempt(name) or settings.is_durable(name)
             )
-            self.scanner = Scanner(settings, self.group, self.filesystems, self.index, cover)
+            self.scanner = Scanner(settings, self._group, self.filesystems, self.index, cover)
             self.rescan()
             undo.pop_all()
 
     def close(self) -> None:
-        self.group.close()
+        self._group.close()
         self.filesystems.close()
 
     @property
@@ -117,7 +117,7 @@ class Watcher:
             self._blind(failure.cause)
 
     def drain(self) -> list[Event]:
-        batch = self.group.drain()
+        batch = self._group.drain()
         self._since = batch.since_by_file_clock
         overtaken, self.scanner.overtaken = self.scanner.overtaken, []
         self._just_removed = {node.handle: (node, names) for _, node, names in overtaken}

@@ -1,0 +1,93 @@
+"""The watched folder under strain: bursts, churn, depth, and links that lead where they should not."""
+
+import os
+from pathlib import Path
+
+from tests.support.box import PATIENCE, finish, until
+from tests.support.world import sh
+from tracer import limits
+
+QUEUE = int(Path("/proc/sys/fs/fanotify/max_queued_events").read_text())
+
+
+def test_pass_starts_during_a_burst_of_outside_writes(box):
+    """Marking this many files takes longer than the outsider needs to fill fanotify's queue."""
+    with box.on_filesystem("tmpfs"):
+        sh(box.world.deeds, "files", box.mesh / "f", str(4 * QUEUE))
+        # In the order of the walk, so that the busy files get their marks first.
+        busy = os.listdir(box.mesh)[: QUEUE + 1000]
+        writer = box.spawn(box.world.deeds, "noise", "15000", *busy, cwd=box.mesh)
+        until(lambda: (box.mesh / busy[0]).stat().st_size, "the burst")
+        box.tool("mesh-a", f"sudo -n kill {writer.pid}")
+        result = box.sweep("-v")
+    assert "arming the watched folders again" not in result.err
+    assert result.runs["mesh-a"]["verdict"] == "clean"
+
+
+def test_marks_and_memory_stay_flat_as_files_come_and_go(box, backend):
+    def marks_after_churn(count):
+        for number in range(count):
+            folder = box.folder(f"mesh/job-{count}-{number}")
+            target = box.write(f"targets/{count}-{number}/file")
+            (folder / "link").symlink_to(target)
+            os.link(box.write(folder / "file"), box.root / f"kept-{count}-{number}")
+        until(lambda: marks() >= 4 * count, "the marks")
+        for number, folder in enumerate(box.mesh.glob("job-*")):
+            if number % 2:
+                folder.rename(box.root / folder.name)
+            else:
+                sh("rm", "-r", folder)
+        gate.open()
+        gate.reached()
+        return marks()
+
+    def marks():
+        infos = (
+            info.read_text()
+            for info in Path(f"/proc/{sweep.pid}/fdinfo").glob("[0-9]*")
+            if is_fanotify(info)
+        )
+        return sum(info.count("fanotify ino:") for info in infos)
+
+    def is_fanotify(info):
+        return "fanotify" in os.path.realpath(f"/proc/{sweep.pid}/fd/{info.name}")
+
+    gate = box.gate()
+    for name in "abc":
+        box.tool(f"mesh-{name}", gate.code)
+    sweep = box.start("sweep", "--json", "--backend", backend, "--timeout", str(PATIENCE))
+    gate.reached()
+    assert [marks(), marks_after_churn(20), marks_after_churn(100)] == [1, 1, 1]
+    gate.open()
+    assert finish(sweep).runs["mesh-c"]["verdict"] == "clean"
+
+
+def test_too_deep_a_folder_is_left_out_if_it_is_exempt(box):
+    box.write(box.mesh / "cache" / ("d/" * (limits.DEPTH + 5)) / "file")
+    box.tool("mesh-a", f'mkdir -p "$MESH_HOME/cache/{"e/" * 100}"; echo > "$MESH_HOME/cache/x"')
+    box.forger("mesh-b")
+    runs = box.sweep(*box.config('exempt = ["cache"]')).runs
+    assert [run["verdict"] for run in runs.values()] == ["clean", "forgery"]
+
+
+def test_link_into_a_folder_of_roots_gives_no_name_away(box, backend):
+    gate, open_to_all = box.gate(), box.folder("open")
+    closed = {"closed": 0o700, "unlisted": 0o711, "open/inner": 0o700}
+    for name, mode in closed.items():
+        (box.root / name).mkdir(mode)
+        (box.root / name / "old-secret").touch()
+    for name in ("closed", "unlisted", "open"):
+        (box.mesh / name).symlink_to(box.root / name)
+    box.tool("mesh-a", gate.code)
+    sweep = box.start("sweep", "--json", "-v", "--backend", backend, "--timeout", str(PATIENCE))
+    gate.reached()
+    for name in closed:
+        (box.root / name / "old-secret").write_text("changed")
+        (box.root / name / "new-secret").write_text("made")
+    (open_to_all / "public").write_text("made")
+    gate.open()
+    result = finish(sweep)
+    assert "secret" not in result.out + result.err
+    assert [other["path"] for other in result.runs["mesh-a"]["others"]] == [
+        f"{box.mesh}/open/public"
+    ]
