@@ -1,5 +1,6 @@
 """Exit statuses, and the errors that carry one with a cause and a hint."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -41,3 +42,20 @@ def os_errors(cause: str, hint: str, kind: type[Failure] = Failure) -> Iterator[
         yield
     except OSError as error:
         raise kind(f"{cause} ({error.strerror})", hint) from None
+
+
+def as_failure(error: Exception) -> Failure | None:
+    """The error as a fault of the machine, or None if it can only be a bug in meshtrace."""
+    if isinstance(error, Failure):
+        return error
+    cause: BaseException = error
+    while isinstance(cause, ImportError) and cause.__cause__:  # numpy wraps it in a page of advice
+        cause = cause.__cause__
+    text = str(cause).strip()
+    if isinstance(cause, MemoryError) or re.search("failed to map|allocate memory", text):
+        return Failure(f"out of memory ({text or 'MemoryError'})", "raise the memory limit")
+    if "Too many open files" in text:
+        return Failure(text, "raise the limit on open files (ulimit -n)")
+    if isinstance(cause, ImportError | SyntaxError):
+        return Failure(f"the installation is broken ({text})", "reinstall it")
+    return Failure(text, "run `sudo meshtrace doctor`") if isinstance(cause, OSError) else None

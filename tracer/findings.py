@@ -1,16 +1,24 @@
 """Findings, each a tool and a path: how runs open and close them, and grouping by cause."""
 
+import os
+import re
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from scheduler.capacity import DAY
-from tracer.results import Run, Write
+from tracer.results import Op, Run, Write
 from tracer.store.entries import Channel, Finding, FindingState
 
 _QUIET_AFTER_REOPENING = 7 * DAY
 FORGOTTEN_AFTER = 30 * DAY
+# The parts of a name that can differ from run to run: UUIDs, hashes, numbers, months and weekdays.
+_VARYING = re.compile(
+    rb"[0-9a-f]{8}(?:-?[0-9a-f]{4})+|\d+|(?<![A-Za-z])"
+    rb"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|Mon|Tue|Wed|Thu|Fri|Sat|Sun)(?![a-z])"
+)
 
 
 def after_run(
@@ -19,9 +27,12 @@ def after_run(
     is_watched: Callable[[bytes], bool],
     digest_now: Callable[[bytes], str | None],
 ) -> list[Finding]:
-    """The tool's findings that this stored run changes or adds."""
+    """All of a tool's findings, as this stored run leaves them."""
     by_path, forged = {finding.path: finding for finding in known}, run.forged()
-    changed = [_seen(by_path.get(path), run, write) for path, write in forged.items()]
+    created = {write.path for write in run.writes if write.op is Op.CREATE}
+    _follow_new_names(by_path, run, created)
+    for path, write in forged.items():
+        by_path[path] = _seen(by_path.get(path), run, write, path in created)
     # An incomplete run may never have reached the write.
     if run.shortfall is None:
         for path, finding in by_path.items():
@@ -30,8 +41,31 @@ def after_run(
                     digest_now(script) != digest for script, digest in finding.scripts.items()
                 )
                 state = FindingState.FIXED if edited else FindingState.NOT_REPRODUCED
-                changed.append(replace(finding, state=state, closed_at=run.started))
-    return changed
+                by_path[path] = replace(finding, state=state, closed_at=run.started)
+    return list(by_path.values())
+
+
+def _follow_new_names(by_path: dict[bytes, Finding], run: Run, created: Container[bytes]) -> None:
+    """Move a finding to its file's new name, if the test makes up a name on every run."""
+
+    def patterns(path: bytes, may_be_random: bool) -> Iterator[object]:
+        yield _VARYING.sub(b"0", path)
+        if may_be_random:  # as from mktemp, which keeps nothing but the folder and the length
+            folder, name = os.path.split(path)
+            yield _VARYING.sub(b"0", folder), len(name)
+
+    forged = run.forged()
+    candidates: defaultdict[object, list[bytes]] = defaultdict(list)
+    for old in sorted(by_path.values(), key=lambda finding: (finding.is_open, finding.last_seen)):
+        if old.path not in forged:
+            is_unedited = old.digest == run.digest and old.scripts.items() <= run.scripts.items()
+            for pattern in patterns(old.path, old.created and is_unedited):
+                candidates[pattern].append(old.path)
+    for path in sorted(forged.keys() - by_path.keys()):
+        for pattern in patterns(path, path in created):
+            while candidates[pattern] and path not in by_path:
+                if moved := by_path.pop(candidates[pattern].pop(), None):
+                    by_path[path] = moved
 
 
 def close_for_removed_tools(
@@ -42,7 +76,7 @@ def close_for_removed_tools(
             yield replace(finding, state=FindingState.GONE, closed_at=now)
 
 
-def _seen(before: Finding | None, run: Run, write: Write) -> Finding:
+def _seen(before: Finding | None, run: Run, write: Write, is_created: bool) -> Finding:
     assert run.id is not None
     chain = run.chain(write)
     finding = Finding(
@@ -51,6 +85,7 @@ def _seen(before: Finding | None, run: Run, write: Write) -> Finding:
         state=FindingState.OPEN,
         rule=write.rule,
         op=write.op,
+        created=is_created,
         comm=chain[-1].comm,
         author=run.author(write),
         digest=run.digest,

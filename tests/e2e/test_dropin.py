@@ -1,12 +1,13 @@
 """mesh-test-forgery, called as its owner's cron calls it."""
 
 import fcntl
+import os
 import re
 
 import pytest
 
 from tests.support.box import Box, finish, is_alive, until
-from tests.support.world import OWNER, STRANGER
+from tests.support.world import CHECKOUT, OWNER, STRANGER
 
 TS = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ"
 CHAT = '#!/bin/bash\necho "$# $(id -un) $MESH_WHO ${MESH_TEST_SANDBOX-unset} $1" >> "$MESH_HOME/../posts"\n'
@@ -52,7 +53,8 @@ def test_owner_switches_over(world, owner):
         old = Old(box)
         box.forger("mesh-a")
         box.tool(
-            "mesh-b", '[[ $MINE == kept && $PATH == /usr/bin:/bin ]] && echo > "$MESH_HOME/b.lock"'
+            "mesh-b",
+            '[[ $MINE == kept && $PATH == $BOX/bin:/usr/bin:/bin ]] && echo > "$MESH_HOME/b.lock"',
         )
         box.tool("mesh-c", "exit 2")
         box.write(old.dotfile("cursor"), "mesh-a\n")
@@ -68,14 +70,14 @@ def test_owner_switches_over(world, owner):
         assert re.fullmatch(
             r"test-forgery: 1 forged, 0 unattributable \(cron noise\), 0 single-pass discarded, "
             r"1 exempt dry-run sinks — swept=4/4 from=mesh-b wrapped=1 in \d+s "
-            rf"union=0/4 wrap=\d+s-ago\({TS}\)",
+            rf"union=4/4 wrap=\d+s-ago\({TS}\)",
             summary,
         )
         assert re.search(rf"^{TS} progress 3/4 mesh-test-forgery elapsed=\d+s$", result.err, re.M)
         assert re.fullmatch(
             rf"{TS} FORGERY mesh-a -> {box.mesh}/chat.log writer=self:mesh-a\n"
             rf"{TS} sweep forged=1 unattributable=0 noise=0 exempt=1 attrib=ebpf swept=4/4 "
-            r"from=mesh-b wrapped=1 dur=\d+s truncated=0 union=0/4 wrap=\S+\n",
+            r"from=mesh-b wrapped=1 dur=\d+s truncated=0 union=4/4 wrap=\S+\n",
             (box.mesh / "forgery-sweep.log").read_text(),
         )
         (own,) = box.read("dump", "mesh-test-forgery")["runs"]
@@ -91,11 +93,12 @@ def test_owner_switches_over(world, owner):
             }
         ]
         fyi, task = (
-            post.removeprefix(f"1 {owner} mesh-test-forgery unset ") for post in old.posts()
+            post.removeprefix(f"1 {owner} mesh-test-forgery@{os.uname().nodename} unset ")
+            for post in old.posts()
         )
         assert fyi.startswith("[fyi] test-forgery: 1 fresh candidate(s)")
         assert re.fullmatch(
-            r"\[task\] test-forgery/batch-1-tools-.* mesh-a\[chat.log\] owner: mesh-a/genome", task
+            r"\[task\] test-forgery/mesh-a: .* mesh-a\[chat.log\] owner: mesh-a/genome", task
         )
 
 
@@ -128,10 +131,13 @@ def test_backlog_waits_its_turn_and_one_writer_counts_once(box, quick):
     quick(CAP="1", TASK_CAP="2")
     box.tool("mesh-y")
     quick(CAP="1", TASK_CAP="2")
-    assert [re.findall(r"(\S+)\[\w+.log\]", post) for post in quick.posts("[task]")] == [
-        ["shared", "mesh-x"],
-        ["mesh-z"],
+    tasks = quick.posts("[task]")
+    assert [re.search(r"test-forgery/(\S+): ", post)[1] for post in tasks] == [
+        "shared",
+        "mesh-x",
+        "mesh-z",
     ]
+    assert "(through mesh-a,mesh-b,mesh-c)" in tasks[0]
     assert len(quick.posts("[fyi]")) == 2
     assert f"+3 more; see {box.mesh}/forgery-sweep.log" in quick.posts("[fyi]")[0]
 
@@ -198,3 +204,25 @@ def test_planted_links_never_make_root_write_elsewhere(box, quick):
         path.symlink_to(precious)
     assert quick().code == 1
     assert precious.read_text() == "kept"
+
+
+def test_pass_that_closes_a_lap_midway_reports_the_whole_lap(box, quick):
+    for name in "abc":
+        box.tool(f"mesh-{name}")
+    assert quick("--json", MAX_SECONDS="0.001").json["union_swept"] == 1
+    assert quick("--json").json["union_swept"] == 3
+
+
+def test_documented_fix_to_mesh_chat_closes_the_first_wave(box, quick):
+    (fix,) = re.findall(r"```bash\n(.*?)```", (CHECKOUT / "docs/drop-in.md").read_text(), re.S)
+    for name in "ab":
+        box.tool(f"mesh-{name}", "mesh-chat hello")
+    for guard, code in (("", 1), (fix, 0)):
+        box.write(
+            box.bin / "mesh-chat",
+            f'#!/bin/bash\n{guard}echo "$1" >> "$MESH_HOME/chat.log"\n',
+            0o755,
+        )
+        assert quick().code == code
+    assert [each["state"] for each in box.read("status")["closed_findings"]] == ["fixed"] * 2
+    assert "[task] test-forgery/mesh-chat: " in (box.mesh / "chat.log").read_text()

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.box import finish
-from tests.support.world import CHECKOUT
+from tests.support.world import CHECKOUT, OWNER
 
 
 def run(box, *words, code, backend="ebpf", **options):
@@ -110,3 +110,95 @@ def test_demo_names_exactly_the_forgers(box):
     assert named == {tool.name for tool in tools if "Forger:" in tool.read_text()}
     assert "Other writers" in result.out
     assert "Days per lap" in result.out
+
+
+def sudo_run(box, *words, before=(), env=None):
+    meshtrace = (box.world.meshtrace, "run", "--backend", "fanotify")
+    return finish(box.spawn("sudo", "-n", *before, *meshtrace, *words, user=OWNER, env=env))
+
+
+def test_plain_sudo_hands_on_the_callers_environment(box):
+    box.write("elsewhere/helper", '#!/bin/sh\necho alive >> "$MESH_HOME/chat.log"\n', 0o755)
+    env = {"PATH": f"{box.root}/elsewhere:/usr/bin:/bin", "MINE": "kept", "SET": "old"}
+    assert sudo_run(box, "--", "sh", "-c", "helper || true", env=env).code == 1
+    assert sudo_run(box, "--", "helper", env=env).code == 1
+    show = ("--", "sh", "-c", 'echo "$MINE,$SET,${SUDO_USER-}"')
+    assert sudo_run(box, *show, before=["SET=new"], env=env).out.startswith("kept,new,\n")
+    other = sudo_run(box, "--user", "root", "--watch", box.mesh, *show, env=env)
+    assert other.out.startswith(f",,{OWNER}\n")
+
+
+def test_plain_sudo_watches_the_mesh_in_the_callers_home(box):
+    box.folder(".mesh")
+    env = {"HOME": str(box.root), "MESH_HOME": ""}
+    assert sudo_run(box, "--", "sh", "-c", "date > ~/.mesh/beat", env=env).code == 1
+
+
+def test_exempt_and_ok_exit_add_to_the_config(box):
+    config = box.config('exempt = ["a"]\nok_exit = [3]')
+    flags = ("--exempt", "b", "--exempt", "./c", "--ok-exit", "4", "--ok-exit", "5")
+    code = 'cd "$MESH_HOME"; date | tee a b c; exit '
+    assert [run(box, *config, *flags, code=code + n).code for n in "356"] == [0, 0, 2]
+    repeat = run(box, *config, *flags, "--json", code=code + "4").json["runs"][0]["repeat"]
+    assert box.meshtrace(*repeat[2:]).code == 0
+
+
+def test_cwd_and_unset_env(box):
+    box.tool("mesh-a", 'echo "$PWD ${MESH_TEST_SANDBOX-unset} ${LANG-unset}"')
+    config = box.config('unset_env = ["MESH_TEST_SANDBOX", "LANG"]')
+    found = box.sweep("--cwd", "bin", *config).runs["mesh-a"]
+    assert found["output"] == f"{box.bin} unset unset\n"
+    assert f"--cwd {box.bin}" in " ".join(found["repeat"])
+    assert run(box, *config, code="echo ${MESH_TEST_SANDBOX-unset}").out.startswith("unset\n")
+
+
+def test_rules_strict_is_strict(box):
+    box.tool("mesh-a", "exit 1")
+    box.tool("mesh-b")
+    assert box.sweep("--rules", "strict").code == 2
+    assert box.sweep("--rules", "mesh", *box.config("strict = true")).code == 0
+
+
+def test_run_that_is_clean_only_by_name_says_so(box):
+    box.write(box.mesh / "tests/case.py")
+    result = run(box, code='rm -r "$MESH_HOME/tests"')
+    assert (result.code, "--rules net" in result.out) == (0, True)
+    for code in ("true", 'date > "$MESH_HOME/a.lock"; rm "$MESH_HOME/a.lock"'):
+        assert "--rules net" not in run(box, code=code, backend="ebpf").out
+
+
+def test_500_files_fit_on_a_screen(box):
+    box.tool(
+        "mesh-a",
+        'cd "$MESH_HOME"; date >> chat.log; for n in {1..25}; do mkdir -p out/$n; '
+        "tee out/$n/{1..20}.o $n.lock <<< $n > /dev/null; done",
+    )
+    swept = box.meshtrace("sweep", "--backend", "ebpf").out
+    for text in (swept, box.meshtrace("dump").out):
+        assert len(text.splitlines()) <= 24
+        assert f"500 files in {box.mesh}/out/" in text
+        assert f"{box.mesh}/chat.log" in text
+
+
+def test_inconclusive_run_says_what_to_do(box):
+    box.tool("mesh-a", "exit 3")
+    for words in (["sweep", "--backend", "fanotify"], ["dump"], ["dump", "--json"]):
+        assert "--ok-exit" in box.meshtrace(*words).out
+
+
+def test_wrapper_is_swept_and_a_comment_starts_nothing(box):
+    box.write(
+        box.bin / "mesh-todo", '#!/bin/sh\ndate > "$MESH_HOME/real" # TODO: add a --test\n', 0o755
+    )
+    box.write(box.bin / "mesh-wrapper", f'#!/bin/sh\nexec {box.root}/real "$@"\n', 0o755)
+    box.forger(box.root / "real")
+    assert {name: run["verdict"] for name, run in box.sweep().runs.items()} == {
+        "mesh-wrapper": "forgery"
+    }
+    assert box.read("sweep", "--list")["omitted"] == [
+        {"tool": "mesh-todo", "reason": "no test: --test is only in a comment"}
+    ]
+    box.tool(box.root / "real")
+    box.sweep()
+    assert [each["state"] for each in box.read("status")["closed_findings"]] == ["fixed"]
+    assert not (box.mesh / "real").exists()

@@ -108,7 +108,7 @@ def test_drop_in_replaces_the_old_script_and_uninstall_restores_it(box, old):
     assert (script.lstat().st_uid, os.access(script, os.X_OK)) == (box.owner.pw_uid, True)
     assert source.read_text() == "old --test"
     assert box.meshtrace("install", "--drop-in").out == "Nothing to change.\n"
-    assert len(box.read("sweep", "--list")["tools"]) == 1
+    assert list(box.bin.glob("mesh-*")) == [script]
     box.meshtrace("uninstall")
     assert listing(box.bin) == before
 
@@ -122,3 +122,17 @@ def test_doctor_notices_an_overwritten_drop_in(box):
     assert health() == "ok"
     box.tool("mesh-test-forgery")
     assert health() == "fail"
+
+
+@pytest.mark.parametrize("reinstall", [False, True])
+def test_backup_of_an_earlier_release_is_still_found(box, reinstall):
+    script = box.bin / "mesh-test-forgery"
+    box.meshtrace("install", "--drop-in")
+    box.write(box.bin / "mesh-test-forgery.pre-meshtrace.bak", "old", 0o755)
+    box.write(box.bin / "mesh-test-forgery.pre-meshtrace.1.bak", "older", 0o755)
+    if reinstall:
+        box.meshtrace("install", "--drop-in")
+        assert list(box.bin.glob("mesh-*")) == [script]
+    box.meshtrace("uninstall")
+    assert script.read_text() == "old"
+    assert sorted(path.read_text() for path in box.bin.iterdir()) == ["old", "older"]

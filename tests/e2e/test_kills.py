@@ -1,16 +1,19 @@
-"""A real pass, killed at random moments. `make soak` does it 200 times."""
+"""A real pass, killed at random moments. `make soak` does it 2,000 times."""
 
 import os
 import random
 import re
 import time
 
+import pytest
+
 from tests.support.box import finish
 
-KILLS = 200 if os.environ.get("MESHTRACE_TEST_SOAK") else 8
+KILLS = 2000 if os.environ.get("MESHTRACE_TEST_SOAK") else 8
 NAMES = [f"mesh-{number:02}" for number in range(40)]
 
 
+@pytest.mark.timeout(300 + 10 * KILLS)
 def test_random_kills_lose_no_result_and_the_corpus_is_covered(box):
     rng = random.Random(2700)
     for name in NAMES:

@@ -47,3 +47,8 @@ def test_wheel_built_from_the_sdist_sweeps_with_ebpf(box):
     box.forger("mesh-a")
     result = finish(box.spawn(venv / "bin/meshtrace", "sweep", "--json"))
     assert (result.code, result.json["backend"]) == (1, "ebpf")
+
+    # As after an upgrade of Python, which leaves the packages in the old version's folder.
+    site.rename(site.with_name("lost"))
+    result = finish(box.spawn(venv / "bin/meshtrace", "sweep"))
+    assert (result.code, "the installation is broken" in result.err) == (2, True)

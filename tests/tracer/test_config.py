@@ -62,6 +62,8 @@ def test_file_as_people_save_it(options_with, saved):
         ("[tool.mesh-a.sh]\ntimeout = 1", '[tool."mesh-a.sh"]'),
         ('[tool.mesh-a]\naccept = [{path = "x"}]', "reason"),
         ('jobs = "two"', "jobs in "),
+        ('unset_env = ["A=b"]', "name of a variable"),
+        ("durable = [1]", "expected some text"),
         ("timeout = 0", "above 0"),
         ('watch = "a\\u0000"', "NUL"),
         ("max-timeout = 1\nmax_timeout = 2", "set twice"),

@@ -22,6 +22,19 @@ def put(options, name, content, mode=0o755):
         ("--testing --test-all a--test", None),
         ("# meshtrace: --dry-run  # never writes\r\n--test", (b"--dry-run",)),
         ("# meshtrace:\n", None),
+        ("#!/bin/sh\n  # TODO: add a --test\r\njob", None),
+        ("job 'a # b' \"it's\";# no --test yet", None),
+        (": <<'END'\nno --test yet\nEND\njob", None),
+        (": '\nno --test yet\n'\njob", None),
+        ('[ $# = 1 ] && [ "${1#x}" = --test ] # a remark', (b"--test",)),
+        ("echo ' # ' \\# ; [ $1 = --test ]", (b"--test",)),
+        ("case $1 in\n/*) ;;\n--test) ;;\n*/) ;; esac", (b"--test",)),
+        ('#!/usr/bin/env python3\n"""A job.\n\nNo --test yet."""\njob()#--test', None),
+        ('#!/usr/bin/python3\nA = """\n"""\nif "--test" in argv: """b"""', (b"--test",)),
+        ("#!/usr/bin/env node\n// --test\n/*\n --test */ job()", None),
+        ("#!/usr/bin/env node\nget('http://a', argv.includes('--test'))", (b"--test",)),
+        ("#!/usr/bin/perl\njob();\n\n=pod\n\n--test\n\n=cut\n", None),
+        ("\x7fELF\0 # --test", (b"--test",)),
         ('echo "# meshtrace: --dry-run"', None),
     ],
 )
@@ -50,7 +63,7 @@ def test_tool_that_loses_its_test_during_a_pass_is_not_run(options_with):
     put(options, "mesh-a", "--test")
     script = scan(options).scripts[b"mesh-a"]
     put(options, "mesh-a", "do the real job")
-    assert "no test" in reread(script, options)[1]
+    assert "no test" in reread(script, options, {})[1]
 
 
 @pytest.mark.parametrize(
@@ -81,3 +94,64 @@ def test_first_rule_that_fits_decides(options_with, tmp_path, path, rule):
     put(options, "mesh-test-forgery", header)
     policy = policy_for(options, scan(options))
     assert policy.rule_for(bytes(tmp_path / "mesh" / path), transient=False) is rule
+
+
+@pytest.mark.parametrize(
+    ("code", "is_swept"),
+    [
+        ('exec "{home}/my lib/real" "$@"', True),
+        (
+            '# Also takes --test.\nset -eu\nexport A=1\nexec ~/"my lib"/real "$@" 2>&1  # done\n',
+            True,
+        ),
+        ('"$HOME/my lib/real" "${{@}}"', True),
+        ('exec "$(dirname "$0")/other" "$@"', True),
+        ('exec "${{0%/*}}/other" \\\n  "$@"', True),
+        ('exec other "$@"', True),
+        ('cd "$(dirname "$(readlink -f "$0")")" && exec ./other "$@"', True),
+        ('D="$(cd "$(dirname "${{BASH_SOURCE[0]}}")" && pwd)"\nexec "$D/other" "$@"', True),
+        ('R=${{LIB:-$HOME/my\\ lib}}; exec env A=1 python3 -u "$R/real" "$@"', True),
+        ('exec mesh-inner "$@"', True),
+        ("exec other", False),
+        ('other() {{ job; }}\nother "$@"', False),
+        ('exec other start "$@"', False),
+        ('shift\nexec other "$@"', False),
+        ('set -- start\nexec other "$@"', False),
+        ('exec untested "$@"', False),
+        ('exec absent "$@"', False),
+        ('exec mesh-a "$@"', False),
+        ('exec ./other "$@"', False),
+        ('exec "$(cat ~/which)" "$@"', False),
+        ('exec "$UNKNOWN/other" "$@"', False),
+        ('T=untested\nif a; then T=other; fi\nexec $T "$@"', False),
+        ('a && exec untested "$@"\nexec other "$@"', False),
+        ('other "$@"\njob', False),
+        ('job\n# exec other "$@"', False),
+        ('exec python3 -c other "$@"', False),
+        ('PATH=/elsewhere\nexec other "$@"', False),
+    ],
+)
+def test_wrapper(options_with, tmp_path, code, is_swept):
+    options = options_with(environment={"HOME": str(tmp_path)})
+    (tmp_path / "my lib").mkdir()
+    targets = [put(options, name, "--test") for name in ("other", "../my lib/real")]
+    put(options, "untested", "job # --test")
+    put(options, "mesh-inner", '#!/bin/sh\nexec other "$@"')
+    put(options, "mesh-a", "#!/bin/bash\n" + code.format(home=tmp_path))
+    before = scan(options).scripts.get(b"mesh-a")
+    assert (before is not None) == is_swept
+    if is_swept:
+        for target in targets:
+            put(options, os.fsdecode(target), "# meshtrace: -n")
+        after = scan(options).scripts[b"mesh-a"]
+        assert (before.args, after.args, after.digest != before.digest) == (
+            (b"--test",),
+            (b"-n",),
+            True,
+        )
+
+
+def test_rules_and_durable_reach_the_policy(options_with, tmp_path):
+    options = options_with('rules = "net"\ndurable = ["$MESH_HOME/a.lock", "*.pid"]')
+    policy = policy_for(options, scan(options))
+    assert (policy.rules, policy.durable) == ("net", (bytes(tmp_path / "mesh/a.lock"), b"*.pid"))

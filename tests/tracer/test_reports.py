@@ -61,3 +61,10 @@ def test_doubts(shown):
 )
 def test_first_lines(shown, sample, expected):
     assert f"  {expected}\n" in shown(with_write(sample=sample))[0]
+
+
+@pytest.mark.parametrize("reason", Reason)
+def test_every_reason_has_advice(shown, reason):
+    text, document = shown(replace(sample_run(fails=True), shortfall=reason))
+    assert document["advice"].endswith(".")
+    assert document["advice"] in text

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from tracer.config.options import COMMON, OPTIONS, FlagGroup, flag_of, keys_in
-from tracer.errors import Failure, Status
+from tracer.errors import Failure, Status, as_failure
 from tracer.report.terminal import LogHandler, say, show
 from tracer.text import plain
 
@@ -40,7 +40,7 @@ app = typer.Typer(
 
 def _flag(key: str) -> Any:
     """The annotation from which Typer builds an option's flag."""
-    kind, default, _, meaning, variable = OPTIONS[key]
+    kind, default, _, meaning, variable, _ = OPTIONS[key]
     is_list = isinstance(default, list)
     if shown := ", ".join(default) if is_list else default:
         meaning += f" [${variable}, or {shown}]" if variable else f" [{shown}]"
@@ -114,12 +114,14 @@ def dispatch() -> int:
         command = context.command_path if context else "meshtrace"
         log.error("%s; see `%s --help`", error.format_message().rstrip("."), command)
         return Status.USAGE
-    except Failure as failure:
-        log.error("%s", failure)
-        return failure.status
+    except SystemExit as done:  # after shell completion
+        return Status.OK if not done.code else Status.USAGE
     except Exception as error:
-        if log.isEnabledFor(logging.INFO):
+        if log.isEnabledFor(logging.INFO) and not isinstance(error, Failure):
             for line in traceback.format_exc().splitlines():
                 say(plain(line))
+        if failure := as_failure(error):
+            log.error("%s", failure)
+            return failure.status
         log.error("internal fault: %r; please report it, with the output of -v", error)
         return Status.FAULT

@@ -1,16 +1,43 @@
-"""The entry point."""
+"""The entry point. Status 1 means a forgery and counts as success, so no fault may end in it."""
 
+import ctypes
+import os
+import signal
 import sys
 
-from tracer.errors import Status
+from tracer.errors import Status, as_failure
+
+_SPARE_DESCRIPTORS = 12
 
 
 def main() -> None:
-    # Python's own status for a broken installation is 1, which here would mean a forgery.
     try:
+        _exit_with(Status.CANNOT)
+        _prepare_process()
         from tracer.cli import tracing, reading, setup  # noqa: F401  # isort: skip (in help order)
         from tracer.cli.app import dispatch
-    except ImportError as error:
-        print(f"meshtrace: the installation is broken ({error}); reinstall it", file=sys.stderr)
-        sys.exit(Status.FAULT)
-    sys.exit(dispatch())
+    except Exception as error:
+        print(f"meshtrace: {as_failure(error) or repr(error)}", file=sys.stderr)
+        sys.exit(Status.CANNOT)
+    status = dispatch()
+    _exit_with(status)
+    sys.exit(status)
+
+
+def _exit_with(status: int) -> None:
+    """Override the status of any later exit(). OpenBLAS and LLVM call exit(1) when they give up."""
+    libc = ctypes.CDLL(None)
+    libc.__cxa_atexit(libc._exit, ctypes.c_void_p(status), None)
+
+
+def _prepare_process() -> None:
+    # A closed standard stream's number would go to the next file opened, such as the store.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    # Run out of descriptors here, if at all: SQLite would not say that this was why it failed.
+    for spare in [descriptor, *(os.dup(descriptor) for _ in range(_SPARE_DESCRIPTORS))]:
+        os.close(spare)
+    # If our parent left it ignored, every child would seem to have exited 0.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # Otherwise numpy reserves memory for a thread on each core.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -134,7 +133,7 @@ def drop_in(
     Examples:
       mesh-test-forgery --help
     """
-    stop = Stop(lifeline=sys.stdin.fileno())
+    stop = Stop(lifeline=0)
     from tracer.dropin.front import drop_in_sweep, show_coverage, smoke_test
 
     if test:

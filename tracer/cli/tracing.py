@@ -11,10 +11,10 @@ from tracer.config.options import PASS, TRACING, Options, Values, resolve
 from tracer.corpus.scan import scan
 from tracer.errors import Status
 from tracer.report.overview import quarantined_in
-from tracer.report.runs import dump_lines, run_document
+from tracer.report.runs import dump_lines, run_document, with_note_on_exemptions
 from tracer.report.sweeps import listing_document, listing_lines
 from tracer.report.terminal import show_either
-from tracer.results import Reason
+from tracer.results import Reason, RuleSet
 from tracer.sweep.state import exit_status
 from tracer.system.stop import Stop
 
@@ -69,13 +69,16 @@ def run(flags: Values, words: Annotated[list[str], Argument(metavar="-- COMMAND.
 
     Examples:
       sudo meshtrace run -- mesh-heartbeat --test
-      sudo meshtrace run --watch . --strict --control-dir .. -- make -n
+      sudo meshtrace run --watch . --rules net -- make -n
     """
-    options, stop = resolve(flags, os.environ), Stop()
+    stop = Stop()
 
-    from tracer.sweep.launch import run_once
+    from tracer.sweep.launch import run_once, run_options
 
-    result = run_once(options, tuple(map(os.fsencode, words)), stop)
+    options, environment = run_options(flags)
+    result = run_once(options, tuple(map(os.fsencode, words)), stop, environment)
+    if options.rules is RuleSet.MESH:
+        result = with_note_on_exemptions(result)
     is_cut = result.shortfall is Reason.INTERRUPTED
     runs = (run_document(each, options) for each in [result])
     lines = chain(dump_lines(result, options), ["TRUNCATED by a signal"] if is_cut else [])

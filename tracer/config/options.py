@@ -17,9 +17,11 @@ from tracer import limits
 from tracer.config import parsing
 from tracer.config.parsing import FILE, FOLDER, GLOB, SWITCH, TIME, ConfigFile, choice, number, text
 from tracer.errors import UsageError
-from tracer.results import BackendName
+from tracer.results import BackendName, RuleSet
 from tracer.system.owner import Owner, find_owner
-from tracer.system.paths import is_within
+from tracer.system.paths import absolute_path, is_within
+
+_LOGIN_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 Values = Mapping[str, Any]  # by option name
 
@@ -35,6 +37,7 @@ class Declaration(NamedTuple):
     group: FlagGroup | None
     help: str
     variable: str | None
+    adds: bool  # the flag adds to the file's list, instead of replacing it
 
     def parse(self, value: object, name: str) -> Any:
         try:
@@ -51,8 +54,9 @@ def option(
     group: FlagGroup | None = None,
     help: str = "",
     variable: str | None = None,
+    adds: bool = False,
 ) -> Any:
-    declared = Declaration(kind, default, group, help, variable)
+    declared = Declaration(kind, default, group, help, variable, adds)
     value = None if default is None else declared.parse(default, "the default")
     return field(default_factory=lambda: value, metadata={Declaration: declared})
 
@@ -111,11 +115,23 @@ class Options:
         text("COMMAND"), None, PASS, "Gets a digest of new findings on its input."
     )
     textfile: bytes | None = option(FILE, None, PASS, "Keep Prometheus metrics in this file.")
+    cwd: bytes | None = option(FOLDER, None, PASS, "Where the tests start. [the owner's home]")
 
     timeout: float = option(parsing.POSITIVE_TIME, "30s", TRACING, "A test's time limit.")
     kill_after: float = option(TIME, "10s", TRACING, "The grace between TERM and KILL.")
-    strict: bool = option(
-        SWITCH, False, TRACING, "Count every change, and fail on any inconclusive run."
+    rules: RuleSet = option(
+        choice(*RuleSet),
+        "mesh",
+        TRACING,
+        "Which changes count: mesh (exempts some names), net (whatever differs after the run) "
+        "or strict (every change, and an inconclusive run fails).",
+    )
+    strict: bool = option(SWITCH, False, TRACING, "The same as --rules strict.")
+    exempt: tuple[bytes, ...] = option(
+        parsing.PATH_GLOB, [], TRACING, "Files that never count; repeatable.", adds=True
+    )
+    ok_exit: tuple[int, ...] = option(
+        number(0, 255), [], TRACING, "An exit status that means success; repeatable.", adds=True
     )
     backend: BackendName = option(
         choice(*get_args(BackendName)), "auto", TRACING, "auto, ebpf or fanotify."
@@ -129,11 +145,12 @@ class Options:
     corpus_size: int | None = option(number(1, 10**9), help="Suppose this many tools.")
     seconds_per_tool: float | None = option(TIME, help="Suppose that each costs this much.")
 
-    exempt: tuple[bytes, ...] = option(GLOB, [])
+    durable: tuple[bytes, ...] = option(parsing.PATH_GLOB, [])
     spare: tuple[bytes, ...] = option(GLOB, ["tmux", "adb", "ssh", "gpg-agent"])
     skip: tuple[bytes, ...] = option(GLOB, [])
     exclusive: tuple[bytes, ...] = option(GLOB, [])
     env: dict[bytes, bytes] = option(parsing.VARIABLES, {})
+    unset_env: tuple[bytes, ...] = option(parsing.VARIABLE_NAME, [])
     tool: dict[bytes, ToolOptions] = option(parsing.TABLES, {})
 
     @property
@@ -144,6 +161,18 @@ class Options:
     @property
     def binding(self) -> Binding:
         return Binding(self.tools, self.match, self.watch[0], self.config)
+
+    def login_environment(self) -> dict[bytes, bytes]:
+        """What `sweep` gives its tests and hooks."""
+        environment = self.owner.variables() | {
+            b"SHELL": self.owner.shell,
+            b"LANG": os.environb.get(b"LANG") or b"C.UTF-8",
+            b"PATH": self.tools + b":" + _LOGIN_PATH,
+            b"MESH_HOME": self.watch[0],
+        }
+        if os.path.isdir(runtime := b"/run/user/%d" % self.owner.uid):
+            environment[b"XDG_RUNTIME_DIR"] = runtime
+        return environment | self.env
 
     def of_tool(self, name: bytes) -> ToolOptions:
         return self.tool.get(name, _NO_TOOL_OPTIONS)
@@ -165,9 +194,15 @@ def keys_in(*groups: FlagGroup) -> list[str]:
 
 
 def resolve(
-    flags: Values, environment: Mapping[str, str], stored: Binding | None = None
+    flags: Values,
+    environment: Mapping[str, str],
+    stored: Binding | None = None,
+    home: bytes | None = None,
 ) -> Options:
-    """A flag beats the environment, which beats the file. Reading commands then use `stored`."""
+    """A flag beats the environment, which beats the file. Reading commands then use `stored`.
+
+    `home` replaces the owner's home folder.
+    """
     named = flags.get("config")
     config = parsing.read_config(named and os.fsencode(named)) or (
         stored.config if stored else None
@@ -177,15 +212,17 @@ def resolve(
     exported = {key: environment.get(each.variable or "") for key, each in OPTIONS.items()}
     typed = _parse({k: v for k, v in exported.items() if v}, lambda k: f"${OPTIONS[k].variable}")
     typed |= flagged
-    given = filed | typed
+    given = _with_rules(filed, "in the config") | _with_rules(typed, "as a flag")
+    given |= {key: filed.get(key, ()) + flagged[key] for key in flagged if OPTIONS[key].adds}
 
     def absolute(key: str, path: bytes, home: bytes) -> bytes:
         # A relative path in the file starts at the file, since cron may start us in any folder.
         base = os.path.dirname(config.path) if config and key not in typed else b""
-        return os.path.abspath(os.path.join(base, _expanded(path, home)))
+        return absolute_path(os.path.join(base, _expanded(path, home)))
 
     tools = given.get("tools") and absolute("tools", given["tools"], os.path.expanduser(b"~"))
     owner = _choose_owner(given.get("user"), environment, tools)
+    owner = replace(owner, home=home or owner.home)
     values = {key: each.parse(each.default, key) for key, each in OPTIONS.items() if each.default}
     values["state"] = values["state"].replace(b"OWNER", os.fsencode(owner.name))
     if stored:
@@ -195,7 +232,11 @@ def resolve(
         if OPTIONS[key].kind in (FOLDER, FILE) and key != "watch":
             values[key] = absolute(key, value, owner.home)
     watch = values["watch"] = _outermost(absolute("watch", p, owner.home) for p in values["watch"])
-    values["exempt"] = tuple(_expanded(g, owner.home, watch[0]) for g in values.get("exempt", ()))
+    for key, globs in values.items():
+        if OPTIONS[key].kind is parsing.PATH_GLOB:
+            values[key] = tuple(
+                _expanded(g.removeprefix(b"./"), owner.home, watch[0]) for g in globs
+            )
     return Options(owner, config, given, flagged, filed, **values)
 
 
@@ -204,6 +245,14 @@ def _parse(
 ) -> dict[str, Any]:
     table = parsing.known_keys(values, among, name_of)
     return {key: among[key].parse(value, name_of(key)) for key, value in table.items()}
+
+
+def _with_rules(values: Values, where: str) -> dict[str, Any]:
+    """The values with both `rules` and `strict`, if they have either."""
+    rules = values.get("rules", RuleSet.STRICT if values.get("strict") else None)
+    if values.get("strict") and rules is not RuleSet.STRICT:
+        raise UsageError(f"strict contradicts rules {rules}, {where}", "keep one of the two")
+    return {**values, "rules": rules, "strict": rules is RuleSet.STRICT} if rules else dict(values)
 
 
 def _parse_file(config: ConfigFile) -> dict[str, Any]:
@@ -269,9 +318,9 @@ def pinned_flags(options: Options) -> list[bytes]:
 
 def repeat_command(options: Options, command: bytes, timeout: float) -> tuple[bytes, ...]:
     """The start of a command that traces one run again, as it was traced."""
-    optional = [*(["match", "state"] if command == b"sweep" else []), *keys_in(TRACING)]
+    optional = [*(["match", "state", "cwd"] if command == b"sweep" else []), *keys_in(TRACING)]
     keys = [*([] if options.guards_root else ["user"]), "watch", "tools", "config"]
-    keys += [key for key in optional if key in options.given and key != "timeout"]
+    keys += [key for key in optional if key in options.given and key not in ("timeout", "strict")]
     is_default = timeout == options.timeout and "timeout" not in options.given
     limit = [] if is_default else [b"--timeout", _spelled(timeout)]
     return (b"sudo", b"meshtrace", command, *_as_flags(options, keys), *limit)
@@ -281,6 +330,7 @@ def _as_flags(options: Options, keys: Iterable[str]) -> list[bytes]:
     config = options.config and options.config.path
     values = vars(options) | {"user": options.owner.name}
     values["config"] = None if config == parsing.DEFAULT_CONFIG else config
+    values |= {key: options.flagged.get(key) for key in OPTIONS if OPTIONS[key].adds}
     words: list[bytes] = []
     for key in keys:
         flag = flag_of(key).encode()

@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 
 from tracer import limits
 from tracer.errors import UsageError
+from tracer.system.paths import absolute_path
 from tracer.text import did_you_mean
 
 DEFAULT_CONFIG = b"/etc/meshtrace.toml"
@@ -102,6 +103,12 @@ def _variables(value: object) -> dict[bytes, bytes]:
     return {name.encode(): str(text).encode() for name, text in table.items()}
 
 
+def _variable_name(value: object) -> bytes:
+    if b"=" in (name := _text(value)):
+        raise ValueError(f"expected the name of a variable, got {value!r}")
+    return name
+
+
 def text(metavar: str) -> ValueType:
     return ValueType(metavar, _text)
 
@@ -123,9 +130,11 @@ def choice(*names: str) -> ValueType:
 
 SWITCH = ValueType("", lambda value: _checked(bool, value), bool)
 TIME, POSITIVE_TIME = ValueType("TIME", duration), ValueType("TIME", _positive_duration)
-FOLDER, FILE, GLOB = text("DIR"), text("FILE"), text("GLOB")
+# Paths are made absolute, and `~` is expanded in them and in path globs.
+FOLDER, FILE, PATH_GLOB, GLOB = text("DIR"), text("FILE"), text("GLOB"), text("GLOB")
 ARGUMENTS = ValueType("", _arguments, hint="write a list of words")
 VARIABLES = ValueType("", _variables)
+VARIABLE_NAME = ValueType("NAME", _variable_name)
 ACCEPTED = ValueType("", lambda value: _checked(Accepted, value))
 TABLES = ValueType(
     "", lambda value: _checked(dict[str, dict[str, Any]], value), hint="use [tool.NAME]"
@@ -147,7 +156,7 @@ def known_keys(values: Mapping[str, Any], keys: Collection[str], name_of: Namer)
 
 
 def read_config(named: bytes | None) -> ConfigFile | None:
-    path = DEFAULT_CONFIG if named is None else os.path.abspath(named)
+    path = DEFAULT_CONFIG if named is None else absolute_path(named)
     try:
         with open(path, "rb") as file:
             content = file.read(limits.CONFIG_BYTES + 1)

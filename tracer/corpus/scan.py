@@ -12,20 +12,25 @@ from tracer.attribution.policy import Policy
 from tracer.config.options import Options
 from tracer.corpus.source import Source, read_source
 from tracer.errors import Failure, UsageError, os_errors
-from tracer.results import RuleSet
 from tracer.system.paths import changeable_by_others, is_within
 from tracer.text import did_you_mean, plain
+
+Environment = dict[bytes, bytes]
 
 _COPIES = (b"*~", b"*.bak", b"*.tmp.*")
 
 
 class Omission(StrEnum):
     NO_TEST = "no test"
+    COMMENT_ONLY = "no test: --test is only in a comment"
     COPY = "a backup or half-deployed copy"
     SKIPPED = "listed under skip in the config"
     NOT_EXECUTABLE = "not executable"
     NOT_A_FILE = "not a file"
     BROKEN_LINK = "missing, or a broken link"
+
+
+_UNTESTED = (Omission.NO_TEST, Omission.COMMENT_ONLY)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,6 +39,7 @@ class Script(Tool):
 
     path: bytes
     args: tuple[bytes, ...]
+    wraps: tuple[bytes, ...] = ()  # the files that it hands its arguments to
 
 
 @dataclass
@@ -45,7 +51,7 @@ class Corpus:
     own_logs: set[bytes] = field(default_factory=set)
 
     def untested(self) -> list[bytes]:
-        return [name for name, why in self.omitted.items() if why == Omission.NO_TEST]
+        return [name for name, why in self.omitted.items() if why in _UNTESTED]
 
     def note_files_of(self, name: bytes, source: Source, options: Options) -> None:
         """Record a tool's own log and declared files, which are durable even if it has no test."""
@@ -66,9 +72,9 @@ class Corpus:
         if name in self.scripts:
             return
         shown = os.fsdecode(name)
-        if self.omitted.get(name) == Omission.NO_TEST:
+        if self.omitted.get(name) in _UNTESTED:
             raise UsageError(
-                f"{shown} has no test, and running it would do its real job",
+                f"{shown} has {self.omitted[name]}, and running it would do its real job",
                 "give it `args` in the config, or a header such as `# meshtrace: --dry-run`",
             )
         if name in self.omitted:
@@ -81,24 +87,25 @@ def _matches_any(name: bytes, globs: tuple[bytes, ...]) -> bool:
     return any(fnmatchcase(name, glob) for glob in globs)
 
 
-def scan(options: Options) -> Corpus:
-    corpus = Corpus()
+def scan(options: Options, environment: Environment | None = None) -> Corpus:
+    """`environment` is the one that the tests will get, if that is not a login's."""
+    corpus, environment = Corpus(), environment or options.login_environment()
     with options.owner.acting():
         for name in _matching_names(options):
             try:
-                _add(corpus, name, options)
+                _add(corpus, name, options, environment)
             except OSError as error:
                 corpus.omitted[name] = f"{options.owner.name} cannot read it ({error.strerror})"
                 corpus.unreadable.append(name)
     return corpus
 
 
-def reread(script: Script, options: Options) -> tuple[Script, str | None]:
+def reread(script: Script, options: Options, environment: Environment) -> tuple[Script, str | None]:
     """The script as it is now, or why it must not run: a long pass outlasts deployments."""
     now = Corpus()
     try:
         with options.owner.acting():
-            _add(now, script.name, options)
+            _add(now, script.name, options, environment)
     except OSError as error:
         return script, f"it can no longer be read ({error.strerror})"
     if why := now.omitted.get(script.name):
@@ -116,22 +123,24 @@ def _matching_names(options: Options) -> list[bytes]:
     return sorted(names)
 
 
-def _add(corpus: Corpus, name: bytes, options: Options) -> None:
+def _add(corpus: Corpus, name: bytes, options: Options, environment: Environment) -> None:
     path = os.path.join(options.tools, name)
     if omission := _why_no_tool(name, path):
         corpus.omitted[name] = omission
         return
-    source, settings = read_source(path), options.of_tool(name)
+    source, settings = read_source(path, environment), options.of_tool(name)
     corpus.note_files_of(name, source, options)
     args = source.args if settings.args is None else settings.args
     if _matches_any(name, options.skip):
         corpus.omitted[name] = Omission.SKIPPED
     elif args is None:
-        corpus.omitted[name] = Omission.NO_TEST
+        corpus.omitted[name] = Omission.COMMENT_ONLY if source.mentions_test else Omission.NO_TEST
     else:
         timeout = float(settings.timeout or options.timeout)
         exclusive = settings.exclusive or _matches_any(name, options.exclusive)
-        corpus.scripts[name] = Script(name, source.digest, timeout, exclusive, path=path, args=args)
+        corpus.scripts[name] = Script(
+            name, source.digest, timeout, exclusive, path=path, args=args, wraps=source.files[1:]
+        )
 
 
 def _why_no_tool(name: bytes, path: bytes) -> Omission | None:
@@ -158,7 +167,8 @@ def policy_for(options: Options, corpus: Corpus) -> Policy:
         options.exempt,
         frozenset(declared),
         frozenset(corpus.own_logs),
-        RuleSet.STRICT if options.strict else RuleSet.MESH,
+        options.rules,
+        options.durable,
     )
 
 
@@ -170,8 +180,8 @@ def acceptance(options: Options, tool: bytes, path: bytes) -> str | None:
     return None
 
 
-def refusal_to_run(options: Options, executable: bytes) -> str | None:
-    if options.guards_root and (step := changeable_by_others(executable)):
+def refusal_to_run(options: Options, *files: bytes) -> str | None:
+    if options.guards_root and (step := next(filter(None, map(changeable_by_others, files)), None)):
         return (
             f"not run as root, because another user can change {plain(step)}; "
             "name the owner with --user, or insist with --user root"

@@ -1,29 +1,51 @@
-"""What a tool's own file says: its hash, its dry run and the files it declares."""
+"""What a tool's files say, read without running them: its hash, its dry run, its declared files."""
 
 import hashlib
 import os
 import re
 import shlex
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from tracer import limits
+from tracer.corpus.wrappers import targets_of
 from tracer.system.paths import open_regular
 
 _HEADER_LINES = 100
+_MOST_WRAPPERS = 8
 # The literal comes first, which lets the engine skip ahead to it.
 _TEST_WORD = re.compile(rb"--test(?<![\w-]--test)(?![\w-])")
 _OPT_IN = re.compile(rb"[ \t]*#[ \t]*meshtrace:[ \t]*(\S.*)")
 _DECLARATION = re.compile(rb"#[ \t]*(?:reflex-state|doctor-artifact):[ \t]*(\S.*)")
 _WITH_DEFAULT = re.compile(rb"^\$\{(HOME|MESH_HOME):-[^}]*\}")
 
+# By interpreter, a pattern for its comments. Group 1 matches quoted text, where none can start.
+# A quote ends with its line, so that an apostrophe in a here-document affects nothing after it.
+_QUOTED = rb""""(?:\\.|[^"\\\n])*"|'[^'\n]*'|\\."""
+_LONG_STRING = rb'"""[\s\S]*?"""' + rb"|'''[\s\S]*?'''"
+_COMMENTS = {
+    rb"python|pypy|\buv\b": rb"^[ \t]*r?(?:%b)|(%b|%b)|#.*" % (_LONG_STRING, _LONG_STRING, _QUOTED),
+    rb"\b(node|deno|bun|php)": rb"(%b)|//.*|/\*[\s\S]*?\*/|^#.*" % _QUOTED,
+    rb"perl|ruby": rb"(%b)|(?<!\$)#.*|^=\w[\s\S]*?(?:^=(?:cut|end)|\Z)" % _QUOTED,
+    rb"lua": rb"(%b)|--\[\[[\s\S]*?\]\]|--.*" % _QUOTED,
+}
+_SHELL_COMMENTS = (
+    rb"(%b)|(?<![^\s;&|()])#.*" % _QUOTED
+    + rb"""|^[ \t]*:[ \t]*(?:<<-?[ \t]*["'\\]?(\w+)[\s\S]*?^\s*\2$|'[^']*')"""
+)
+
 
 class Source(NamedTuple):
-    digest: str
+    digest: str  # of all its files
     args: tuple[bytes, ...] | None
     declared: list[bytes]  # as written: not yet expanded
+    files: tuple[bytes, ...]  # itself, and those that it wraps
+    mentions_test: bool  # true also if only a comment does
 
 
-def read_source(path: bytes) -> Source:
+def read_source(path: bytes, environment: Mapping[bytes, bytes], depth: int = 0) -> Source:
+    """A wrapper with no test of its own has that of its target. `environment` is the test's."""
     content = _content(path)
     declared = [
         _WITH_DEFAULT.sub(rb"$\1", words[0])
@@ -31,7 +53,26 @@ def read_source(path: bytes) -> Source:
         if not content[content.rfind(b"\n", 0, found.start()) + 1 : found.start()].strip()
         and (words := _words(found[1]))
     ]
-    return Source(_digest(content), _dry_run_args(content), declared)
+    mentions_test = bool(_TEST_WORD.search(content))
+    own = Source(_digest(content), _dry_run_args(content), declared, (path,), mentions_test)
+    if (
+        own.args is not None
+        or depth == _MOST_WRAPPERS
+        or _comment_syntax(content) != _SHELL_COMMENTS
+    ):
+        return own
+    with suppress(OSError):
+        paths = targets_of(_code(content), path, environment)
+        targets = [read_source(each, environment, depth + 1) for each in paths]
+        if len({target.args for target in targets}) == 1:
+            return Source(
+                _digest("".join(each.digest for each in (own, *targets)).encode()),
+                targets[0].args,
+                [name for each in (own, *targets) for name in each.declared],
+                tuple(file for each in (own, *targets) for file in each.files),
+                any(each.mentions_test for each in (own, *targets)),
+            )
+    return own
 
 
 def digest_of(path: bytes) -> str | None:
@@ -58,7 +99,35 @@ def _dry_run_args(content: bytes) -> tuple[bytes, ...] | None:
         for line in content.split(b"\n", _HEADER_LINES)[:_HEADER_LINES]:
             if (found := _OPT_IN.match(line)) and (words := _words(found[1])):
                 return words
-    return (b"--test",) if _TEST_WORD.search(content) else None
+    return (b"--test",) if _TEST_WORD.search(content) and _has_test_in_code(content) else None
+
+
+def _has_test_in_code(content: bytes) -> bool:
+    """Stops at the first use in code, which most tools have near the top."""
+    syntax = _comment_syntax(content)
+    comments = (
+        (each for each in re.finditer(syntax, content, re.M) if not each[1]) if syntax else ()
+    )
+    start = 0
+    for comment in comments:
+        if _TEST_WORD.search(content, start, comment.start()):
+            return True
+        start = comment.end()
+    return bool(_TEST_WORD.search(content, start))
+
+
+def _code(script: bytes) -> bytes:
+    return re.sub(_SHELL_COMMENTS, rb"\1", script, flags=re.M)
+
+
+def _comment_syntax(content: bytes) -> bytes | None:
+    """None for a compiled program."""
+    line = content[:256].partition(b"\n")[0]
+    if not line.startswith(b"#!"):
+        return None if b"\0" in line else _SHELL_COMMENTS
+    return next(
+        (each for name, each in _COMMENTS.items() if re.search(name, line)), _SHELL_COMMENTS
+    )
 
 
 def _words(text: bytes) -> tuple[bytes, ...]:
@@ -66,9 +135,7 @@ def _words(text: bytes) -> tuple[bytes, ...]:
     lexer = shlex.shlex(os.fsdecode(text.replace(b"\0", b"")), posix=True)
     lexer.whitespace_split = True
     words = []
-    try:
+    with suppress(ValueError):
         for word in lexer:
             words.append(os.fsencode(word))
-    except ValueError:
-        pass
     return tuple(words)

@@ -2,13 +2,13 @@
 
 import logging
 import os
-import time
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from scheduler.state import Ledger
-from scheduler.steps import Start, swept_in_lap
+from scheduler.steps import Start
 from tracer.config.options import Options
 from tracer.corpus.scan import Corpus
 from tracer.dropin import dotfiles
@@ -66,7 +66,8 @@ class OldSummary:
         self._exempt = sum(row.verdict == "exempt" for row in self._rows)
         self._tools = len(sweep.corpus.scripts)
         records = (state.records.get(name) for name in sweep.corpus.scripts)
-        self._in_lap = sum(swept_in_lap(state.ledger, record) for record in records if record)
+        # Of the lap that the pass began in, which it may have closed.
+        self._in_lap = sum(record.lap >= sweep.first_lap for record in records if record)
         self._wrap = _wrap_words(state.ledger, self._now)
         self._window = window_words(state.swept, self._tools, state.opened_at_name, state.wrapped)
         self._duration = f"{sweep.now.elapsed:.0f}s"
@@ -186,8 +187,8 @@ class Board(Listener):
     ) -> None:
         self._options, self._stop, self._caps = options, stop, dict(caps)
         self._tape = plain(dotfiles.path_of(options, dotfiles.TAPE))
-        environment = context.environment | {b"MESH_WHO": b"mesh-test-forgery"}
-        self._context = replace(context, environment=environment)
+        who = b"mesh-test-forgery@" + os.fsencode(os.uname().nodename)
+        self._context = replace(context, environment=context.environment | {b"MESH_WHO": who})
         beside = os.path.join(options.tools, _CHAT)
         self._chat = context.find(beside) or context.find(_CHAT)
 
@@ -204,24 +205,34 @@ class Board(Listener):
         self._post(lambda _finding: True)
 
     def _post(self, is_ready: Callable[[Finding], bool]) -> None:
-        for channel, cap in list(self._caps.items()):
-            causes = by_cause(filter(is_ready, _unposted(self._outbox, channel)))
-            batch = causes[: min(cap, _MOST_ITEMS)]
-            if not batch or not self._chat:
-                continue
-            text = self._fyi(batch, len(causes)) if channel is Channel.FYI else _task(batch)
-            if problem := call_hook(
-                self._options, self._stop, self._context, [self._chat, text.encode()]
-            ):
-                log.warning("mesh-chat failed: %s; the post will be tried again", problem)
-            else:
-                self._outbox.mark_sent(
-                    channel, (each for cause in batch for each in cause.findings)
-                )
-                del self._caps[channel]
+        def waiting(channel: Channel) -> list[Cause]:
+            return by_cause(filter(is_ready, _unposted(self._outbox, channel)))
+
+        causes = waiting(Channel.FYI)
+        batch = causes[: min(self._caps[Channel.FYI], _MOST_ITEMS)]
+        if batch and self._send(Channel.FYI, batch, self._fyi(batch, len(causes))):
+            self._caps[Channel.FYI] = 0
+        # A task for each script to fix, so that each can be closed on its own.
+        tasks: dict[str, list[Cause]] = {}
+        for cause in waiting(Channel.TASK):
+            tasks.setdefault(_responsible(cause), []).append(cause)
+        for name, batch in list(tasks.items())[: self._caps[Channel.TASK]]:
+            if not self._send(Channel.TASK, batch, _task(name, batch)):
+                break
+            self._caps[Channel.TASK] -= 1
+
+    def _send(self, channel: Channel, batch: Sequence[Cause], text: str) -> bool:
+        if not self._chat:
+            return False
+        argv = [self._chat, text.encode()]
+        if problem := call_hook(self._options, self._stop, self._context, argv):
+            log.warning("mesh-chat failed: %s; the post will be tried again", problem)
+        else:
+            self._outbox.mark_sent(channel, (each for cause in batch for each in cause.findings))
+        return not problem
 
     def _fyi(self, batch: Sequence[Cause], waiting: int) -> str:
-        items = "; ".join(_item(cause) + _callers(cause) for cause in batch)
+        items = "; ".join(map(_item, batch))
         more = f"; +{waiting - len(batch)} more" if waiting > len(batch) else ""
         return f"[fyi] test-forgery: {waiting} fresh candidate(s): {items}{more}; see {self._tape}"
 
@@ -233,11 +244,11 @@ def _unposted(outbox: Outbox, channel: Channel) -> list[Finding]:
     return [f for f in outbox.unsent(channel) if f.is_open and (f.author, f.path) not in posted]
 
 
-def _task(batch: Sequence[Cause]) -> str:
-    name = f"batch-{len(batch)}-tools-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}"
+def _task(name: str, causes: Sequence[Cause]) -> str:
+    slug = re.sub(r"[^\w.-]", "_", name)  # The board's parser ends it at a colon or a space.
     return (
-        f"[task] test-forgery/{name} these dry runs change durable files, as `meshtrace dump` "
-        f"shows: {' '.join(map(_item, batch))} owner: {_responsible(batch[0])}/genome"
+        f"[task] test-forgery/{slug}: a dry run changes durable files, as `meshtrace dump` shows: "
+        f"{' '.join(map(_item, causes[:_MOST_ITEMS]))} owner: {slug}/genome"
     )
 
 
@@ -247,11 +258,9 @@ def _responsible(cause: Cause) -> str:
 
 
 def _item(cause: Cause) -> str:
-    return f"{_responsible(cause)}[{_listed([os.path.basename(path) for path in cause.paths])}]"
-
-
-def _callers(cause: Cause) -> str:
-    return f" (through {_listed(cause.callers)})" if len(cause.callers) > 1 else ""
+    files = _listed([os.path.basename(path) for path in cause.paths])
+    callers = f" (through {_listed(cause.callers)})" if len(cause.callers) > 1 else ""
+    return f"{_responsible(cause)}[{files}]{callers}"
 
 
 def _listed(names: list[bytes]) -> str:

@@ -81,6 +81,11 @@ def drop_in_sweep(flags: Values, caller: int, tool: str | None, stop: Stop) -> S
         Channel.TASK: _count(environment, "TASK_CAP", 5),
     }
     context = context_of(caller, options.owner)
+    # Tests call other tools by their bare names, and cron's PATH does not have the tool folder.
+    search = options.tools + b":" + (context.environment.get(b"PATH") or b"/usr/bin:/bin")
+    context = ExecContext(
+        context.environment | {b"PATH": search}, options.cwd or context.folder, context.umask
+    )
     cursor = CursorFile(options) if uses_cursor and tool is None else None
     listeners = [
         OldOutput(options),

@@ -1,6 +1,5 @@
 """What install and uninstall change: the systemd units, the cron entry and the drop-in script."""
 
-import itertools
 import logging
 import os
 import re
@@ -9,6 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib.resources import files
+from itertools import count, filterfalse, takewhile
 from typing import Literal, NamedTuple
 
 from tracer import limits
@@ -175,19 +175,20 @@ def installed_path(options: Options) -> bytes:
 
 
 def _place_drop_in(path: bytes) -> Iterator[FileChange]:
-    if _exists(path) and not is_ours(path):
-        if _exists(_backup(path)):
-            older = (_backup(path, number) for number in itertools.count(1))
-            yield FileChange(
-                "move", _backup(path), next(name for name in older if not _exists(name))
-            )
-        yield FileChange("move", path, _backup(path))
+    """Whatever is kept goes to a backup name. The latest script gets the one without a number."""
+    kept = [path] if _exists(path) and not is_ours(path) else []
+    kept += [name for name in (_backup(path), _legacy_backup(path)) if _exists(name)]
+    kept += takewhile(_exists, (_legacy_backup(path, number) for number in count(1)))
+    free = filterfalse(_exists, (_backup(path, number) for number in count(1)))
+    yield from (FileChange("move", older, next(free)) for older in kept[1:])
+    if kept and kept[0] != _backup(path):
+        yield FileChange("move", kept[0], _backup(path))
     yield FileChange("write", path, script(), 0o755)
 
 
 def _restore_old_script(path: bytes) -> Iterator[FileChange]:
-    if _exists(_backup(path)) and (is_ours(path) or not _exists(path)):
-        yield FileChange("move", _backup(path), path)
+    if (backup := _latest_backup(path)) and (is_ours(path) or not _exists(path)):
+        yield FileChange("move", backup, path)
     elif is_ours(path):
         yield FileChange("remove", path)
 
@@ -195,14 +196,24 @@ def _restore_old_script(path: bytes) -> Iterator[FileChange]:
 def was_overwritten(options: Options) -> bool:
     path = installed_path(options)
     receipt = content_of(receipt_path(options))
-    was_placed = receipt == os.path.dirname(path) or _exists(_backup(path))
+    was_placed = receipt == os.path.dirname(path) or bool(_latest_backup(path))
     # A deployer may link to its own copy of our script, which is as good.
     return was_placed and content_of(os.path.realpath(path)) != script()
 
 
 def _backup(path: bytes, number: int = 0) -> bytes:
-    """The ending keeps it out of the corpus."""
+    """Hidden, since the owner's other jobs run whatever matches `mesh-*`."""
+    folder, name = os.path.split(_legacy_backup(path, number))
+    return os.path.join(folder, b"." + name)
+
+
+def _legacy_backup(path: bytes, number: int = 0) -> bytes:
+    """The name that earlier releases gave it."""
     return path + _BACKUP + (b".%d" % number if number else b"") + b".bak"
+
+
+def _latest_backup(path: bytes) -> bytes | None:
+    return next(filter(_exists, (_backup(path), _legacy_backup(path))), None)
 
 
 def _exists(path: bytes) -> bool:

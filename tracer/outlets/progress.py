@@ -3,7 +3,6 @@
 import atexit
 import logging
 import os
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,12 +24,14 @@ from tracer.text import plain, span, timestamp
 log = logging.getLogger(__name__)
 
 _FRAME_SECONDS = 0.2
-_LEAST_PAUSE = 1.0
-_PAUSE_PER_SECOND_SPENT = 100
+# A rewrite of the metrics reads every tool, so a pass makes this many for forgeries, and this many
+# for other results, whatever the size of the corpus.
+_REWRITES = 20
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 600.0
 
 
 def terminal_outlets(options: Options) -> list[Listener]:
-    is_screen = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    is_screen = os.isatty(2) and os.environ.get("TERM") != "dumb"
     return [ProgressBar() if is_screen else ProgressLines(), Summary(options)]
 
 
@@ -104,20 +105,23 @@ class Textfile(Listener):
 
     def __init__(self, path: bytes, options: Options) -> None:
         self._path, self._options = path, options
-        self._is_stale = self._has_warned = False
-        self._next_at = 0.0
+        self._has_warned = False
+        self._forgeries = self._results_written = 0
+        self._written_at = 0.0
 
     def opened(self, sweep: Progress, store: Writer) -> None:
         self._store = store
         self._write(sweep)
 
     def finished(self, sweep: Progress, run: Run) -> None:
-        self._is_stale = True
-        if run.verdict is Verdict.FORGERY:
+        self._forgeries += run.verdict is Verdict.FORGERY
+        if run.verdict is Verdict.FORGERY and self._forgeries <= _REWRITES:
             self._write(sweep)
 
     def waiting(self, sweep: Progress) -> None:
-        if self._is_stale and time.monotonic() >= self._next_at:
+        share = (sweep.finished - self._results_written) / len(sweep.corpus.scripts)
+        pause = _SHORTEST_PAUSE if share >= 1 / _REWRITES else _LONGEST_PAUSE
+        if share and sweep.now.elapsed >= self._written_at + pause:
             self._write(sweep)
 
     def closed(self, sweep: SweepResult) -> None:
@@ -126,7 +130,6 @@ class Textfile(Listener):
     def _write(self, sweep: Progress) -> None:
         from tracer.report.metrics import render_metrics  # prometheus_client is slow to load.
 
-        began = time.monotonic()
         overview = build_overview(self._options, sweep.corpus, self._store.snapshot(), time.time())
         content = render_metrics(overview)
         try:
@@ -136,9 +139,7 @@ class Textfile(Listener):
                 path = os.fsdecode(self._path)
                 log.warning("cannot write %s (%s); check --textfile", path, error.strerror)
             self._has_warned = True
-        now = time.monotonic()
-        self._is_stale = False
-        self._next_at = now + max(_LEAST_PAUSE, (now - began) * _PAUSE_PER_SECOND_SPENT)
+        self._results_written, self._written_at = sweep.finished, sweep.now.elapsed
 
 
 def configured_outlets(options: Options, stop: Stop) -> Iterator[Listener]:

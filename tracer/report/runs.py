@@ -2,20 +2,40 @@
 
 import os
 import signal
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from tracer import limits
 from tracer.config.options import Options
 from tracer.corpus.scan import acceptance
 from tracer.findings import Cause
 from tracer.report.terminal import Document, bad, doubtful, faint, good, heading, section, some
-from tracer.results import Category, Doubt, Leftover, Op, Process, Run, Verdict, Write
+from tracer.results import Category, Leftover, Op, Process, Reason, Run, Verdict, Write
 from tracer.text import command_line, counted, plain, span, timestamp
 
 _TREE_LINES, _LIST_LINES, _OUTPUT_LINES, _FIRST_LINES, _ARGV_WIDTH = 40, 8, 10, 3, 240
 _COLOURS = {Verdict.FORGERY: bad, Verdict.CLEAN: good, Verdict.INCONCLUSIVE: doubtful}
+_SUMMED_OVER_LINES = 24
+ADVICE = {
+    Reason.TIMEOUT: "The test was ended at its limit. Make it faster, or raise --timeout.",
+    Reason.LEAKED: "The test left a process running, which could have written later. Make it wait "
+    "for that process, or list a shared daemon under `spare` in the config.",
+    Reason.FAILED: "The test failed, so it may have stopped short of a write. Fix it, or allow its "
+    "status with --ok-exit.",
+    Reason.NOT_APPLICABLE: "The test exited 2, so it says that it cannot run here. Sweep it where "
+    "it can, or allow that status with --ok-exit.",
+    Reason.UNRUNNABLE: "The test never started. Fix what the note says, and run it again.",
+    Reason.BLIND: "The tracer could not show that it saw the whole run. Run it again, and if this "
+    "recurs run `sudo meshtrace doctor`.",
+    Reason.EVENTS_LOST: "Some events were dropped, and a write could be among them. Run it again "
+    "when the watched folders are less busy, or with fewer --jobs.",
+    Reason.UNEXPLAINED: "A durable file changed, and the test cannot be ruled out. Run it again "
+    "while nothing else writes that file, with the eBPF backend if you can.",
+    Reason.INTERRUPTED: "A signal ended the run early. Run it again.",
+}
 _EXEMPTIONS = {
     Category.CONFIG: "by the config",
     Category.SINK: "a dry-run sink",
@@ -64,14 +84,16 @@ def dump_lines(run: Run, options: Options) -> Iterator[str]:
     if durable:
         yield heading("  Durable writes")
         tree = [line for top in _branches(run, durable) for line in _draw(top, 0, run, options)]
+        if len(tree) > _SUMMED_OVER_LINES and len(run.forged()) > _LIST_LINES // 2:
+            tree = list(forged_lines(run, options, "    "))
         yield from some(tree, _TREE_LINES, "    ")
         for author in list(dict.fromkeys(map(run.author, durable)))[:_LIST_LINES]:
             yield f"  Written by {plain(author)}"
     else:
         yield f"  Ran {_shortened(command_line(run.argv))}; no durable write is tied to its tree"
     sections: dict[str, Sequence[Sequence[str]]] = {
-        "In doubt": [(plain(doubt.path), plain(doubt.text)) for doubt in doubts_of(run)],
-        "Exempt writes": _exempt_rows(run),
+        "In doubt": doubt_rows(run),
+        "Exempt writes": list(_exempt_rows(run)),
         "Left running, and ended": _leftover_rows(run.leaked),
         "Shared daemons, left alive": _leftover_rows(run.spared),
         "Other writers, outside this test": _other_rows(run),
@@ -81,7 +103,67 @@ def dump_lines(run: Run, options: Options) -> Iterator[str]:
     if run.shortfall and run.output.strip():
         yield heading("  The end of its output")
         yield from (_quoted(line, "    ") for line in run.output.splitlines()[-_OUTPUT_LINES:])
+    if run.reason:
+        yield doubtful(f"  {ADVICE[run.reason]}")
     yield faint(f"  Repeat: {command_line(run.repeat)}")
+
+
+def forged_lines(run: Run, options: Options, indent: str) -> Iterator[str]:
+    """A line for each durable file that the run changed, or for each folder if there are many."""
+    forged, sizes = run.forged(), Counter[bytes]()
+    for write in run.writes:
+        sizes[write.path] += write.size or 0
+    for label, paths in by_folder(forged, _LIST_LINES):
+        writes = [forged[path] for path in paths]
+        size = None if any(w.size is None for w in writes) else sum(sizes[path] for path in paths)
+        ops = dict.fromkeys(change_words(write.op, size) for write in writes)
+        chains = list(dict.fromkeys(chain_words(run, write) for write in writes))
+        who = chains[0] + (f" and {counted(len(chains) - 1, 'other')}" if chains[1:] else "")
+        reasons = {acceptance(options, run.tool, path) for path in paths}
+        remark = "" if None in reasons else f" (accepted: {plain(min(filter(None, reasons)))})"
+        yield f"{indent}{label}: {', '.join(ops)} by {who}{remark}"
+
+
+def by_folder(paths: Iterable[bytes], most: int) -> list[tuple[str, list[bytes]]]:
+    """The paths in at most that many labelled groups, split by folder as finely as fits."""
+    waiting, done = [list(paths)], []
+    while waiting:
+        group = waiting.pop()
+        if len(group) <= 1:
+            done.append(group)
+            continue
+        start = len(os.path.commonpath(group).rstrip(b"/")) + 1
+        children = defaultdict(list)
+        for path in group:
+            children[path[start:].partition(b"/")[0]].append(path)
+        room, parts = most - len(done) - len(waiting), list(children.values())
+        if len(parts) > room:  # The folder's own files then share a line.
+            own = [part[0] for part in parts if len(part) == 1]
+            parts = [part for part in parts if len(part) > 1] + [own] * bool(own)
+        if 1 < len(parts) <= room:
+            waiting += sorted(parts, key=len)[::-1]
+        else:
+            done.append(group)
+    return [(_group_label(group), group) for group in sorted(done, key=len) if group]
+
+
+def _group_label(paths: list[bytes]) -> str:
+    common = plain(os.path.commonpath(paths))
+    return f"{len(paths):,} files in {common.rstrip('/')}/" if paths[1:] else common
+
+
+def with_note_on_exemptions(run: Run) -> Run:
+    """Add a note if the run is clean only because the mesh rules exempt some names."""
+    made = {write.path for write in run.writes if write.op is Op.CREATE}
+    by_name = {w.path for w in run.writes if w.rule in (Category.SINK, Category.SCRATCH)}
+    lasting = [path for path in by_name if path not in made or os.path.lexists(path)]
+    if run.verdict is not Verdict.CLEAN or not lasting:
+        return run
+    note = (
+        f"clean only because the mesh rules exempt {counted(len(lasting), 'changed file')} by "
+        "name; outside a mesh folder, use --rules net"
+    )
+    return replace(run, notes=(*run.notes, note))
 
 
 def cause_lines(cause: Cause, run: Run | None) -> Iterator[str]:
@@ -171,21 +253,24 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _ARGV_WIDTH else text[:_ARGV_WIDTH] + "..."
 
 
-def doubts_of(run: Run) -> Sequence[Doubt]:
-    """A run's doubts. Older releases stored only the paths."""
-    text = "It changed while the test could have written it unseen."
-    return run.doubts or [Doubt(path, "", text) for path in run.unexplained]
+def doubt_rows(run: Run, most: int = _LIST_LINES) -> list[tuple[str, str]]:
+    # Older releases stored only the paths.
+    texts = dict.fromkeys(
+        run.unexplained, "It changed while the test could have written it unseen."
+    )
+    texts |= {doubt.path: plain(doubt.text) for doubt in run.doubts}
+    return [(label, texts[paths[0]]) for label, paths in by_folder(texts, most)]
 
 
-def _exempt_rows(run: Run) -> list[tuple[str, ...]]:
+def _exempt_rows(run: Run) -> Iterator[tuple[str, ...]]:
     by_path: dict[bytes, list[Write]] = defaultdict(list)
     for write in run.writes:
         if not write.rule.durable:
             by_path[write.path].append(write)
-    return [
-        (plain(path), ", ".join(dict.fromkeys(w.op for w in writes)), _EXEMPTIONS[writes[0].rule])
-        for path, writes in by_path.items()
-    ]
+    for label, paths in by_folder(by_path, _LIST_LINES):
+        ops = dict.fromkeys(write.op for path in paths for write in by_path[path])
+        reasons = dict.fromkeys(_EXEMPTIONS[by_path[path][0].rule] for path in paths)
+        yield label, ", ".join(ops), "; ".join(reasons)
 
 
 def _leftover_rows(leftovers: Sequence[Leftover]) -> list[tuple[str, ...]]:
@@ -217,6 +302,7 @@ def run_document(run: Run, options: Options) -> Document:
         "verdict": run.verdict,
         "reason": run.reason,
         "shortfall": run.shortfall,
+        "advice": run.reason and ADVICE[run.reason],
         "notes": run.notes,
         "exit_code": run.exit_code,
         "backend": run.backend,

@@ -4,27 +4,39 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tracer.config.options import Options
-from tracer.corpus.scan import Corpus, acceptance, refusal_to_run
-from tracer.report.runs import chain_words, change_words, doubts_of, exit_words, run_document
-from tracer.report.terminal import Document, bad, columns, doubtful, faint, heading, some
-from tracer.results import Reason, Run, Verdict
+from tracer.corpus.scan import Corpus, refusal_to_run
+from tracer.report.runs import (
+    ADVICE,
+    doubt_rows,
+    exit_words,
+    forged_lines,
+    run_document,
+)
+from tracer.report.terminal import Document, bad, columns, doubtful, faint, heading
+from tracer.results import Reason, RuleSet, Run, Verdict
 from tracer.sweep.state import SweepResult
 from tracer.text import command_line, counted, plain, span
-
-_PATHS_PER_TOOL = 10
 
 
 def sweep_lines(sweep: SweepResult, options: Options) -> Iterator[str]:
     undecided, exempt, verdicts = [], 0, Counter[Verdict]()
+    reasons: set[Reason] = set()
     for run in sweep.runs():
         verdicts[run.verdict] += 1
         exempt += len({write.path for write in run.writes if not write.rule.durable})
         if run.verdict is Verdict.FORGERY:
-            yield from _forgery_lines(run, options)
+            short = f" (the run was also incomplete: {_why(run)})" if run.shortfall else ""
+            yield f"{bad('forgery')} {plain(run.tool)}{short}"
+            yield from forged_lines(run, options, "  ")
         elif run.reason:
             undecided.append(f"{doubtful('inconclusive')} {plain(run.tool)}: {_why(run)}")
-            undecided += some([f"  {plain(d.path)}: {plain(d.text)}" for d in doubts_of(run)], 3)
+            undecided += [f"  {files}: {text}" for files, text in doubt_rows(run, 3)]
+            reasons.add(run.reason)
     yield from undecided
+    yield from (faint(f"{reason}: {ADVICE[reason]}") for reason in sorted(reasons))
+    # In a mesh there are too many to name on every pass. In a gate each is a gap.
+    for name, why in sweep.corpus.omitted.items() if options.rules is not RuleSet.MESH else ():
+        yield f"{doubtful('skipped')} {plain(name)}: {why}"
     yield from quarantine_lines(sweep.quarantined)
     if folder := options.control_dir:
         yield f"The control was written in {plain(folder)}, outside the watched folders."
@@ -46,21 +58,6 @@ def truncation_words(sweep: SweepResult) -> str:
     return f" TRUNCATED by {sweep.truncated_by}" if sweep.truncated_by else ""
 
 
-def _forgery_lines(run: Run, options: Options) -> Iterator[str]:
-    short = f" (the run was also incomplete: {_why(run)})" if run.shortfall else ""
-    yield f"{bad('forgery')} {plain(run.tool)}{short}"
-    sizes: dict[bytes, int] = {}
-    for write in run.writes:
-        sizes[write.path] = sizes.get(write.path, 0) + (write.size or 0)
-    lines = []
-    for path, write in run.forged().items():
-        deed = change_words(write.op, None if write.size is None else sizes[path])
-        reason = acceptance(options, run.tool, path)
-        remark = f" (accepted: {plain(reason)})" if reason else ""
-        lines.append(f"  {plain(path)}: {deed} by {chain_words(run, write)}{remark}")
-    yield from some(lines, _PATHS_PER_TOOL)
-
-
 def _why(run: Run) -> str:
     details = {
         Reason.FAILED: exit_words(run.exit_code),
@@ -76,7 +73,7 @@ def _why(run: Run) -> str:
 def listing_lines(corpus: Corpus, options: Options, quarantined: list[bytes]) -> Iterator[str]:
     runs, omitted = [], [(plain(name), str(why)) for name, why in corpus.omitted.items()]
     for script in corpus.scripts.values():
-        if refusal := refusal_to_run(options, script.path):
+        if refusal := refusal_to_run(options, script.path, *script.wraps):
             omitted.append((plain(script.name), refusal))
         elif script.name in quarantined:
             omitted.append((plain(script.name), "in quarantine: tried weekly, or when it changes"))
@@ -103,6 +100,7 @@ def sweep_document(sweep: SweepResult, options: Options) -> Document:
         "lost_cursor": sweep.state.lost_cursor,
         "quarantined": sweep.quarantined,
         "no_test": sweep.corpus.untested(),
+        "omitted": _omitted(sweep.corpus),
         "runs": (run_document(run, options) for run in sweep.runs()),
     }
 
@@ -116,11 +114,11 @@ def listing_document(corpus: Corpus, options: Options, quarantined: list[bytes])
                 "timeout": script.timeout,
                 "exclusive": script.exclusive,
                 "quarantined": script.name in quarantined,
-                "refused": refusal_to_run(options, script.path),
+                "refused": refusal_to_run(options, script.path, *script.wraps),
             }
             for script in corpus.scripts.values()
         ],
-        "omitted": [{"tool": name, "reason": why} for name, why in corpus.omitted.items()],
+        "omitted": _omitted(corpus),
     }
 
 
@@ -131,3 +129,7 @@ def window_words(swept: int, tools: int, first: bytes | None, wrapped: bool) -> 
 
 def quarantine_lines(names: list[bytes]) -> list[str]:
     return [f"In quarantine: {', '.join(map(plain, names))}"] if names else []
+
+
+def _omitted(corpus: Corpus) -> list[Document]:
+    return [{"tool": name, "reason": why} for name, why in corpus.omitted.items()]

@@ -33,13 +33,14 @@ def show_either(as_json: bool, document: Document, lines: Iterable[str]) -> None
 
 
 def show(lines: Iterable[str]) -> None:
-    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    colour = os.isatty(1) and not os.environ.get("NO_COLOR")
     for line in lines:
         _write(sys.stdout, line + "\n", colour and os.environ.get("TERM") != "dumb")
 
 
 def say(line: str) -> None:
-    _write(sys.stderr, line + "\n")
+    if sys.stderr:
+        _write(sys.stderr, line + "\n")
 
 
 def show_json(members: Mapping[str, object]) -> None:
@@ -57,7 +58,9 @@ def show_json(members: Mapping[str, object]) -> None:
     _write(sys.stdout, "}\n")
 
 
-def _write(stream: TextIO, text: str, colour: bool = False) -> None:
+def _write(stream: TextIO | None, text: str, colour: bool = False) -> None:
+    if stream is None:
+        raise Failure("standard output is closed", "redirect it to /dev/null instead")
     try:
         typer.echo(text, stream, nl=False, color=colour)
     except OSError as error:

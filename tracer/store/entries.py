@@ -75,6 +75,7 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     state: FindingState = msgspec.field(name="life")
     rule: Category
     op: Op
+    created: bool = False  # the run made the file
     comm: bytes
     author: bytes  # the script that did the writing
     digest: str | None  # of the tool

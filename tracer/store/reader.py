@@ -45,6 +45,7 @@ STEPS = (
     """,
 )
 _BUSY_SECONDS = 60
+_WAL_HEADER_BYTES = 32
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 Stored = TypeVar("Stored")
@@ -79,14 +80,18 @@ def connect(path: bytes, query: str) -> sqlite3.Connection:
 
 
 def connect_reader(path: bytes) -> sqlite3.Connection:
-    """Open it so that nothing on disk changes, whatever a killed writer has left."""
-    has_log = os.path.exists(path + b"-wal")
-    if has_log and os.path.exists(path + b"-shm"):
+    """Open it so that the data never changes, whatever a killed writer has left."""
+    try:
+        wal_bytes = os.path.getsize(path + b"-wal")
+    except FileNotFoundError:
+        return connect(path, "immutable=1")
+    # SQLite cannot read a WAL that is only a header without rebuilding the index in the -shm file.
+    if 0 < wal_bytes <= _WAL_HEADER_BYTES:
+        return connect(path, "mode=ro")
+    if os.path.exists(path + b"-shm"):
         return connect(path, "mode=ro&readonly_shm=1")
     # Writers keep both side files, so only a copied or hand-edited store comes this far.
-    return connect(
-        path, "mode=ro" if has_log and os.path.getsize(path + b"-wal") else "immutable=1"
-    )
+    return connect(path, "mode=ro" if wal_bytes else "immutable=1")
 
 
 def check_version(connection: sqlite3.Connection, path: bytes) -> None:
@@ -166,6 +171,10 @@ class Reader:
                 passes=[replace(decode(body, type=Pass), id=number) for number, body in passes],
                 findings=self.findings(),
             )
+
+    def tool_record(self, tool: bytes) -> ToolRecord | None:
+        found = self._decoded(ToolRecord, "SELECT record FROM tools WHERE name = ?", tool)
+        return found[0] if found else None
 
     def tool_status(self, tool: bytes) -> ToolStatus:
         found = self._decoded(ToolStatus, "SELECT standing FROM tools WHERE name = ?", tool)

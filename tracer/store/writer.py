@@ -1,9 +1,9 @@
 """Changes to the store. Each transaction is on disk when it returns, and is made as the owner."""
 
 import os
+import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
-from sqlite3 import Error as SqliteError
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from msgspec.msgpack import encode
 from msgspec.structs import replace
@@ -15,16 +15,37 @@ from tracer.errors import Failure
 from tracer.results import Fingerprint, Run
 from tracer.store import reader
 from tracer.store.entries import Finding, Pass, ToolStatus, pack_run
-from tracer.store.reader import Reader, connect, explained, store_path
+from tracer.store.reader import Reader, Rights, connect, explained, store_path
 from tracer.system.owner import Owner
 
 _WRITES_KEPT_OF_A_HUGE_RUN = 1000
 
 
 class Writer(Reader):
-    def transaction(self) -> AbstractContextManager[None]:
+    def __init__(self, connection: sqlite3.Connection, path: bytes, rights: Rights) -> None:
+        super().__init__(connection, path, rights)
+        self._opened_files = self._files()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
         """The methods below belong inside one."""
-        return self._transaction("IMMEDIATE")
+        with self._transaction("IMMEDIATE"):
+            yield
+        # SQLite goes on writing to files that have been deleted.
+        if self._files() != self._opened_files:
+            raise Failure(
+                f"the store {os.fsdecode(self._path)} was removed or replaced during the pass",
+                "find what did that, perhaps the test that ran last, and sweep again",
+            )
+
+    def _files(self) -> list[int] | None:
+        with suppress(OSError):
+            return [os.stat(self._path + suffix).st_ino for suffix in (b"", b"-wal")]
+        return None
+
+    def replace_findings(self, tool: bytes, findings: Iterable[Finding]) -> None:
+        self._db.execute("DELETE FROM findings WHERE tool = ?", (tool,))
+        self.save_findings(findings)
 
     def save_fact(self, key: str, value: object) -> None:
         self._db.execute("REPLACE INTO facts VALUES (?, ?)", (key, encode(value)))
@@ -144,7 +165,7 @@ def open_writer(folder: bytes, owner: Owner) -> Iterator[Writer]:
             reader.migrate(connection)
         yield Writer(connection, path, owner.acting)
         # Leaves the main file whole for backups. If a reader is in the way, the log still has it.
-        with suppress(SqliteError), owner.acting():
+        with suppress(sqlite3.Error), owner.acting():
             connection.executescript("PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE)")
 
 

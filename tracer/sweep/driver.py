@@ -11,12 +11,12 @@ from msgspec import structs
 
 from scheduler.capacity import PassSample
 from scheduler.opening import open_named, open_pass
-from scheduler.state import Moment, PassSettings, PassState
+from scheduler.state import Moment, PassSettings, PassState, ToolRecord
 from scheduler.steps import Claimed, Close, Finished, Interrupted, Start, apply, next_step
 from tracer.config.options import Options, repeat_command
-from tracer.corpus.scan import Corpus, policy_for, reread, scan
+from tracer.corpus.scan import Corpus, policy_for, refusal_to_run, reread, scan
 from tracer.corpus.source import digest_of
-from tracer.errors import Failure
+from tracer.errors import Failure, as_failure
 from tracer.findings import after_run, close_for_removed_tools
 from tracer.results import Doubt, Reason, Run
 from tracer.store import folder
@@ -81,7 +81,7 @@ def _check(request: Request) -> Corpus:
             is_locked = not request.names and folder.lock_holder(options.state) is not None
             if is_locked:
                 raise folder.lock_refusal(options.state, store.snapshot() if store else Snapshot())
-        corpus = scan(options)
+        corpus = scan(options, request.context.environment)
     except Failure as failure:
         if type(failure) is Failure:
             launch.require_root("tracing")
@@ -112,7 +112,7 @@ class _Driver:
         self._uncompared: list[tuple[int, ToolStatus]] = []
         self._pass: Pass | None = None  # stays None for named tools, and with a budget of 0
         before = store.snapshot()
-        self._state = self._open_schedule(before)
+        self._first_lap, self._state = before.ledger.lap, self._open_schedule(before)
         if (lost := self._state.lost_cursor) is not None:
             log.warning(
                 "cursor %s no longer in the corpus; going back to the head, "
@@ -178,7 +178,8 @@ class _Driver:
         return open_named(named, before.ledger, before.records, settings, self._now())
 
     def _job(self, start: Start) -> Job:
-        script, problem = reread(self._corpus.scripts[start.name], self._options)
+        environment = self._request.context.environment
+        script, problem = reread(self._corpus.scripts[start.name], self._options, environment)
         ending = (b"--", script.name) if script.name.startswith(b"-") else (script.name,)
         return launch.make_job(
             self._options,
@@ -186,7 +187,7 @@ class _Driver:
             script.path,
             (script.path, *script.args),
             digest=script.digest,
-            refusal=problem,
+            refusal=problem or refusal_to_run(self._options, *script.wraps),
             limit=start.limit,
             repeat=(*repeat_command(self._options, b"sweep", start.limit), *ending),
         )
@@ -203,7 +204,12 @@ class _Driver:
             self._save_pass(closed=True, truncated=is_truncated)
         budget = f"the budget of {self._options.budget:g}s"
         cause = ("a signal" if self._request.stop.signals else budget) if is_truncated else None
-        return SweepResult(**vars(self._progress()), truncated_by=cause, packed_runs=(*self._runs,))
+        return SweepResult(
+            **vars(self._progress()),
+            truncated_by=cause,
+            first_lap=self._first_lap,
+            packed_runs=(*self._runs,),
+        )
 
     def _store_opening(self, before: Snapshot) -> None:
         store, state = self._store, self._state
@@ -239,8 +245,23 @@ class _Driver:
                     blind_runs=self._pass.blind_runs + sum(r.shortfall in UNSEEN for r in runs),
                 )
             for name in names:
-                store.save_record(name, state.records[name])
+                record = state.records[name]
+                store.save_record(name, record if self._pass else self._beside_pass(name, record))
         return runs
+
+    def _beside_pass(self, name: bytes, record: ToolRecord) -> ToolRecord:
+        """A named run's record, with whatever a pass has stored for the tool since we read it."""
+        stored = self._store.tool_record(name) or record
+        is_claimed = stored.claimed and folder.lock_holder(self._options.state) is not None
+        return replace(
+            record,
+            claimed=is_claimed,
+            late=is_claimed and stored.late,
+            owed=stored.owed,
+            lap=stored.lap,
+            turn=stored.turn,
+            tried_at=stored.tried_at if stored.digest == record.digest else record.tried_at,
+        )
 
     def _add(self, traced: RunResult) -> Run:
         def is_watched(path: bytes) -> bool:
@@ -253,7 +274,8 @@ class _Driver:
             self._apply_comparison(traced.compared)
         run = store.add_run(traced.run, traced.fingerprints)
         self._runs.append((pack_run(run), run.id))
-        store.save_findings(after_run(store.findings(run.tool), run, is_watched, digest_of))
+        findings = after_run(store.findings(run.tool), run, is_watched, digest_of)
+        store.replace_findings(run.tool, findings)
         store.prune_runs_of(run.tool)
         return run
 
@@ -295,7 +317,11 @@ class _Driver:
         """Days per lap. Stored with the pass, to be compared with how long the lap then takes."""
         if not samples:
             return None
-        from scheduler.forecast import forecast  # Loads numpy, which a first pass can do without.
+        try:
+            from scheduler.forecast import forecast  # loads numpy, which a pass can do without
+        except Exception as error:
+            log.warning("this pass stores no forecast: %s", as_failure(error) or repr(error))
+            return None
 
         options, costs = self._options, {n: each.cost for n, each in self._state.records.items()}
         days = forecast(

@@ -3,9 +3,9 @@
 import os
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tracer.config.options import Options, repeat_command
+from tracer.config.options import Options, Values, repeat_command, resolve
 from tracer.corpus.scan import Corpus, policy_for, refusal_to_run, scan
 from tracer.corpus.source import read_source
 from tracer.errors import Failure, UsageError, os_errors
@@ -19,11 +19,14 @@ from tracer.system.stop import Stop
 from tracer.tracing.jobs import Job
 from tracer.tracing.session import TraceSettings, open_session
 
-_LOGIN_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 SANDBOX = b"MESH_TEST_SANDBOX"
 
 
 def check_usage(options: Options) -> None:
+    if options.cwd:
+        cause = f"{options.owner.name} cannot enter {os.fsdecode(options.cwd)}"
+        with os_errors(cause, "name another folder with --cwd", UsageError), options.owner.acting():
+            os.stat(options.cwd + b"/.")
     for folder in options.watch:
         real = os.path.realpath(folder)
         if real == b"/":
@@ -79,17 +82,8 @@ class ExecContext:
 
 
 def login_context(options: Options) -> ExecContext:
-    owner = options.owner
-    environment = owner.variables() | {
-        b"SHELL": owner.shell,
-        b"LANG": os.environb.get(b"LANG") or b"C.UTF-8",
-        b"PATH": options.tools + b":" + _LOGIN_PATH,
-        b"MESH_HOME": options.watch[0],
-    }
-    if os.path.isdir(runtime := b"/run/user/%d" % owner.uid):
-        environment[b"XDG_RUNTIME_DIR"] = runtime
-    folder = owner.home if os.path.isdir(owner.home) else b"/"
-    return ExecContext(environment | options.env, folder, 0o022)
+    home = options.owner.home if os.path.isdir(options.owner.home) else b"/"
+    return ExecContext(options.login_environment(), options.cwd or home, 0o022)
 
 
 def context_of(pid: int, owner: Owner) -> ExecContext:
@@ -99,6 +93,8 @@ def context_of(pid: int, owner: Owner) -> ExecContext:
         environment |= owner.variables()
     # Held open, since the caller may be killed, or its folder renamed, before the pass ends.
     folder = os.open(f"/proc/{pid}/cwd", os.O_PATH)
+    if not os.path.exists(os.readlink(f"/proc/self/fd/{folder}")):
+        raise Failure("the current folder has been deleted", "change to one that exists")
     return ExecContext(
         environment, b"/proc/%d/fd/%d" % (os.getpid(), folder), processes.umask_of(pid)
     )
@@ -122,11 +118,11 @@ def make_job(
     show_on: tuple[int, int] | None = None,
     refusal: str | None = None,
 ) -> Job:
-    name = os.path.basename(executable)
+    name, environment = os.path.basename(executable), context.environment | {SANDBOX: b"1"}
     launch = Launch(
         argv=argv,
         executable=executable,
-        environment=context.environment | {SANDBOX: b"1"},
+        environment={k: v for k, v in environment.items() if k not in options.unset_env},
         folder=context.folder,
         umask=context.umask,
         limit=limit,
@@ -134,23 +130,48 @@ def make_job(
         show_on=show_on,
         refusal=refusal or refusal_to_run(options, executable),
     )
-    return Job(name, digest, launch, options.of_tool(name).ok_exit, repeat)
+    return Job(name, digest, launch, options.ok_exit + options.of_tool(name).ok_exit, repeat)
 
 
-def run_once(options: Options, argv: tuple[bytes, ...], stop: Stop) -> Run:
+def sudo_callers_environment(owner: Owner) -> dict[bytes, bytes] | None:
+    """The environment that sudo was called with, if the owner called it to start us."""
+    # /proc shows what sudo was started with, whatever it has removed for us.
+    sudo = os.getppid()
+    is_owners = os.geteuid() == 0 and os.environ.get("SUDO_UID") == str(owner.uid)
+    if not is_owners or processes.comm_of(sudo) not in (b"sudo", b"sudo-rs"):
+        return None
+    # What stands on its command line, as in `sudo NAME=value`, is meant for the command too.
+    words = processes.argv_of(sudo) or ()
+    named = {name: value for name, value in os.environb.items() if name + b"=" + value in words}
+    return processes.environment_of(sudo) | named
+
+
+def run_options(flags: Values) -> tuple[Options, dict[bytes, bytes] | None]:
+    """The options of `run`, and the environment of sudo's caller. The watch follows that too."""
+    options = resolve(flags, os.environ)
+    if (callers := sudo_callers_environment(options.owner)) is None:
+        return options, None
+    variables = {os.fsdecode(name): os.fsdecode(value) for name, value in callers.items()}
+    home = callers[b"HOME"] if callers.get(b"HOME", b"").startswith(b"/") else None
+    return resolve(flags, variables | dict(os.environ), home=home), callers
+
+
+def run_once(
+    options: Options, argv: tuple[bytes, ...], stop: Stop, environment: dict[bytes, bytes] | None
+) -> Run:
     check_usage(options)
     check_machine(options)
     context = context_of(os.getpid(), options.owner)
-    executable = argv[0]
+    context, executable = replace(context, environment=environment or context.environment), argv[0]
     if b"/" not in executable:
-        # sudo replaces PATH, so the tool folder is searched after it.
+        # A tool can be named even if its folder is not on PATH.
         executable = context.find(executable) or os.path.join(options.tools, executable)
     name, corpus, digest = os.path.basename(executable), Corpus(), None
     # The corpus only adds to what is durable, and a gate for CI has none.
     with suppress(Failure):
-        corpus = scan(options)
+        corpus = scan(options, context.environment)
     with suppress(OSError), options.owner.acting():
-        source = read_source(executable)
+        source = read_source(executable, context.environment)
         corpus.note_files_of(name, source, options)
         digest = source.digest
     limit = float(options.of_tool(name).timeout or options.timeout)

@@ -36,6 +36,7 @@ class SweepResult(Progress):
     """A pass that has closed."""
 
     truncated_by: str | None
+    first_lap: int  # the lap that was open when it began
     # With their ids. Packed, since thousands of runs each list the same outside writers.
     packed_runs: tuple[tuple[bytes, int | None], ...]
 

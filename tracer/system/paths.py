@@ -6,9 +6,15 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
+from tracer.errors import os_errors
 from tracer.system.owner import Owner, find_owner
 
 _MAX_LINKS = 40
+
+
+def absolute_path(path: bytes) -> bytes:
+    with os_errors("the current folder has been deleted", "change to one that exists"):
+        return os.path.abspath(path)
 
 
 def is_within(path: bytes, folder: bytes) -> bool:
