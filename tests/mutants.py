@@ -90,6 +90,38 @@ MUTANTS = {
         "e2e/test_findings.py::test_blame_among_other_writers_and_after_rotation",
         ("report/blame.py", "== span.digest", "is not None"),
     ),
+    "a header-only WAL read without its index": (
+        "e2e/test_crashes.py::test_kill_at_each_call",
+        ("store/reader.py", "if 0 < wal_bytes <= _WAL_HEADER_BYTES:", "if False:"),
+    ),
+    "a stored field renamed": (
+        "compat/test_releases.py::test_store_opens_whole_and_the_next_pass_goes_on",
+        ("store/entries.py", 'name="untold"', 'name="unsent"'),
+    ),
+    "a JSON key renamed": (
+        "compat/test_releases.py::test_exit_statuses_and_json_keys",
+        ("report/runs.py", '"first_lines":', '"sample":'),
+    ),
+    "a flag dropped": (
+        "compat/test_releases.py::test_commands_and_flags",
+        ("cli/reading.py", '@command("jobs", WHAT_IF)', "@command(WHAT_IF)"),
+    ),
+    "a wrapper that shifts its arguments started": (
+        "tracer/test_corpus.py::test_wrapper",
+        ("corpus/wrappers.py", '"shift" in words or ', ""),
+    ),
+    "the caller's environment given to another user": (
+        "e2e/test_gate.py::test_plain_sudo_hands_on_the_callers_environment",
+        ("sweep/launch.py", ' and os.environ.get("SUDO_UID") == str(owner.uid)', ""),
+    ),
+    "any two new files taken for one finding": (
+        "e2e/test_faults.py::test_another_file_is_still_another_finding",
+        ("findings.py", "old.created and is_unedited", "old.created"),
+    ),
+    "binary data shown as text": (
+        "tracer/test_reports.py::test_first_lines",
+        ("report/runs.py", '"\\0" in text or ', ""),
+    ),
     "terminal escapes passed through": (
         "e2e/test_terminal.py::test_hostile_text_is_inert_in_every_output",
         ("text.py", "ascii(found[0])[1:-1]", "found[0]"),

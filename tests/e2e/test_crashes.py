@@ -37,7 +37,8 @@ def stored_tools(state, rights):
 @pytest.mark.parametrize("calls", CALLS)
 def test_kill_at_each_call(box, calls):
     state, owner = bytes(box.state), find_owner(OWNER)
-    victim = [sys.executable, "-m", "tests.support.commits", box.state, OWNER]
+    victim = [sys.executable, "-B", "-m", "tests.support.commits", box.state, OWNER]
+    place = {"cwd": box.world.root / "src", "env": {"PYTHONPATH": str(CHECKOUT)}}  # compiled there
     if SOAK:
         box.forger("mesh-a")
         box.forger("mesh-b")
@@ -45,7 +46,7 @@ def test_kill_at_each_call(box, calls):
     for number in itertools.count(1):
         shutil.rmtree(box.state, ignore_errors=True)
         inject = ("-e", f"trace={calls}", "-e", f"inject={calls}:signal=KILL:when={number}")
-        result = finish(box.spawn("strace", "-o", os.devnull, *inject, *victim, cwd=CHECKOUT))
+        result = finish(box.spawn("strace", "-o", os.devnull, *inject, *victim, **place))
         reported = set(re.findall(r"(mesh-\w) forgery", result.err))
         for rights in (nullcontext(), owner.acting()):
             assert reported <= stored_tools(state, rights), number

@@ -14,6 +14,7 @@ from tracer.system.paths import open_regular
 
 _HEADER_LINES = 100
 _MOST_WRAPPERS = 8
+_WRAPPER_BYTES = 32768
 # The literal comes first, which lets the engine skip ahead to it.
 _TEST_WORD = re.compile(rb"--test(?<![\w-]--test)(?![\w-])")
 _OPT_IN = re.compile(rb"[ \t]*#[ \t]*meshtrace:[ \t]*(\S.*)")
@@ -55,14 +56,12 @@ def read_source(path: bytes, environment: Mapping[bytes, bytes], depth: int = 0)
     ]
     mentions_test = bool(_TEST_WORD.search(content))
     own = Source(_digest(content), _dry_run_args(content), declared, (path,), mentions_test)
-    if (
-        own.args is not None
-        or depth == _MOST_WRAPPERS
-        or _comment_syntax(content) != _SHELL_COMMENTS
-    ):
+    is_small_script = len(content) <= _WRAPPER_BYTES and _comment_syntax(content) == _SHELL_COMMENTS
+    if own.args is not None or not is_small_script or depth == _MOST_WRAPPERS:
         return own
+    code = re.sub(_SHELL_COMMENTS, rb"\1", content, flags=re.M)
     with suppress(OSError):
-        paths = targets_of(_code(content), path, environment)
+        paths = targets_of(code, path, environment)
         targets = [read_source(each, environment, depth + 1) for each in paths]
         if len({target.args for target in targets}) == 1:
             return Source(
@@ -103,21 +102,16 @@ def _dry_run_args(content: bytes) -> tuple[bytes, ...] | None:
 
 
 def _has_test_in_code(content: bytes) -> bool:
-    """Stops at the first use in code, which most tools have near the top."""
+    """Reads only as far as the first use in code, which most tools have near the top."""
     syntax = _comment_syntax(content)
-    comments = (
-        (each for each in re.finditer(syntax, content, re.M) if not each[1]) if syntax else ()
-    )
-    start = 0
-    for comment in comments:
-        if _TEST_WORD.search(content, start, comment.start()):
+    spans = re.finditer(syntax, content, re.M) if syntax else iter(())
+    span = next(spans, None)
+    for word in _TEST_WORD.finditer(content):
+        while span and span.end() <= word.start():
+            span = next(spans, None)
+        if span is None or span.start() > word.start() or span[1]:
             return True
-        start = comment.end()
-    return bool(_TEST_WORD.search(content, start))
-
-
-def _code(script: bytes) -> bytes:
-    return re.sub(_SHELL_COMMENTS, rb"\1", script, flags=re.M)
+    return False
 
 
 def _comment_syntax(content: bytes) -> bytes | None:

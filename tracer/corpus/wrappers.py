@@ -9,7 +9,6 @@ import shlex
 import shutil
 from collections.abc import Iterator, Mapping
 
-_MOST_BYTES = 16384
 _UNKNOWN = "\1"  # in place of a value that only running the script could give
 _SPACE = "\2"  # in place of a space in a value, until the line has been split into words
 _ARGUMENTS = "$@"
@@ -32,7 +31,7 @@ def targets_of(code: bytes, path: bytes, environment: Mapping[bytes, bytes]) -> 
     `code` is the script without its comments.
     """
     text = os.fsdecode(code).replace("${@}", _ARGUMENTS).replace("\\\n", "")
-    if _ARGUMENTS not in text or len(text) > _MOST_BYTES or "\0" in text:
+    if _ARGUMENTS not in text or "\0" in text:
         return []
     variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
     variables |= {"0": os.fsdecode(path), "BASH_SOURCE": os.fsdecode(path), "PWD": _UNKNOWN}

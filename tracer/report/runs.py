@@ -121,7 +121,8 @@ def forged_lines(run: Run, options: Options, indent: str) -> Iterator[str]:
         who = chains[0] + (f" and {counted(len(chains) - 1, 'other')}" if chains[1:] else "")
         reasons = {acceptance(options, run.tool, path) for path in paths}
         remark = "" if None in reasons else f" (accepted: {plain(min(filter(None, reasons)))})"
-        yield f"{indent}{label}: {', '.join(ops)} by {who}{remark}"
+        yield f"{indent}{label}: {', '.join(ops)} by {who}{remark}{_evidence_words(writes)}"
+        yield from _hint_lines(writes, indent + "  ")[:1]
 
 
 def by_folder(paths: Iterable[bytes], most: int) -> list[tuple[str, list[bytes]]]:
@@ -222,14 +223,21 @@ def _draw(branch: _Branch, depth: int, run: Run, options: Options) -> Iterator[s
         reason = acceptance(options, run.tool, path)
         remark = " (declared)" if writes[0].rule is Category.DECLARED else ""
         remark += f" (accepted: {plain(reason)})" if reason else ""
-        rules = ", ".join(dict.fromkeys(write.evidence for write in writes if write.evidence))
-        remark += faint(f"  [rule {plain(rules)}]") if rules else ""
+        remark += _evidence_words(writes)
         yield f"{indent}  {bad(change_words(op, _total(writes)))}  {plain(path)}{remark}"
         yield from _first_lines(writes[0], indent + "    ")
-        for hint in dict.fromkeys(write.hint for write in writes if write.hint):
-            yield f"{indent}    Hint: {plain(hint)}"
+        yield from _hint_lines(writes, indent + "    ")
     for child in branch.children.values():
         yield from _draw(child, depth + 1, run, options)
+
+
+def _evidence_words(writes: list[Write]) -> str:
+    rules = ", ".join(dict.fromkeys(write.evidence for write in writes if write.evidence))
+    return faint(f"  [rule {plain(rules)}]") if rules else ""
+
+
+def _hint_lines(writes: list[Write], indent: str) -> list[str]:
+    return [*dict.fromkeys(f"{indent}Hint: {plain(write.hint)}" for write in writes if write.hint)]
 
 
 def _total(writes: list[Write]) -> int | None:
