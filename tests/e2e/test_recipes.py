@@ -23,12 +23,24 @@ def paste(box):
         )
 
 
-def test_one_command(box, paste):
-    box.write("checkout/Makefile", "all:\n\ttouch built\n")
-    assert paste(ONE_COMMAND).code == 0
-    box.write("checkout/Makefile", "all:\n\t+touch built\n")
+@pytest.mark.parametrize(
+    ("step", "changed"),
+    [
+        ("touch built", None),
+        ("+date > draft; rm draft", None),
+        ("+rm -r tests", "tests/case.py"),
+        ("+mkdir -p out/bin", "out/bin"),
+        ("+echo 2 > poetry.lock", "poetry.lock"),
+    ],
+)
+def test_one_command(box, paste, step, changed):
+    """make runs a step that starts with + even under -n."""
+    box.write("checkout/Makefile", f"all:\n\t{step}\n")
+    box.write("checkout/tests/case.py")
+    box.write("checkout/poetry.lock", "1\n")
     result = paste(ONE_COMMAND)
-    assert (result.code, f"{box.root}/checkout/built" in result.out) == (1, True)
+    assert result.code == bool(changed), result.out + result.err
+    assert not changed or f"{box.root}/checkout/{changed}" in result.out
 
 
 def test_folder_of_scripts(box, paste):
