@@ -36,6 +36,7 @@ _OFFSETS = {
     "FILE_MODE": "file.f_mode",
     "FILE_FLAGS": "file.f_flags",
     "FILE_POS": "file.f_pos",
+    "FILE_PRIVATE": "file.private_data",
     "FILE_INODE": "file.f_inode",
     "FILE_DENTRY": "file.f_path.dentry",
     "INODE_MODE": "inode.i_mode",
@@ -58,10 +59,14 @@ _OFFSETS = {
     "KIOCB_FILE": "kiocb.ki_filp",
     "KIOCB_POS": "kiocb.ki_pos",
 }
-# A kernel that lacks one of these also lacks the tracepoint whose probe reads it.
+# The probes can do without these, or are not attached on a kernel that lacks them.
 _OPTIONAL_OFFSETS = {
     "IOMAP_INODE": "iomap_iter.inode",
     "IOMAP_FLAGS": "iomap_iter.flags",
+    "PROGRAM_STATS": "bpf_prog.stats",
+    "PROGRAM_ACTIVE": "bpf_prog.active",
+    "STATS_MISSES": "bpf_prog_stats.misses",
+    "ARRAY_PER_CPU": "bpf_array.pptrs",
     "REQUEST_FILE": "io_kiocb.file",
     "REQUEST_OPCODE": "io_kiocb.opcode",
     "REQUEST_RESULT": "io_kiocb.cqe.res",

@@ -53,6 +53,18 @@ struct pid_namespace {
     u64 level, address;
 };
 
+/* Addresses of the kernel's per-CPU variables. Each CPU's copy lies at its own offset from these. */
+struct per_cpu_addresses {
+    u64 cpu_states, on_switch_active, stats[PROGRAM_SLOTS];
+};
+
+/* The member that is running on a CPU, and that CPU's counts of skips when it began to. */
+struct cpu_state {
+    volatile u64 own_address;
+    u32 tree, is_supervisor;
+    u64 skips[PROGRAM_SLOTS];
+};
+
 struct change {
     u64 inode, dentry, name_hash, bytes, end;
     u32 op, is_partial;
@@ -72,6 +84,8 @@ BPF_HASH(tallies, struct TallyKey, struct Tally, 65536);
 BPF_ARRAY(pids, struct PidSlot, PID_SLOTS);
 BPF_ARRAY(origins, struct origin, ORIGIN_SLOTS);
 BPF_ARRAY(namespaces, struct pid_namespace, 1);
+BPF_ARRAY(addresses, struct per_cpu_addresses, 1);
+BPF_PERCPU_ARRAY(cpu_states, struct cpu_state, 1);
 BPF_PERCPU_ARRAY(scratches, struct scratch, SCRATCH_SLOTS);
 BPF_RINGBUF_OUTPUT(ring, 2048);
 
@@ -347,6 +361,56 @@ static u64 written_file(int call)
     if (!is_write_call(call))
         return 0;
     return file_of(call == NR_splice || call == NR_copy_file_range ? ARG(2) : ARG(0));
+}
+
+/* ---- Whose probes the kernel skips ---- */
+
+/* Run by the tracer itself, on the descriptors of a program, of on_switch and of cpu_states. */
+int learn_addresses(struct bpf_raw_tracepoint_args *ctx)
+{
+    u32 zero = 0, slot = ctx->args[0] % PROGRAM_SLOTS;
+    struct per_cpu_addresses *known = addresses.lookup(&zero);
+    if (!known)
+        return 1;
+    known->stats[slot] = read_u64(read_u64(file_of(ctx->args[1]) + FILE_PRIVATE) + PROGRAM_STATS);
+    known->on_switch_active =
+        read_u64(read_u64(file_of(ctx->args[2]) + FILE_PRIVATE) + PROGRAM_ACTIVE);
+    known->cpu_states = read_u64(read_u64(file_of(ctx->args[3]) + FILE_PRIVATE) + ARRAY_PER_CPU);
+    return 0;
+}
+
+/*
+ * The kernel counts skips for each CPU, so those counted while a member ran there were its own.
+ * This program runs with preemption off, and is never skipped itself.
+ */
+int on_switch(struct bpf_raw_tracepoint_args *ctx)
+{
+    u64 task = ctx->args[2];
+    u32 zero = 0, key = read_u32(task + TASK_TGID);
+    struct member *next = members.lookup(&key);
+    struct cpu_state *cpu = cpu_states.lookup(&zero);
+    struct per_cpu_addresses *known = addresses.lookup(&zero);
+    if (!cpu || !known || (!next && !cpu->tree))
+        return 0;
+    cpu->own_address = (u64)cpu;
+    u64 offset = cpu->own_address - known->cpu_states;
+    /* This program is active now. If that does not show, the counts are not where we look. */
+    bool is_sound = STATS_MISSES && read_u32(known->on_switch_active + offset);
+    u32 tree = cpu->tree;
+    struct TreeStatus *status = trees.lookup(&tree);
+#pragma unroll
+    for (u32 slot = 0; slot < PROGRAM_SLOTS; slot++) {
+        if (!known->stats[slot])
+            break;
+        u64 skips = read_u64(known->stats[slot] + offset + STATS_MISSES);
+        /* Slot 0 is on_fork. A supervisor's other skips cost only a second try at the control. */
+        if (status && (skips != cpu->skips[slot] || !is_sound) && !(cpu->is_supervisor && slot))
+            status->skipped[slot] = true;
+        cpu->skips[slot] = skips;
+    }
+    cpu->tree = next ? next->tree : 0;
+    cpu->is_supervisor = next && next->is_supervisor;
+    return 0;
 }
 
 /* ---- Reporting a change ---- */

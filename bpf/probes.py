@@ -20,7 +20,7 @@ _HERE = Path(__file__).parent
 _DISTRIBUTION_MODULES = "/usr/lib/python3/dist-packages"
 # For a quicker start: nothing reads debug information, and bcc optimises the code itself.
 _FLAGS = ("-w", "-g0", "-Xclang", "-disable-llvm-passes")
-_MAPS = ("members", "trees", "supervisors", "pids", "tallies", "ring")
+_MAPS = ("members", "trees", "supervisors", "pids", "tallies", "cpu_states", "ring")
 _KEY = struct.Struct("I")
 _RECORDS_PER_DRAIN = 300_000
 
@@ -87,6 +87,12 @@ class Probes:
     def skipped(self, program: str) -> int:
         """How often the kernel has skipped a program, for any process on the machine."""
         return libbpf.skipped_runs(self._programs[program])
+
+    def follow_skips(self, programs: list[str]) -> None:
+        """Have on_switch say, in each tree's status, which of these were skipped for a member."""
+        learn, on_switch = self._program("learn_addresses"), self._program("on_switch")
+        for slot, name in enumerate(programs):
+            libbpf.run_here(learn, slot, self._programs[name], on_switch, self._maps["cpu_states"])
 
     def add_tree(self, tree: int, supervisor: int) -> None:
         """The supervisor joins the tree when it next sets its own name."""

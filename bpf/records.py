@@ -12,6 +12,7 @@ SAMPLE_BYTES = 256
 MAX_DEPTH = 66
 MAX_RANGES = 1000
 PID_SLOTS = 65536
+PROGRAM_SLOTS = 16
 EXT4_MAGIC = 0xEF53
 
 
@@ -64,6 +65,7 @@ class TreeStatus(Structure):
         # Set at each combination of SEES_ bits that a system call has got around. Not one mask,
         # which members on two CPUs could not update at once.
         ("unseen", c_uint8 * 16),
+        ("skipped", c_uint8 * PROGRAM_SLOTS),  # set for each program that was skipped for a member
     )
 
 

@@ -51,8 +51,8 @@ class Hook(NamedTuple):
 
 
 PROCESS_HOOKS = (
+    Hook("task_newtask", "on_fork", is_required=True),  # on_switch expects this one first
     Hook("task_rename", "on_set_name", is_required=True),
-    Hook("task_newtask", "on_fork", is_required=True),
     Hook("sched_process_exec", "on_exec", is_required=True),
     Hook("sched_process_exit", "on_exit", is_required=True),
 )
@@ -71,6 +71,8 @@ SYSCALL_HOOKS = (
     Hook("sys_exit", "on_syscall_exit", Sight.ALL & ~Sight.INODES, is_required=True),
     Hook("io_uring_complete", "on_uring_done"),
 )
+# Attached once the kernel has been seen to skip a program.
+SKIP_HOOK = Hook("sched_switch", "on_switch")
 _BYTE_COUNTERS = frozenset({"on_write_end", "on_direct_io_end", "on_syscall_exit", "on_uring_done"})
 
 _OPS = (None, *Op)
@@ -96,6 +98,7 @@ class _Tree:
     supervisor: int
     began: int = 0
     skips: dict[str, int] = field(default_factory=dict)  # of each program, when the run began
+    followed: list[str] = field(default_factory=list)  # the programs that on_switch knew of then
     members: set[int] = field(default_factory=set)  # their keys in the kernel's map
     tallies: dict[int, dict[bytes, _OpenTally]] = field(default_factory=lambda: defaultdict(dict))
     ranges: int = 0
@@ -110,6 +113,7 @@ class Ebpf:
     def __init__(self) -> None:
         self.attached: dict[Hook, bool] = {}
         self._trees: dict[int, _Tree] = {}
+        self._followed: list[str] = []
         self._filesystems: dict[int, Filesystem] = {}
         with ExitStack() as undo:
             self._probes = Probes(CONSTANTS)
@@ -152,8 +156,14 @@ class Ebpf:
         del self._trees[tree]
 
     def begin(self, tree: int) -> None:
+        skips = self._skips()
+        if any(skips.values()) and self._followed != list(skips):
+            self._probes.follow_skips(list(skips))
+            self.attach((SKIP_HOOK,))
+            self._followed = list(skips) if self.attached[SKIP_HOOK] else []
         self._probes.take_status(tree)
-        self._trees[tree].began, self._trees[tree].skips = time.monotonic_ns(), self._skips()
+        state = self._trees[tree]
+        state.began, state.skips, state.followed = time.monotonic_ns(), skips, self._followed
 
     def skips(self) -> int:
         return sum(self._skips().values())
@@ -167,9 +177,13 @@ class Ebpf:
         events = [event for tallies in state.tallies.values() for event in self._count(tallies)]
         losses = (("ring", status.lost_in_ring), ("maps", status.lost_in_maps))
         events += [Lost(stage, count, tree) for stage, count in losses if count]
-        skipped = {
-            name for name, count in self._skips().items() if count != state.skips.get(name, 0)
+        skipped = {name for name, now in self._skips().items() if now != state.skips.get(name, 0)}
+        others = {
+            name for name, own in zip(state.followed, status.skipped, strict=False) if not own
         }
+        # After a skipped fork, on_switch takes a member for an outsider until it is adopted.
+        if "on_fork" in others or "on_fork" not in skipped:
+            skipped -= others
         unseen = Sight.NONE
         for bits, was_unseen in enumerate(status.unseen):
             unseen |= bits if was_unseen else 0
@@ -215,7 +229,7 @@ class Ebpf:
                 )
 
     def _skips(self) -> dict[str, int]:
-        programs = {hook.program for hook in self.attached}
+        programs = [hook.program for hook in self.attached if hook is not SKIP_HOOK]
         return {program: self._probes.skipped(program) for program in programs}
 
     def _sight(self, filesystem: Filesystem, skipped: set[str], unseen: Sight) -> Sight:

@@ -12,7 +12,7 @@ from tracer.watch.index import Node
 from tracer.watch.watcher import Watcher
 
 # A writer sets the mtime first and is reported last, and it can be preempted in between.
-_REPORT_DELAY_SECONDS = 1.0
+_REPORT_DELAY_SECONDS = 0.5
 _SEARCHES = 3
 
 
@@ -29,7 +29,10 @@ class Comparison:
         index.refresh()
         # Merged events can leave the index wrong about where a file went last.
         misplaced, differing = set(index.stale), self._differing()
-        index.stale.clear()
+        # No verdict hangs on an exempt file, so it is not worth waiting for its report.
+        index.stale = {
+            node for node in differing if all(map(watcher.scanner.is_exempt, node.paths))
+        }
         with watcher.scanning():
             for node in self.await_reports(differing | misplaced):
                 found += self._accept(node, is_explained=node in misplaced)
@@ -50,14 +53,10 @@ class Comparison:
         for node in self.held(nodes, b"map_files"):
             self._index.stale.add(node)
             self._watcher.note(Condition.MAPPED_BY_OUTSIDER, node)
-        # A holder that lets go during a search is reported, so each search is followed by a drain.
-        nodes = unexplained(nodes)
         deadline = time.monotonic() + _REPORT_DELAY_SECONDS
-        held = self.held(nodes, b"fd")
-        while held and time.monotonic() < deadline:
+        while (nodes := unexplained(nodes)) and time.monotonic() < deadline:
             time.sleep(0.002)
-            held = unexplained(held)
-        return unexplained(nodes)
+        return nodes
 
     def await_calls(self, nodes: Collection[Node]) -> None:
         """Wait for the calls that are changing these files or their names, and so for the reports.

@@ -72,7 +72,7 @@ class Scanner:
             node = self._enter(path)
             names = os.listdir(path) if node and node.children is not None else []
         except OSError as error:
-            if (error.errno in _GONE and path not in self._index.roots) or self._is_exempt(path):
+            if (error.errno in _GONE and path not in self._index.roots) or self.is_exempt(path):
                 return
             raise _refusal(self._index.roots.get(path, path), error) from None
         if node and node is not known:
@@ -110,6 +110,10 @@ class Scanner:
             node = index.departed.pop()
             if node.handle not in index.by_handle:
                 self._unmark(node.handle, node.children is not None)
+
+    def is_exempt(self, path: bytes) -> bool:
+        index = self._index
+        return path not in index.roots and all(map(self._settings.is_exempt, index.names_at(path)))
 
     def _enter(self, path: bytes) -> Node | None:
         index = self._index
@@ -157,7 +161,7 @@ class Scanner:
             any(is_within(above, target) for above in (link, *index.roots))
             or any(is_within(target, system) for system in _NOT_STORAGE)
             or (os.path.lexists(target) and not is_storage)
-            or self._is_exempt(link)
+            or self.is_exempt(link)
         ):
             return False
         return index.is_inside(target) or self._owner_may(os.path.dirname(target), os.X_OK)
@@ -199,10 +203,6 @@ class Scanner:
             finally:
                 os.close(descriptor)
 
-    def _is_exempt(self, path: bytes) -> bool:
-        index = self._index
-        return path not in index.roots and all(map(self._settings.is_exempt, index.names_at(path)))
-
     def _is_within_limits(self, path: bytes) -> bool:
         """What is past a limit is left out if it is exempt, and refused otherwise."""
         if len(self._index.by_path) > limits.ENTRIES:
@@ -213,7 +213,7 @@ class Scanner:
             cause = f"{plain(path[:100])}... is over {limits.DEPTH} folders deep"
         else:
             return True
-        if self._is_exempt(path):
+        if self.is_exempt(path):
             return False
         raise Failure(cause, "watch a smaller folder, or list that part under `exempt`")
 
