@@ -85,7 +85,7 @@ def test_broken_package(box, package, code, content):
         box.sweep()
     broken = box.write("broken/__init__.py", content).parent
     with mounted("--bind", broken, box.world.root / "site" / package):
-        result = box.sweep()
+        result = box.sweep(backend="fanotify")  # the one that loads pyroute2
     if "exit" in content:  # as OpenBLAS and LLVM do when they give up
         assert result.code == 2
     else:

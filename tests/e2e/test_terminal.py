@@ -86,7 +86,7 @@ def test_help_version_and_completion(box):
 
 def test_verbose_logs_each_step(box):
     box.tool("mesh-a")
-    assert "armed fanotify" in box.sweep("-v").err
+    assert "armed ebpf" in box.sweep("-v").err
     assert "armed" not in box.sweep().err
 
 

@@ -258,7 +258,9 @@ def test_the_command_writes_a_private_page_of_a_real_sweep(box):
     page = Page(path.read_text("utf-8"))
     assert_inert(page)
     assert f"mesh-{HOSTILE_SHOWN.replace('/', '')}: forgery" in page.text
-    assert "/<mark>.log | <img src=x onerror=alert(1)></pre></script>" in page.text
+    assert re.search(
+        r"/<mark>.log \[rule \S+\] \| <img src=x onerror=alert\(1\)></pre></script>", page.text
+    )
     assert " - $'<img src=x onerror=alert(1)></pre></script>" in page.text
 
 

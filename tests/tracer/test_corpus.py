@@ -93,7 +93,7 @@ def test_first_rule_that_fits_decides(options_with, tmp_path, path, rule):
     )
     put(options, "mesh-test-forgery", header)
     policy = policy_for(options, scan(options))
-    assert policy.rule_for(bytes(tmp_path / "mesh" / path), transient=False) is rule
+    assert policy.category(bytes(tmp_path / "mesh" / path)) is rule
 
 
 @pytest.mark.parametrize(
