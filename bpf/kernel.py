@@ -116,6 +116,7 @@ _CALLS: dict[str, tuple[int | None, int | None]] = {
     "mkdirat": (258, 34),
     "mknod": (133, None),
     "mknodat": (259, 33),
+    "seccomp": (317, 277),
     "io_submit": (209, 2),
     "io_uring_setup": (425, 425),
     "io_uring_enter": (426, 426),
@@ -131,6 +132,10 @@ class Architecture:
     arguments: tuple[str, ...]
     compat_flags: str  # a field of the task with a bit for "this is a 32-bit call"
     compat_bit: int
+    audit_number: int  # how seccomp names it
+
+    def call_numbers(self) -> dict[str, int | None]:
+        return {name: numbers[self.column] for name, numbers in _CALLS.items()}
 
 
 _ARCHITECTURES = {
@@ -140,6 +145,7 @@ _ARCHITECTURES = {
         arguments=("pt_regs.di", "pt_regs.si", "pt_regs.dx", "pt_regs.r10", "pt_regs.r8"),
         compat_flags="task_struct.thread_info.status",
         compat_bit=0x2,
+        audit_number=0xC000_003E,
     ),
     "aarch64": Architecture(
         column=1,
@@ -148,6 +154,7 @@ _ARCHITECTURES = {
         arguments=("pt_regs.orig_x0", *(f"pt_regs.regs+{8 * n}" for n in range(1, 5))),
         compat_flags="task_struct.thread_info.flags",
         compat_bit=1 << 22,
+        audit_number=0xC000_00B7,
     ),
 }
 
@@ -178,8 +185,7 @@ def kernel_constants() -> dict[str, int]:
         found |= {name: layout.offset(path) or 0 for name, path in _OPTIONAL_OFFSETS.items()}
     finally:
         library().btf__free(btf)
-    for place, (name, numbers) in enumerate(_CALLS.items()):
-        number = numbers[machine.column]
+    for place, (name, number) in enumerate(machine.call_numbers().items()):
         # A missing call still needs a number of its own, to be a case in a switch.
         found[f"NR_{name}"] = -1000 - place if number is None else number
     return found | {"COMPAT_BIT": machine.compat_bit}

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 from typing import NamedTuple
@@ -83,6 +84,7 @@ def examine(options: Options) -> list[Check]:
         _try_as_root("fanotify", partial(_fanotify, options), vital=True),
         _try_as_root("process connector", _connector),
         _try_as_root("control write", partial(_control, options), vital=True),
+        _try_as_root("containment", partial(_containment, options), vital=options.contain),
         _try("tools", partial(_tools, options)),
         _try("store", partial(_store, options), vital=True),
         _try("drop-in", partial(_drop_in, options), vital=True),
@@ -162,6 +164,24 @@ def _control(options: Options) -> str:
         launch.trace_settings(options), Policy(options.watch, options.exempt)
     ) as session:
         return f"written as {options.owner.name}, and seen on the {session.backend.name} backend"
+
+
+def _containment(options: Options) -> str:
+    """Have a contained command make a file, and see that it is caught and never lands."""
+    launch.check_machine(options)
+    name = os.path.join(options.watch[0], b".meshtrace-doctor.%d" % os.getpid())
+    argv = (b"sh", b"-c", b'[ ! -w "${0%/*}" ] || : >"$0"', name)
+    context = launch.ExecContext({}, b"/", 0o022)
+    job = launch.make_job(options, context, b"/bin/sh", argv, digest=None, limit=60, repeat=())
+    policy = Policy(options.watch, options.exempt)
+    with open_session(launch.trace_settings(options), policy) as session:
+        session.start(replace(job, contain=True))
+        run = session.await_alone()
+    if os.path.lexists(name) or not run.control or run.exit_code:
+        raise Failure(
+            "a trial write was not contained", "report the output of this command with -v"
+        )
+    return f"works, with the copies in {os.fsdecode(options.copy_dir)}"
 
 
 def _tools(options: Options) -> str:

@@ -31,6 +31,7 @@ class Condition(Enum):
     UNREPORTED = auto()  # it changed, and nobody was reported to change it
     UNCERTAIN_PID = auto()  # a process changed it that may or may not be in the tree
     PROXY = auto()  # a kernel thread or a FUSE server changed it
+    REFUSED = auto()  # containment kept the run from moving or linking something to or from it
     HELD_BY_OUTSIDER = auto()  # open or mapped, with the right to write
     MAPPED_BY_OUTSIDER = auto()
 
@@ -134,6 +135,7 @@ class Reports(Struct, frozen=True):
     since: int
     until: int
     reports: list[Reported]
+    tree: int | None = None  # the run in whose private copy they happened, if in one
 
 
 class Noted(Struct, frozen=True, gc=False):

@@ -86,6 +86,7 @@ def _seen(before: Finding | None, run: Run, write: Write, is_created: bool) -> F
         rule=write.rule,
         op=write.op,
         created=is_created,
+        landed=write.landed or bool(before and before.landed),
         comm=chain[-1].comm,
         author=run.author(write),
         digest=run.digest,

@@ -89,6 +89,7 @@ class Outcome(StrEnum):
     LEAKED = auto()
     UNRUNNABLE = auto()
     INTERRUPTED = auto()
+    TOO_LARGE = auto()  # a contained run wrote more than its limit
     ABANDONED = auto()  # its supervisor was killed, stopped or signalled
 
 
@@ -119,6 +120,7 @@ class Write(Struct, frozen=True, omit_defaults=True):
     ranges_clipped: bool = False
     sample: bytes = b""
     evidence: str | None = None  # the rule that proved it; None in runs stored without one
+    landed: bool = True  # it reached the real file
     hint: str | None = None  # the likely cause and its fix, where the change is easy to misread
 
 
@@ -156,6 +158,7 @@ class Ending(Struct, frozen=True, tag=True):
     leaked: tuple[Leftover, ...] = ()
     spared: tuple[Leftover, ...] = ()
     output: bytes = b""
+    refused: tuple[bytes, ...] = ()  # paths that only containment kept it from moving or linking
 
 
 class Fingerprint(Struct, frozen=True):
@@ -197,6 +200,8 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     spared: tuple[Leftover, ...] = ()
     output: bytes = b""
     repeat: tuple[bytes, ...] = ()
+    contained: bool = False
+    diff: bytes | None = None  # what it would have changed, if that was asked for
 
     @property
     def reason(self) -> Reason | None:
@@ -214,12 +219,12 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
         )
 
     def forged(self) -> dict[bytes, Write]:
-        """Each durable path, with the write that best shows its cause: one of content, if any."""
+        """Each durable path, with the write that best shows it: one that landed, and of content."""
         found: dict[bytes, Write] = {}
         for write in self.writes:
             if write.rule.durable:
                 best = found.setdefault(write.path, write)
-                if write.op is Op.WRITE and best.op is not Op.WRITE:
+                if (write.landed, write.op is Op.WRITE) > (best.landed, best.op is Op.WRITE):
                     found[write.path] = write
         return found
 

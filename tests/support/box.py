@@ -72,6 +72,7 @@ class Box:
             "MESH_HOME": str(self.mesh),
             "MESH_BIN_DIR": str(self.bin),
             "MESHTRACE_STATE": str(self.state),
+            "MESHTRACE_COPY_DIR": str(world.copies),
         }
 
     def __enter__(self):

@@ -35,6 +35,8 @@ class World:
     meshtrace: Path  # runnable by every user, wherever the checkout is
     deeds: Path  # deeds.c, built static
 
+    copies: Path  # where contained runs keep their private copies
+
     @property
     def skips_probes(self):
         """Whether the kernel may preempt a probe, and so skip it, as 7.3 does."""
@@ -76,7 +78,12 @@ def enter_world():
             root / "deeds",
             Path(__file__).with_name("deeds.c"),
         )
-        yield World(root, root / "meshtrace", root / "deeds")
+        # `make test-kernels` points this at a disk, since its root is an overlay.
+        copies = undo.enter_context(
+            tempfile.TemporaryDirectory(dir=os.environ.get("MESHTRACE_TEST_DISK", root))
+        )
+        os.chmod(copies, 0o1777)
+        yield World(root, root / "meshtrace", root / "deeds", Path(copies))
 
 
 def _add_users(root, undo):

@@ -202,6 +202,10 @@ BY_RULE = {
         case(reported(FUSE_SERVER, Op.WRITE)),
         case(reported(FUSE_SERVER, Op.OPEN), after=OLD),
     ),
+    "refused-move": (
+        case(Noted(Condition.REFUSED, FILE, (LOG,)), after=OLD),
+        case(Noted(Condition.REFUSED, LATER_FILE, (LOCK,))),
+    ),
     "unreported-change": (
         case(reported(TEST, Op.OPEN_WRITABLE)),
         case(reported(TEST, Op.OPEN_WRITABLE), Noted(Condition.MAPPED_BY_OUTSIDER, FILE, (LOG,))),
@@ -221,13 +225,22 @@ def test_rule(rule):
 
 def test_docs_list_the_rules_in_their_order():
     page = (Path(__file__).parents[2] / "docs/attribution.md").read_text()
-    assert re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE) == [rule.name for rule in RULES]
+    assert re.findall(r"^\| `([a-z-]+)` \| (?:proof|doubt)", page, re.MULTILINE) == [
+        rule.name for rule in RULES
+    ]
 
 
 def test_later_file_with_the_same_name_and_number_is_another_file():
     mine = reported(TEST, Op.CREATE, Op.WRITE, Op.DELETE)
     theirs = reported(OUTSIDER, Op.CREATE, Op.WRITE, file=LATER_FILE)
     assert replay(traced(Op.WRITE), mine, theirs, before=None, after=None)[0] == "clean"
+
+
+def test_reader_is_not_charged_with_a_sqlite_log_that_a_writer_is_just_filling():
+    """The writer's report is still on its way when the run ends."""
+    wal = (b"/mesh/notes.db-wal",)
+    made = reported(TEST, Op.CREATE, Op.OPEN_WRITABLE, names=wal)
+    assert replay(made, before=None, names={wal[0]: None}, names_after=wal)[0] == "clean"
 
 
 def test_outsiders_pid_may_have_gone_to_a_member():

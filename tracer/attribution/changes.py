@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from tracer import limits
 from tracer.attribution.history import (
+    CONTENT,
+    CREATING,
     FileActivity,
     FileHistory,
     NameChanges,
@@ -16,8 +18,6 @@ from tracer.attribution.policy import Policy
 from tracer.attribution.rules import RULES, Proof
 from tracer.events import Condition
 from tracer.results import Category, Doubt, Op, RuleSet
-
-_CONTENT = frozenset({Op.WRITE, Op.TRUNCATE, Op.ALTER, Op.STORE, Op.TOUCH})
 
 
 class ProvenChange(NamedTuple):
@@ -72,7 +72,7 @@ class _FileJudge:
                     category = self._category_of(proof, name)
                     if category and (key := (proof.activity, proof.op, name)) not in seen:
                         seen.add(key)
-                        changers |= {proof.activity} if proof.op in _CONTENT else set()
+                        changers |= {proof.activity} if proof.op in CONTENT else set()
                         yield ProvenChange(
                             name, proof.op, category, rule.name, proof.activity, self._file
                         )
@@ -128,10 +128,12 @@ class _FileJudge:
     def _is_empty_wal(self, proof: Proof) -> bool:
         """A SQLite reader creates an empty log, and removes it if nobody has written to it."""
         file = self._file
-        if not (file.reported | file.traced).isdisjoint(_CONTENT | {Op.MOVE_IN, Op.REPLACE}):
+        if not (file.reported | file.traced).isdisjoint(CONTENT | {Op.MOVE_IN, Op.REPLACE}):
             return False
         if proof.op is Op.CREATE:
-            return not (file.after and file.after.size) or bool(file.outside_ops & _CONTENT)
+            # What is in it by now is others' doing, unless the name is a link to some old file.
+            was_opened = Op.OPEN_WRITABLE in file.reported or file.traced & CREATING
+            return bool(was_opened) or not (file.after and file.after.size)
         return not (file.before and file.before.size) and Op.WRITE not in file.outside_ops
 
     def _is_restored(self, proof: Proof, name: bytes) -> bool:

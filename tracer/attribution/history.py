@@ -13,6 +13,7 @@ from tracer.results import Op
 ADDING = frozenset({Op.CREATE, Op.MOVE_IN, Op.CARRIED_IN})
 REMOVING = frozenset({Op.DELETE, Op.MOVE_OUT, Op.REPLACE})
 READING = frozenset({Op.OPEN, Op.CLOSE_READ})
+CONTENT = frozenset({Op.WRITE, Op.TRUNCATE, Op.ALTER, Op.STORE, Op.TOUCH})
 CREATING = frozenset({Op.CREATE, Op.NEW_INODE})
 
 
@@ -59,6 +60,12 @@ class FileActivity:
     ranges: list[tuple[int, int]] = field(default_factory=list)
     clipped: bool = False
     sample: bytes = b""
+    in_copy: bool = False  # it acted on the run's private copy of the file
+    on_real_file: bool = False
+
+    @property
+    def landed(self) -> bool:
+        return self.on_real_file or not self.in_copy
 
 
 @dataclass(slots=True, eq=False)
@@ -73,7 +80,8 @@ class FileHistory:
     outside_names: dict[bytes, set[Op]] = field(default_factory=dict)  # what outsiders did to each
     conditions: set[Condition] = field(default_factory=set)
     folders: tuple["FileHistory", ...] = ()  # if it was UNWATCHED: the new folders above it
-    traced_path: tuple[FileId, bytes] | None = None  # a watched folder, and the path below it
+    # Where the probes saw it, in order: a watched folder, and the path below that.
+    traced_paths: dict[tuple[FileId, bytes], None] = field(default_factory=dict)
     named_pid: int = 0
 
     # Filled in when the run has ended

@@ -20,6 +20,7 @@ from tracer.results import Op
 _CLOSING = frozenset({Op.CLOSE_READ, Op.OPEN_WRITABLE})
 _NAMING = ADDING | REMOVING
 _CHANGING = frozenset({Op.WRITE, Op.METADATA})
+_TRACED_PATHS = 8
 _BYTES_PER_WORD = 40  # what Python needs for each word of argv, besides its text
 
 
@@ -68,7 +69,7 @@ class Recorder:
                     self._on_count(event)
                 case ev.Reports():
                     for report in event.reports:
-                        self._on_report(report, event.since, event.until)
+                        self._on_report(report, event)
                 case ev.Noted():
                     self._on_note(event)
                 case ev.Lost():
@@ -118,9 +119,8 @@ class Recorder:
         run = self._runs.get(event.tree or (lifetime and lifetime.tree) or 0)
         if run is None or not (file := _file(run, event.file)):
             return
-        # A new inode's path ends in its number, so any other is better.
-        if event.folder and (file.traced_path is None or event.op is not Op.NEW_INODE):
-            file.traced_path = (event.folder, event.path)
+        if event.folder and len(file.traced_paths) < _TRACED_PATHS:
+            file.traced_paths[event.folder, event.path] = None
         if not event.pid:
             file.outside.setdefault(0, set()).add(event.op)
             return
@@ -145,38 +145,23 @@ class Recorder:
             activity.ranges += event.ranges
             activity.clipped |= event.clipped
 
-    def _on_report(self, report: ev.Reported, since: int, until: int) -> None:
-        candidates = []
+    def _on_report(self, report: ev.Reported, batch: ev.Reports) -> None:
+        candidates, since, until = [], batch.since, batch.until
         if report.pid in self._lineage.lifetimes:
             candidates = self._lineage.candidates(report.pid, since, until, report.ops <= _CLOSING)
         for run in self._runs.values():
-            if not (file := _file(run, report.file)):
+            if batch.tree not in (None, run.tree) or not (file := _file(run, report.file)):
                 continue
             file.type = file.type or report.type
             own = candidates and [each for each in candidates if each.tree == run.tree]
             if not own:
                 self._on_outsider(run, file, report)
             elif len(own) == len(candidates):
-                self._on_member(run, file, own[0], report)
+                if activity := _activity(run, file, own[0]):
+                    _enter_report(file, activity, report, in_copy=batch.tree is not None)
             elif not report.ops <= READING:
                 file.conditions.add(Condition.UNCERTAIN_PID)
                 file.names.update(dict.fromkeys(report.names))
-
-    def _on_member(
-        self, run: RunHistory, file: FileHistory, lifetime: PidLifetime, report: ev.Reported
-    ) -> None:
-        if not (activity := _activity(run, file, lifetime)):
-            return
-        file.names.update(dict.fromkeys(report.names))
-        file.named_pid = file.named_pid or report.named_pid
-        activity.reported |= report.ops
-        for op in report.ops & _NAMING:
-            names = activity.added if op in ADDING else activity.removed
-            names.update({name: op for name in report.names if name not in names})
-        if not activity.names and report.ops & _CHANGING:
-            activity.names = report.names
-        if Op.OPEN_WRITABLE in report.ops:
-            activity.names_at_close = report.names
 
     def _on_outsider(self, run: RunHistory, file: FileHistory, report: ev.Reported) -> None:
         pid, writers = report.pid, file.outside
@@ -225,3 +210,20 @@ def _activity(run: RunHistory, file: FileHistory, lifetime: PidLifetime) -> File
         run.file_uses += 1
         file.own[lifetime] = FileActivity(lifetime.program)
     return file.own.get(lifetime)
+
+
+def _enter_report(
+    file: FileHistory, activity: FileActivity, report: ev.Reported, in_copy: bool
+) -> None:
+    activity.in_copy |= in_copy
+    activity.on_real_file |= not in_copy and not report.ops <= READING
+    file.names.update(dict.fromkeys(report.names))
+    file.named_pid = file.named_pid or report.named_pid
+    activity.reported |= report.ops
+    for op in report.ops & _NAMING:
+        names = activity.added if op in ADDING else activity.removed
+        names.update({name: op for name in report.names if name not in names})
+    if not activity.names and report.ops & _CHANGING:
+        activity.names = report.names
+    if Op.OPEN_WRITABLE in report.ops:
+        activity.names_at_close = report.names

@@ -260,6 +260,16 @@ def written_by_proxy(file: FileHistory) -> str | None:
     return None
 
 
+def refused_move(file: FileHistory) -> str | None:
+    """Containment refused a rename or a link that would have worked on the real folder."""
+    if Condition.REFUSED in file.conditions:
+        return (
+            "The test tried to rename or link it across the edge of the private copy, which fails "
+            "there; judge this test without containment."
+        )
+    return None
+
+
 def unreported_change(file: FileHistory) -> str | None:
     """The file changed with no event from anybody, and no outsider has it mapped."""
     if Condition.UNREPORTED in file.conditions or (file.is_regular and file.is_unexplained):
@@ -303,5 +313,14 @@ RULES = (
     Rule("link-race", doubt=link_race),
     Rule("new-link-target", doubt=new_link_target),
     Rule("written-by-proxy", doubt=written_by_proxy),
+    Rule("refused-move", doubt=refused_move),
     Rule("unreported-change", doubt=unreported_change),
 )
+
+
+def hangs_on_unreported_change(file: FileHistory) -> bool:
+    """Whether a late report from an outsider, or its mapping, would change the rules' answer."""
+    if not file.is_regular or not file.is_unexplained or hidden_write(file):
+        return False
+    proofs = (proof for rule in RULES if rule.prove for proof in rule.prove(file))
+    return all(proof.op is Op.METADATA for proof in proofs)

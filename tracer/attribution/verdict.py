@@ -80,7 +80,8 @@ def list_writes(changes: list[ProvenChange]) -> tuple[tuple[Process, ...], tuple
             op = Op.REPLACE
         if op is not Op.WRITE:
             size = None if op is Op.REPLACE or _is_moved_in(change) else 0
-            write = Write(name, op, change.category, size, process, evidence=change.evidence)
+            how = {"evidence": change.evidence, "landed": activity.landed}
+            write = replace(Write(name, op, change.category, size, process), **how)
             writes.setdefault((process, name, op), write)
             continue
         wal = name + b"-wal"
@@ -120,6 +121,7 @@ def _content_write(change: ProvenChange, process: int, hint: str | None) -> Writ
         ranges_clipped=activity.clipped or len(ranges) > MAX_RANGES,
         sample=activity.sample[:length] if starts_with_sample else b"",
         evidence=change.evidence,
+        landed=activity.landed,
         hint=hint,
     )
 

@@ -1,7 +1,7 @@
 """A backend: fanotify on the watched folders, and a tracker that says who is in each tree."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Protocol
 
@@ -63,7 +63,7 @@ class Backend:
         self.tracker, self.name, self._is_armed = tracker, tracker.backend, False
         with ExitStack() as undo:
             undo.callback(tracker.close)
-            self.watcher = Watcher(settings, self._cover)
+            self.watcher = Watcher(settings, self.cover)
             undo.pop_all()
         self._is_armed = True
         log.info("armed %s on %d entries", self.name, len(self.watcher.index.by_path))
@@ -79,9 +79,13 @@ class Backend:
         is_named = self.tracker.sees_control_files and all(f and f.inode > 0 for f in folders)
         return {SOURCE: folders, self.tracker.name: folders if is_named else frozenset({None})}
 
-    def drain(self) -> list[Event]:
-        """fanotify is read first and given last, so a writer's fork is known before its write."""
+    def drain(self, copies: Iterable[Callable[[], list[Event]]] = ()) -> list[Event]:
+        """fanotify is read first and given last, so a writer's fork is known before its write.
+
+        `copies` drain the private copies of the contained runs.
+        """
         watched, index = self.watcher.drain(), self.watcher.index
+        watched += (event for drain in copies for event in drain())
         events = [*self.joined(self.tracker.drain()), *watched]
         for event in watched:
             is_found = isinstance(event, Noted) and event.condition is Condition.UNWATCHED
@@ -103,7 +107,7 @@ class Backend:
             else:
                 yield event
 
-    def _cover(self, filesystem: Filesystem) -> Sight:
+    def cover(self, filesystem: Filesystem) -> Sight:
         try:
             return self.tracker.cover(filesystem)
         except Unavailable as error:

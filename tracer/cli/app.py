@@ -40,12 +40,13 @@ app = typer.Typer(
 
 def _flag(key: str) -> Any:
     """The annotation from which Typer builds an option's flag."""
-    kind, default, _, meaning, variable, _ = OPTIONS[key]
+    kind, default, _, meaning, variable, _, negatable = OPTIONS[key]
     is_list = isinstance(default, list)
     if shown := ", ".join(default) if is_list else default:
         meaning += f" [${variable}, or {shown}]" if variable else f" [{shown}]"
     flag_type: Any = GenericAlias(list, kind.flag_type) if is_list else kind.flag_type
-    flag = typer.Option(flag_of(key), metavar=kind.metavar or None, help=meaning)
+    name = f"{flag_of(key)}/{flag_of('no_' + key)}" if negatable else flag_of(key)
+    flag = typer.Option(name, metavar=kind.metavar or None, help=meaning)
     return Annotated[flag_type | None, flag]
 
 

@@ -21,7 +21,7 @@ DryRun = Annotated[bool, Option("--dry-run", help="Only print what would change.
 Root = Annotated[str | None, Option(metavar="DIR", help="Stage the files under this folder.")]
 
 
-@command("control_dir")
+@command("control_dir", "copy_dir")
 def doctor(flags: Values) -> Status:
     """Say what works on this box, and how to fix what does not.
 
@@ -52,7 +52,8 @@ def install(
 ) -> Status:
     """Schedule the daily pass, or drop in for mesh-test-forgery.
 
-    The schedule keeps the owner, the folders and the options that are given here.
+    The schedule keeps the owner, the folders and the options that are given here. Its tests are
+    contained, unless --no-contain or the config says otherwise.
 
     Examples:
       sudo meshtrace install --budget 45m --notify 'mail -s meshtrace root'
@@ -66,6 +67,8 @@ def install(
         return Status.OK
     options, staging = resolve(flags, os.environ), _staging(root)
     if not drop_in:
+        if "contain" not in options.given:
+            options = resolve({**flags, "contain": True}, os.environ)
         changes = plans.schedule_changes(options, staging, plans.TimeOfDay.parse(at), cron)
         if not (cron or staging or plans.systemd_is_running()):
             log.warning("systemd is not running, so the timer will not fire; consider --cron")

@@ -38,6 +38,7 @@ class Declaration(NamedTuple):
     help: str
     variable: str | None
     adds: bool  # the flag adds to the file's list, instead of replacing it
+    negatable: bool  # it also has a --no- flag
 
     def parse(self, value: object, name: str) -> Any:
         try:
@@ -55,8 +56,9 @@ def option(
     help: str = "",
     variable: str | None = None,
     adds: bool = False,
+    negatable: bool = False,
 ) -> Any:
-    declared = Declaration(kind, default, group, help, variable, adds)
+    declared = Declaration(kind, default, group, help, variable, adds, negatable)
     value = None if default is None else declared.parse(default, "the default")
     return field(default_factory=lambda: value, metadata={Declaration: declared})
 
@@ -82,6 +84,7 @@ class ToolOptions:
     timeout: float | None = option(parsing.POSITIVE_TIME)
     ok_exit: tuple[int, ...] = option(number(0, 255), [])
     exclusive: bool = option(SWITCH, False)
+    contain: bool = option(SWITCH, True)
     accept: tuple[parsing.Accepted, ...] = option(parsing.ACCEPTED, [])
 
 
@@ -140,12 +143,25 @@ class Options:
         FOLDER, None, TRACING, "Write the control here, outside the watch."
     )
 
+    contain: bool = option(
+        SWITCH,
+        False,
+        TRACING,
+        "Give each test a private copy of the watched folders.",
+        negatable=True,
+    )
+    diff: bool = option(SWITCH, False, TRACING, "Show what a contained run would have changed.")
+    copy_dir: bytes = option(
+        FOLDER, "/var/tmp", TRACING, "Where private copies are kept.", "MESHTRACE_COPY_DIR"
+    )
+
     window: float | None = option(TIME, None, WHAT_IF, "Suppose that each pass got this long.")
     cadence: float = option(parsing.POSITIVE_TIME, "24h", WHAT_IF, "The time between passes.")
     corpus_size: int | None = option(number(1, 10**9), help="Suppose this many tools.")
     seconds_per_tool: float | None = option(TIME, help="Suppose that each costs this much.")
 
     durable: tuple[bytes, ...] = option(parsing.PATH_GLOB, [])
+    pass_through: tuple[bytes, ...] = option(parsing.PATH_GLOB, [])
     spare: tuple[bytes, ...] = option(GLOB, ["tmux", "adb", "ssh", "gpg-agent"])
     skip: tuple[bytes, ...] = option(GLOB, [])
     exclusive: tuple[bytes, ...] = option(GLOB, [])
@@ -335,7 +351,9 @@ def _as_flags(options: Options, keys: Iterable[str]) -> list[bytes]:
     for key in keys:
         flag = flag_of(key).encode()
         for value in values[key] if isinstance(values[key], tuple) else [values[key]]:
-            if value is not None and value is not False:
+            if value is False and OPTIONS[key].negatable:
+                words.append(flag_of("no_" + key).encode())
+            elif value is not None and value is not False:
                 words += [flag] if value is True else [flag, _spelled(value)]
     return words
 

@@ -49,7 +49,9 @@ def blame_file(store: Reader, path: bytes) -> Blame:
             and range_digest(file.fileno(), span.start, span.end) == span.digest
         ]
         lines, total = _blame_lines(file, verified)
-    accused = {finding.tool for finding in store.findings() if finding.path == path}
+    accused = {
+        finding.tool for finding in store.findings() if finding.path == path and finding.landed
+    }
     silent = sorted(accused - {span.tool for span in recorded})
     return Blame(path, lines, total, len(recorded) - len(verified), silent)
 

@@ -103,9 +103,22 @@ def dump_lines(run: Run, options: Options) -> Iterator[str]:
     if run.shortfall and run.output.strip():
         yield heading("  The end of its output")
         yield from (_quoted(line, "    ") for line in run.output.splitlines()[-_OUTPUT_LINES:])
+    yield from diff_lines(run)
     if run.reason:
         yield doubtful(f"  {ADVICE[run.reason]}")
     yield faint(f"  Repeat: {command_line(run.repeat)}")
+
+
+def diff_lines(run: Run) -> Iterator[str]:
+    if run.diff:
+        yield heading("  It would have changed")
+        for line in run.diff.split(b"\n")[:-1]:
+            paint = {b"+": good, b"-": bad}.get(line[:1], str)
+            yield "    " + paint("\t".join(map(plain, line.split(b"\t"))))
+
+
+def _landed_words(run: Run, writes: list[Write]) -> str:
+    return " (landed on the real file)" if run.contained and any(w.landed for w in writes) else ""
 
 
 def forged_lines(run: Run, options: Options, indent: str) -> Iterator[str]:
@@ -121,6 +134,7 @@ def forged_lines(run: Run, options: Options, indent: str) -> Iterator[str]:
         who = chains[0] + (f" and {counted(len(chains) - 1, 'other')}" if chains[1:] else "")
         reasons = {acceptance(options, run.tool, path) for path in paths}
         remark = "" if None in reasons else f" (accepted: {plain(min(filter(None, reasons)))})"
+        remark += _landed_words(run, writes)
         yield f"{indent}{label}: {', '.join(ops)} by {who}{remark}{_evidence_words(writes)}"
         yield from _hint_lines(writes, indent + "  ")[:1]
 
@@ -188,7 +202,8 @@ def _header(run: Run) -> Iterator[str]:
     if run.control_dir:
         control += f" (written in {plain(run.control_dir)}, outside the watch)"
     digest = run.digest[:16] if run.digest else "unknown"
-    yield f"  sha256 {digest}, host {plain(run.host)}, backend {run.backend}, {control}"
+    backend = run.backend + (", contained" if run.contained else "")
+    yield f"  sha256 {digest}, host {plain(run.host)}, backend {backend}, {control}"
     if run.shortfall and not run.reason:
         yield doubtful(f"  The run was incomplete ({run.shortfall}); the finding stands")
     if run.timed_out:
@@ -223,7 +238,7 @@ def _draw(branch: _Branch, depth: int, run: Run, options: Options) -> Iterator[s
         reason = acceptance(options, run.tool, path)
         remark = " (declared)" if writes[0].rule is Category.DECLARED else ""
         remark += f" (accepted: {plain(reason)})" if reason else ""
-        remark += _evidence_words(writes)
+        remark += _landed_words(run, writes) + _evidence_words(writes)
         yield f"{indent}  {bad(change_words(op, _total(writes)))}  {plain(path)}{remark}"
         yield from _first_lines(writes[0], indent + "    ")
         yield from _hint_lines(writes, indent + "    ")
@@ -314,6 +329,8 @@ def run_document(run: Run, options: Options) -> Document:
         "notes": run.notes,
         "exit_code": run.exit_code,
         "backend": run.backend,
+        "contained": run.contained,
+        "diff": run.diff,
         "control": run.control,
         "control_dir": run.control_dir,
         "events_lost": sum(run.lost.values()),
@@ -339,6 +356,7 @@ def _write_document(run: Run, write: Write, options: Options) -> Document:
         "class": "durable" if write.rule.durable else "exempt",
         "rule": write.rule,
         "evidence": write.evidence,
+        "landed": write.landed,
         "hint": write.hint and plain(write.hint),
         "exempt_reason": _EXEMPTIONS.get(write.rule),
         "accepted": acceptance(options, run.tool, write.path),

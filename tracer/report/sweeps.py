@@ -7,6 +7,7 @@ from tracer.config.options import Options
 from tracer.corpus.scan import Corpus, refusal_to_run
 from tracer.report.runs import (
     ADVICE,
+    diff_lines,
     doubt_rows,
     exit_words,
     forged_lines,
@@ -28,6 +29,7 @@ def sweep_lines(sweep: SweepResult, options: Options) -> Iterator[str]:
             short = f" (the run was also incomplete: {_why(run)})" if run.shortfall else ""
             yield f"{bad('forgery')} {plain(run.tool)}{short}"
             yield from forged_lines(run, options, "  ")
+            yield from diff_lines(run)
         elif run.reason:
             undecided.append(f"{doubtful('inconclusive')} {plain(run.tool)}: {_why(run)}")
             undecided += [f"  {files}: {text}" for files, text in doubt_rows(run, 3)]
@@ -37,6 +39,7 @@ def sweep_lines(sweep: SweepResult, options: Options) -> Iterator[str]:
     # In a mesh there are too many to name on every pass. In a gate each is a gap.
     for name, why in sweep.corpus.omitted.items() if options.rules is not RuleSet.MESH else ():
         yield f"{doubtful('skipped')} {plain(name)}: {why}"
+    yield from landed_lines(sweep)
     yield from quarantine_lines(sweep.quarantined)
     if folder := options.control_dir:
         yield f"The control was written in {plain(folder)}, outside the watched folders."
@@ -52,6 +55,23 @@ def sweep_lines(sweep: SweepResult, options: Options) -> Iterator[str]:
     yield heading(
         f"{window} backend={sweep.backend} in {span(sweep.now.elapsed)}{truncation_words(sweep)}"
     )
+
+
+def landed_lines(sweep: SweepResult) -> Iterator[str]:
+    """Whether the pass's forgeries reached the real files."""
+    forgers = [run for run in sweep.runs() if run.verdict is Verdict.FORGERY]
+    landed = [run for run in forgers if any(write.landed for write in run.forged().values())]
+    count = counted(len(landed), "forgery", "forgeries")
+    if not all(run.contained for run in landed):
+        yield doubtful(
+            f"{count} landed on the real files. --contain gives each test a private copy."
+        )
+    elif landed:
+        yield doubtful(
+            f"{count} landed on the real files despite --contain, by a link or a shared file."
+        )
+    elif forgers:
+        yield "The tests were contained, so no forgery reached a real file."
 
 
 def truncation_words(sweep: SweepResult) -> str:

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from tracer.results import Ending
 from tracer.system.owner import Owner
+from tracer.system.paths import is_within
 
 _LENGTH = struct.Struct("I")
 _CHECK_MILLISECONDS = 50
@@ -32,7 +33,21 @@ class Plant(Struct, frozen=True, tag=True):
     """Write the control."""
 
 
-class Planted(Struct, frozen=True, tag=True):
+class Contain(Struct, frozen=True, tag=True):
+    """Enter a mount namespace for the next run. All paths are real ones."""
+
+    folder: bytes  # empty; the copy of layer N is kept in its N/upper
+    layers: tuple[bytes, ...]  # each watched folder, and each mount below one, outermost first
+    shared: tuple[bytes, ...]  # real files that the run sees as they are
+    limit: int  # bytes
+
+    def layer_of(self, path: bytes) -> bytes | None:
+        return next((layer for layer in reversed(self.layers) if is_within(path, layer)), None)
+
+
+class Done(Struct, frozen=True, tag=True):
+    """The answer to Plant or Contain."""
+
     error: str | None
 
 
@@ -61,7 +76,7 @@ class Ended(Struct, frozen=True, tag=True):
     last: bool = False  # processes remain under this supervisor, so it takes no other run
 
 
-Message = Setup | Plant | Planted | Launch | MaySpare | Ended
+Message = Setup | Plant | Contain | Done | Launch | MaySpare | Ended
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
@@ -99,6 +114,7 @@ class Supervisor:
 
     def __init__(self, tree: int, setup: Setup) -> None:
         self.tree = tree
+        self.has_contained = False  # then all its later children are under its seccomp filter
         self.channel, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -113,15 +129,16 @@ class Supervisor:
         self.pid = self._process.pid
         send(self.channel, setup)
 
-    def plant(self) -> str | None:
-        """Have the control written. Returns what went wrong, if anything."""
-        send(self.channel, Plant())
+    def ask(self, request: Plant | Contain) -> str | None:
+        """Returns what went wrong, if anything."""
+        self.has_contained |= isinstance(request, Contain)
+        send(self.channel, request)
         poll = select.poll()
         poll.register(self.channel, select.POLLIN)
         while not poll.poll(_CHECK_MILLISECONDS):
             self.kill_if_stopped()
         reply = receive(self.channel)
-        return reply.error if isinstance(reply, Planted) else "the supervisor has died"
+        return reply.error if isinstance(reply, Done) else "the supervisor has died"
 
     def kill_if_stopped(self) -> None:
         """A test may stop its parent, which could then keep no time limit."""

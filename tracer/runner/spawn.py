@@ -17,7 +17,9 @@ from tracer.text import plain
 _NICE = 10
 
 
-def spawn(launch: Launch, owner: Owner, output: Output) -> subprocess.Popen[bytes]:
+def spawn(
+    launch: Launch, owner: Owner, output: Output, is_contained: bool
+) -> subprocess.Popen[bytes]:
     def start(executable: bytes, argv: tuple[bytes, ...]) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
             argv,
@@ -31,7 +33,8 @@ def spawn(launch: Launch, owner: Owner, output: Output) -> subprocess.Popen[byte
         )
 
     # As root: the caller's folder is handed on even if the owner could not have walked to it.
-    os.chdir(launch.folder)
+    # By its path if contained, since a descriptor would lead back out of the namespace.
+    os.chdir(os.path.realpath(launch.folder) if is_contained else launch.folder)
     with _passing_on(owner):
         try:
             return start(launch.executable, launch.argv)
@@ -50,6 +53,9 @@ def _passing_on(owner: Owner) -> Iterator[None]:
     """
     priority = os.getpriority(os.PRIO_PROCESS, 0)
     os.setpriority(os.PRIO_PROCESS, 0, max(priority, _NICE))
+    if os.geteuid() != 0:
+        yield
+        return
     os.setgroups(owner.groups)
     os.setresgid(owner.gid, owner.gid, 0)
     os.setresuid(owner.uid, owner.uid, 0)
@@ -58,6 +64,7 @@ def _passing_on(owner: Owner) -> Iterator[None]:
     finally:
         os.setresuid(0, 0, 0)
         os.setresgid(0, 0, 0)
+        os.chdir("/")  # or its filesystem would stay busy
         with suppress(PermissionError):
             os.setpriority(os.PRIO_PROCESS, 0, priority)
 

@@ -9,14 +9,29 @@ import re
 import signal
 import socket
 import time
+from typing import TYPE_CHECKING
 
 from tracer.results import Ending, Leftover, Outcome
 from tracer.runner.output import Output
-from tracer.runner.protocol import Ended, Launch, MaySpare, Plant, Planted, Setup, receive, send
+from tracer.runner.protocol import (
+    Contain,
+    Done,
+    Ended,
+    Launch,
+    MaySpare,
+    Plant,
+    Setup,
+    receive,
+    send,
+)
 from tracer.runner.spawn import first_line, spawn, write_control
 from tracer.runner.tree import Tree, described
 from tracer.system.libc import become_subreaper
 from tracer.system.processes import Entry
+from tracer.text import plain
+
+if TYPE_CHECKING:
+    from tracer.runner.refusals import Refusals
 
 _HASTY_GRACE = 1.0  # when the pass itself is ending
 _UNKILLABLE_AFTER = 10.0
@@ -29,19 +44,27 @@ _ENV_LINE = re.compile(rb"#!\s*\S*/env\s")
 class Supervision:
     """One run, from its spawn until nothing of it is left."""
 
-    def __init__(self, launch: Launch, setup: Setup, channel: socket.socket, wakeup: int) -> None:
-        self._launch, self._setup = launch, setup
+    def __init__(
+        self,
+        launch: Launch,
+        setup: Setup,
+        channel: socket.socket,
+        wakeup: int,
+        refusals: "Refusals | None",
+    ) -> None:
+        """`refusals` is given for a contained run."""
+        self._launch, self._setup, self._refusals = launch, setup, refusals
         self._channel, self._wakeup = channel, wakeup
         self._output = Output(setup.owner, launch.show_on)
         self._started = time.monotonic()
-        self._stopping = self._was_signalled = False
+        self._stopping = self._was_signalled = self._is_too_large = False
         self._spared: tuple[Leftover, ...] = ()
 
     def run(self) -> Ended:
         if self._launch.refusal:
             return self._unrunnable(self._launch.refusal)
         try:
-            child = spawn(self._launch, self._setup.owner, self._output)
+            child = spawn(self._launch, self._setup.owner, self._output, bool(self._refusals))
         except OSError as error:
             return self._unrunnable(self._explain(error))
         self._output.handed_over()
@@ -53,9 +76,13 @@ class Supervision:
             leaked, problem = self._end(tree)
         elif tree.exit_code in _NOT_FOUND and self._ended_in_env(tree):
             outcome, problem = Outcome.UNRUNNABLE, "env could not start its interpreter"
+        if self._refusals and self._spared:
+            # A daemon would live on in a copy that is thrown away.
+            tree.spare_none()
+            leaked, problem, self._spared = self._spared, self._end(tree)[1], ()
         seconds = self._elapsed()
+        self._pause(0)  # for a signal that came at the very end
         self._output.close()
-        self._pause(0)
         if self._was_signalled:
             outcome, problem = Outcome.ABANDONED, "its supervisor was sent SIGTERM"
         ending = Ending(
@@ -67,6 +94,7 @@ class Supervision:
             leaked=leaked or (),
             spared=self._spared,
             output=self._output.tail,
+            refused=tuple(self._refusals.paths) if self._refusals else (),
         )
         return Ended(ending, last=self._stopping or tree.reap())
 
@@ -86,6 +114,8 @@ class Supervision:
             return _ENV_LINE.match(first_line(self._launch.executable)) is not None
 
     def _why_cut(self, tree: Tree) -> Outcome:
+        if self._is_too_large:
+            return Outcome.TOO_LARGE
         if self._stopping:
             return Outcome.INTERRUPTED
         return Outcome.TIMEOUT if tree.exit_code is None else Outcome.LEAKED
@@ -121,7 +151,16 @@ class Supervision:
         """True when the order to stop has just come, by the channel's end or by a signal."""
         channel = self._channel.fileno()
         listening = [self._wakeup] if self._stopping else [self._wakeup, channel]
+        if refusals := self._refusals:
+            listening += refusals.listeners
+            if not self._stopping:
+                seconds = min(seconds, refusals.namespace.next_size_check - time.monotonic())
         ready = self._output.wait(seconds, listening)
+        if refusals:
+            refusals.answer(ready)
+            if not self._stopping and refusals.namespace.is_too_large():
+                self._stopping = self._is_too_large = True
+                return True
         signals = os.read(self._wakeup, 4096) if self._wakeup in ready else b""
         if self._stopping or (channel not in ready and signal.SIGTERM not in signals):
             return False
@@ -134,7 +173,12 @@ class Supervision:
         tree.terminate(census)
         if not self._stopping and self._wait_for(tree, self._launch.grace):
             return leaked, None
-        if self._stopping and self._wait_for(tree, min(self._launch.grace, _HASTY_GRACE)):
+        # A run that is filling the disk gets no grace.
+        if (
+            self._stopping
+            and not self._is_too_large
+            and self._wait_for(tree, min(self._launch.grace, _HASTY_GRACE))
+        ):
             return leaked, None
         give_up = self._elapsed() + _UNKILLABLE_AFTER
         while self._elapsed() < give_up:
@@ -167,11 +211,30 @@ def main() -> None:
         return
     become_subreaper()
     wakeup = _listen_for_signals()
+    refusals = None
     while message := receive(channel):
         if isinstance(message, Plant):
-            send(channel, Planted(write_control(setup)))
+            if refusals:  # No run came.
+                refusals.namespace.leave()
+                refusals = None
+            send(channel, Done(write_control(setup)))
+        elif isinstance(message, Contain):
+            # Imported here, since most supervisors can start sooner without them.
+            from tracer.runner.namespace import Namespace
+            from tracer.runner.refusals import Refusals
+
+            try:
+                refusals = Refusals(Namespace(message, setup.owner))
+                send(channel, Done(None))
+            except OSError as error:
+                where = f" on {plain(error.filename)}" if isinstance(error.filename, bytes) else ""
+                step = "mount an overlay" if where else "make a namespace"
+                send(channel, Done(f"cannot {step}{where} ({error.strerror})"))
         elif isinstance(message, Launch):
-            ended = Supervision(message, setup, channel, wakeup).run()
+            ended = Supervision(message, setup, channel, wakeup, refusals).run()
+            if refusals:
+                refusals.namespace.leave()
+                refusals = None
             write_control(setup)
             send(channel, ended)
     os._exit(0)  # Spares the tracer the wait for the interpreter's own shutdown.

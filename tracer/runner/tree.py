@@ -36,6 +36,9 @@ class Tree:
         self._spare = spare
         self._reaped = 0
 
+    def spare_none(self) -> None:
+        self._spare = ()
+
     def reap(self) -> bool:
         """Collect the dead, and say whether any child lives."""
         # Bounded, so that a fork loop cannot keep the time limit from being checked.

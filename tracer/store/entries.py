@@ -76,6 +76,7 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     rule: Category
     op: Op
     created: bool = False  # the run made the file
+    landed: bool = True  # a run has changed the real file, and not only a private copy
     comm: bytes
     author: bytes  # the script that did the writing
     digest: str | None  # of the tool

@@ -62,6 +62,8 @@ def run_sweep(request: Request) -> SweepResult:
         with open_session(
             launch.trace_settings(options), policy_for(options, corpus), jobs
         ) as session:
+            if options.contain:
+                session.prove_containment()
             if request.prepare_store:
                 request.prepare_store(store, corpus)
             result = _Driver(request, corpus, store, session.backend.name).run(session)

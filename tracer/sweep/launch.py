@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tracer.config.options import Options, Values, repeat_command, resolve
+from tracer.containment.container import ContainSettings
 from tracer.corpus.scan import Corpus, policy_for, refusal_to_run, scan
 from tracer.corpus.source import read_source
 from tracer.errors import Failure, UsageError, os_errors
@@ -23,6 +24,10 @@ SANDBOX = b"MESH_TEST_SANDBOX"
 
 
 def check_usage(options: Options) -> None:
+    if options.diff and not options.contain:
+        raise UsageError(
+            "--diff compares a contained run's copy with the real files", "add --contain"
+        )
     if options.cwd:
         cause = f"{options.owner.name} cannot enter {os.fsdecode(options.cwd)}"
         with os_errors(cause, "name another folder with --cwd", UsageError), options.owner.acting():
@@ -101,8 +106,14 @@ def context_of(pid: int, owner: Owner) -> ExecContext:
 
 
 def trace_settings(options: Options) -> TraceSettings:
+    containment = ContainSettings(options.copy_dir, options.pass_through)
     return TraceSettings(
-        options.owner, options.watch, options.control_dir, options.backend, options.spare
+        options.owner,
+        options.watch,
+        options.control_dir,
+        options.backend,
+        options.spare,
+        containment,
     )
 
 
@@ -130,7 +141,9 @@ def make_job(
         show_on=show_on,
         refusal=refusal or refusal_to_run(options, executable),
     )
-    return Job(name, digest, launch, options.ok_exit + options.of_tool(name).ok_exit, repeat)
+    own = options.of_tool(name)
+    contain = options.contain and own.contain
+    return Job(name, digest, launch, options.ok_exit + own.ok_exit, repeat, contain, options.diff)
 
 
 def sudo_callers_environment(owner: Owner) -> dict[bytes, bytes] | None:

@@ -41,6 +41,10 @@ _open_by_handle_at = _bind("open_by_handle_at", c_int, c_char_p, c_int)
 _statfs = _bind("statfs", c_char_p, c_void_p)
 _statx = _bind("statx", c_int, c_char_p, c_int, c_uint, c_void_p)
 syncfs = _bind("syncfs", c_int)
+mount = _bind("mount", c_char_p, c_char_p, c_char_p, c_ulong, c_char_p)
+unshare = _bind("unshare", c_int)
+setns = _bind("setns", c_int, c_int)
+syscall = _bind("syscall", ctypes.c_long, c_ulong, c_ulong, c_void_p)
 _prctl = _bind("prctl", c_int, c_void_p, c_ulong, c_ulong, c_ulong)
 
 

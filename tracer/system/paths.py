@@ -21,6 +21,10 @@ def is_within(path: bytes, folder: bytes) -> bool:
     return path == folder or path.startswith(folder.rstrip(b"/") + b"/")
 
 
+def by_descriptor(descriptor: int) -> bytes:
+    return b"/proc/self/fd/%d" % descriptor
+
+
 def steps(path: bytes) -> Iterator[tuple[bytes, os.stat_result]]:
     """Every folder, link and file that resolving the path passes, as far as it exists."""
     here, links = b"/", 0
@@ -74,7 +78,7 @@ def for_writing(folder: bytes) -> Iterator[bytes]:
         existing = os.path.dirname(existing)
     descriptor = os.open(existing, os.O_PATH)
     try:
-        pinned, status = b"/proc/self/fd/%d" % descriptor, os.fstat(descriptor)
+        pinned, status = by_descriptor(descriptor), os.fstat(descriptor)
         is_roots = status.st_uid == 0 and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
         if is_roots and controller(folder) != 0 and os.readlink(pinned) == existing:
             yield pinned + folder[len(existing) :]

@@ -83,9 +83,9 @@ def is_fuse_server(pid: int) -> bool:
     return any(_target_of(link) == b"/dev/fuse" for link in _links(pid, b"fd"))
 
 
-def writable_files(pid: int, kind: Hold) -> set[tuple[int, int]]:
-    """The device and inode of each regular file that it has open, or mapped, for writing."""
-    found: set[tuple[int, int]] = set()
+def writable_files(pid: int, kind: Hold) -> dict[tuple[int, int], bytes]:
+    """The regular files that it has open, or mapped, for writing: paths by device and inode."""
+    found: dict[tuple[int, int], bytes] = {}
     # A mapping's name changes when it is split or resized, so look again if one has gone.
     for _ in range(3):
         is_complete = True
@@ -94,7 +94,7 @@ def writable_files(pid: int, kind: Hold) -> set[tuple[int, int]]:
                 if os.lstat(link).st_mode & stat.S_IWUSR:
                     status = os.stat(link)
                     if stat.S_ISREG(status.st_mode):
-                        found.add((status.st_dev, status.st_ino))
+                        found[status.st_dev, status.st_ino] = os.readlink(link)
             except OSError:
                 is_complete = False
         if is_complete:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-from tracer.attribution.changes import attribute
+from tracer.attribution.changes import Attribution, attribute
 from tracer.attribution.history import (
     ADDING,
     READING,
@@ -18,13 +18,15 @@ from tracer.attribution.history import (
 )
 from tracer.attribution.policy import Policy
 from tracer.attribution.verdict import judge, list_others, list_writes
+from tracer.containment.copy import PrivateCopy
+from tracer.containment.diff import FilePair, unified_diff
 from tracer.events import Condition, Settlement, Sight
-from tracer.results import Doubt, Ending, Fingerprint, Op, Outcome, Run
+from tracer.results import Category, Doubt, Ending, Fingerprint, Op, Outcome, Run
 from tracer.system import processes
 from tracer.system.owner import Owner
 from tracer.tracing.evidence import examine_scripts, examine_writes
 from tracer.tracing.jobs import Job
-from tracer.watch.index import Index, link_target
+from tracer.watch.index import Index
 
 _CLOCK_SLACK_SECONDS = 1.0
 
@@ -49,10 +51,15 @@ class RunResult(NamedTuple):
     compared: tuple[Doubt, ...] | None
 
 
-def describe_files(run: RunHistory, index: Index, settlement: Settlement) -> None:
+def describe_files(
+    run: RunHistory, index: Index, settlement: Settlement, copy: PrivateCopy | None
+) -> None:
     """Fill in each relevant file's state and names, at the run's start and now."""
     if is_outsider := settlement.is_outsider:
         _doubt_pids(run, is_outsider)
+    if copy:
+        copy.merge_traced(run)
+    view = copy or index
     files = [file for file in run.files.values() if file.is_relevant]
     removed = {
         name + b"/"
@@ -61,19 +68,19 @@ def describe_files(run: RunHistory, index: Index, settlement: Settlement) -> Non
         for name in (activity.removed if file.type == stat.S_IFDIR else ())
     }
     for file in files:
-        file.sight = settlement.sight.get(file.id.device, Sight.NONE)
+        device = copy.filesystem.device if copy and copy.has(file.id) else file.id.device
+        file.sight = settlement.sight.get(device, Sight.NONE)
         file.before, file.names_before = index.at_start(run.tree, file.id)
-        if node := index.by_id.get(file.id):
-            file.after, file.names_after = index.state_now(node), index.names_of(node)
-            file.names.update(dict.fromkeys(file.names_after))
+        file.after, file.names_after = view.now(file.id)
+        file.names.update(dict.fromkeys(file.names_after))
         if state := file.after or file.before:
             file.type = stat.S_IFMT(state.mode)
-        if not file.names and file.traced_path:
+        if not file.names and file.traced_paths:
             _name_by_probes(file, index, removed)
         if file.named_pid and file.named_pid not in run.pids:
             file.names_live_outsider = _wrote_pid_file(file)
     if links := [file for file in files if file.type == stat.S_IFLNK]:
-        _describe_links(links, run)
+        _describe_links(links, run, view)
 
 
 def _doubt_pids(run: RunHistory, is_outsider: Callable[[int], bool]) -> None:
@@ -86,8 +93,8 @@ def _doubt_pids(run: RunHistory, is_outsider: Callable[[int], bool]) -> None:
 
 def _name_by_probes(file: FileHistory, index: Index, removed_folders: set[bytes]) -> None:
     """fanotify never saw this file, so its only name is the one that a probe sent."""
-    assert file.traced_path is not None
-    folder, below = file.traced_path
+    # A new inode's path ends in its number, so a later one is better.
+    folder, below = [*file.traced_paths][-1]
     if node := index.by_id.get(folder):
         file.names = dict.fromkeys(index.names_at(node.paths[0] + b"/" + below))
     for name in file.names:
@@ -108,7 +115,7 @@ def _wrote_pid_file(file: FileHistory) -> bool:
     )
 
 
-def _describe_links(links: list[FileHistory], run: RunHistory) -> None:
+def _describe_links(links: list[FileHistory], run: RunHistory, view: Index | PrivateCopy) -> None:
     before = {
         name: file.before.target for file in links if file.before for name in file.names_before
     }
@@ -122,12 +129,29 @@ def _describe_links(links: list[FileHistory], run: RunHistory) -> None:
         for activity in file.own.values():
             for name in (*activity.added, *activity.removed):
                 file.links[name] = LinkChange(
-                    before.get(name), link_target(name), name in contested
+                    before.get(name), view.link_at(name), name in contested
                 )
 
 
+def _file_pairs(found: Attribution, locate: Callable[[bytes], bytes]) -> list[FilePair]:
+    """The files that changed in the copy alone, durable ones first."""
+    pairs = {}
+    for change in sorted(found.changes, key=lambda change: (change.category.rank, change.name)):
+        file, name = change.file, change.name
+        if not change.activity.landed and change.category is not Category.TRANSIENT:
+            size = file.before.size if file.before and Op.WRITE in file.outside_ops else None
+            path = os.path.realpath(name) if file.is_regular else name
+            pairs[name] = FilePair(name, path, locate(path), size)
+    return list(pairs.values())
+
+
 def conclude(
-    active: ActiveRun, ending: Ending, policy: Policy, owner: Owner, **fields: Any
+    active: ActiveRun,
+    ending: Ending,
+    policy: Policy,
+    owner: Owner,
+    copy: PrivateCopy | None,
+    **fields: Any,
 ) -> tuple[Run, list[Fingerprint]]:
     """`fields` are those of the result that only the session knows."""
     job, history = active.job, active.history
@@ -136,11 +160,19 @@ def conclude(
     writers, writes = list_writes(found.changes)
     fingerprints: list[Fingerprint] = []
     scripts: dict[bytes, str] = {}
+    diff = b"" if job.diff and copy else None
+
+    def locate(name: bytes) -> bytes:
+        folder, last = os.path.split(name)
+        return copy.locate(os.path.join(os.path.realpath(folder), last)) if copy else name
+
     if writes:
         folders = (os.path.realpath(job.launch.folder), os.path.dirname(job.launch.executable))
         # What is read here goes into the owner's store, so it is read with the owner's rights.
         with owner.acting():
-            writes, fingerprints = examine_writes(writes)
+            writes, fingerprints = examine_writes(writes, locate)
+            if diff is not None:
+                diff = unified_diff(_file_pairs(found, locate))
             writers, scripts = examine_scripts(writers, folders)
     others, others_unlisted = list_others(history)
     run = Run(
@@ -167,6 +199,8 @@ def conclude(
         spared=ending.spared,
         output=ending.output,
         repeat=job.repeat,
+        contained=copy is not None,
+        diff=diff,
         **fields,
     )
     return run, fingerprints

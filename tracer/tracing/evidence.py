@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
 
@@ -33,23 +33,31 @@ def range_digest(descriptor: int, start: int, end: int) -> bytes | None:
     return digest.digest()[:16]
 
 
-def examine_writes(writes: tuple[Write, ...]) -> tuple[tuple[Write, ...], list[Fingerprint]]:
-    """Fill out each write's first lines, and fingerprint the ranges that still hold its bytes."""
+def examine_writes(
+    writes: tuple[Write, ...], locate: Callable[[bytes], bytes]
+) -> tuple[tuple[Write, ...], list[Fingerprint]]:
+    """Fill out each write's first lines, and fingerprint the ranges that still hold its bytes.
+
+    `locate` finds the private copy of a file, for the writes that did not land.
+    """
     examined = list(writes)
-    places: dict[tuple[bytes, int], list[int]] = defaultdict(list)
+    places: dict[tuple[bytes, int, bool], list[int]] = defaultdict(list)
     for place, write in enumerate(writes):
         if write.ranges:
-            places[write.path, write.inode].append(place)
+            places[write.path, write.inode, write.landed].append(place)
     fingerprints: list[Fingerprint] = []
     allowance = limits.HASHED_BYTES
-    for (path, inode), group in places.items():
-        with suppress(OSError), open(open_regular(path), "rb", buffering=0) as file:
+    for (path, inode, landed), group in places.items():
+        source = path if landed else locate(os.path.realpath(path))
+        with suppress(OSError), open(open_regular(source), "rb", buffering=0) as file:
             descriptor = file.fileno()
             if os.fstat(descriptor).st_ino != inode:
                 continue
             standing = [place for place in group if _still_stands(descriptor, writes[place])]
             for place in standing[: limits.SAMPLED_WRITES]:
                 examined[place] = _with_first_lines(descriptor, writes[place])
+            if not landed:
+                continue
             spans = _surest(span for place in standing for span in writes[place].ranges)
             handle = file_handle(descriptor)
             for start, end in islice(spans, limits.RANGES - len(fingerprints)):

@@ -12,3 +12,5 @@ class Job:
     launch: Launch
     ok_exit: tuple[int, ...]
     repeat: tuple[bytes, ...]
+    contain: bool = False
+    diff: bool = False

@@ -6,8 +6,9 @@ import os
 import select
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import NamedTuple
 
 from tracer import limits
@@ -15,11 +16,15 @@ from tracer.attribution.changes import attribute
 from tracer.attribution.history import RunHistory
 from tracer.attribution.policy import Policy
 from tracer.attribution.recorder import Outsider, Recorder
+from tracer.attribution.rules import hangs_on_unreported_change
 from tracer.backends.backend import Backend
+from tracer.containment.container import Container, ContainSettings
+from tracer.containment.copy import PrivateCopy
+from tracer.containment.plan import Sharing, remove_abandoned_copies
 from tracer.errors import Failure
 from tracer.events import Condition, Control, FileId
 from tracer.results import BackendName, Doubt, Ending, Outcome, Run
-from tracer.runner.protocol import Ended, MaySpare, Setup, Supervisor, receive, send
+from tracer.runner.protocol import Ended, MaySpare, Plant, Setup, Supervisor, receive, send
 from tracer.runner.tree import kill_orphans
 from tracer.system import processes
 from tracer.system.owner import Owner
@@ -48,28 +53,42 @@ class TraceSettings(NamedTuple):
     control_dir: bytes | None = None
     backend: BackendName = "auto"
     spare: tuple[bytes, ...] = ()
+    containment: ContainSettings = ContainSettings()
 
 
 @contextmanager
 def open_session(settings: TraceSettings, policy: Policy, jobs: int = 1) -> Iterator["Session"]:
-    owner, watch, control_dir, wanted, spare = settings
+    owner, watch, control_dir, wanted, spare, containment = settings
+    remove_abandoned_copies(containment.copy_dir)
     setup = Setup(owner, (control_dir,) if control_dir else watch, spare)
     with ExitStack() as undo:
         pool: list[Supervisor] = []
         undo.callback(_dismiss, pool)
         # Started first, so that they load while the probes compile.
         pool += (Supervisor(tree, setup) for tree in range(1, jobs + 1))
-        watched = WatchSettings(owner, watch, control_dir, policy.is_exempt, policy.is_durable)
+        sharing = Sharing(policy, containment.pass_through)
+        watched = WatchSettings(
+            owner, watch, control_dir, policy.is_exempt, policy.is_durable, sharing.is_candidate
+        )
         backend = Backend(wanted, watched)
         undo.callback(backend.close)
-        yield Session(settings, policy, backend, setup, pool)
+
+        @cache
+        def container() -> Container:
+            made = Container(containment.copy_dir, sharing, backend.watcher, backend.cover)
+            undo.callback(made.close)
+            # The runs must end before their copies are removed.
+            undo.callback(_dismiss, pool)
+            return made
+
+        yield Session(settings, policy, backend, setup, pool, container)
 
 
 def _dismiss(supervisors: list[Supervisor]) -> None:
     for supervisor in supervisors:
         supervisor.stop()
-    for supervisor in supervisors:
-        supervisor.close()
+    while supervisors:
+        supervisors.pop().close()
 
 
 class Session:
@@ -80,8 +99,9 @@ class Session:
         backend: Backend,
         setup: Setup,
         pool: list[Supervisor],
+        container: Callable[[], Container],
     ) -> None:
-        self.backend = backend
+        self.backend, self._container = backend, container
         self._settings, self._policy, self._setup, self._pool = settings, policy, setup, pool
         self._watcher, self._tracker = backend.watcher, backend.tracker
         self._recorder = Recorder(self._look_up)
@@ -89,6 +109,7 @@ class Session:
         self._compare_at = 0.0
         self._trees = itertools.count(len(pool) + 1)
         self._active: dict[Supervisor, ActiveRun] = {}
+        self._copies: dict[Supervisor, PrivateCopy] = {}
         self._controls: dict[int, set[tuple[str, FileId | None]]] = defaultdict(set)
         self._fuse_servers: dict[tuple[int, int], bool] = {}
         for supervisor in pool:
@@ -96,9 +117,18 @@ class Session:
         if problem := self._ready_supervisor()[1]:
             raise problem
 
+    def prove_containment(self) -> None:
+        """Set up a copy and take it down again, to fail before any tool is claimed."""
+        supervisor = self._idle_supervisor(contained=True)
+        copy = self._container().contain(supervisor)
+        supervisor.ask(Plant())
+        self._container().discard(copy)
+
     def start(self, job: Job, must_compare: bool = True) -> None:
         """Without `must_compare`, the comparison of a large watch may wait for a later run."""
-        supervisor, problem = self._ready_supervisor()
+        supervisor, problem = self._ready_supervisor(job.contain)
+        if job.contain:
+            self._copies[supervisor] = self._container().contain(supervisor)
         self._tracker.begin(supervisor.tree)
         history = self._recorder.open(supervisor.tree, supervisor.pid)
         history.blind += [problem.cause] if problem else []
@@ -133,9 +163,9 @@ class Session:
         self.start(job)
         return self.await_alone(stop)
 
-    def await_alone(self, stop: Stop) -> Run:
+    def await_alone(self, stop: Stop | None = None) -> Run:
         while not (finished := self.wait()):
-            if stop.requested:
+            if stop and stop.requested:
                 self.interrupt()
         return finished[0].run
 
@@ -157,17 +187,17 @@ class Session:
         return tuple(attribute(history, self._policy).doubts)
 
     def _drain(self) -> None:
-        events = self.backend.drain()
+        events = self.backend.drain(copy.drain for copy in self._copies.values())
         for event in events:
             if isinstance(event, Control):
                 self._controls[event.pid] |= {(event.source, event.folder), (event.source, None)}
         self._recorder.feed(events)
 
-    def _ready_supervisor(self) -> tuple[Supervisor, Failure | None]:
+    def _ready_supervisor(self, contained: bool = False) -> tuple[Supervisor, Failure | None]:
         """An idle supervisor whose opening control has come back, or why that failed."""
         self._watcher.check_folders()
         for _ in range(_ARMING_TRIES):
-            supervisor = self._idle_supervisor()
+            supervisor = self._idle_supervisor(contained)
             try:
                 if not self._watcher.trusted:
                     self._drain()
@@ -175,7 +205,7 @@ class Session:
             except Failure as failure:
                 return supervisor, failure
             self._controls[supervisor.pid].clear()
-            if error := supervisor.plant():
+            if error := supervisor.ask(Plant()):
                 problem = Failure(error, "check --watch and --user, or use --control-dir")
             elif source := self._missing_control(supervisor):
                 problem = Failure(
@@ -188,7 +218,7 @@ class Session:
             log.info("arming the watched folders again: %s", problem.cause)
             self._watcher.trusted = False
             self._retire(supervisor)
-        return self._idle_supervisor(), problem
+        return self._idle_supervisor(contained), problem
 
     def _missing_control(self, supervisor: Supervisor) -> str | None:
         """The first source that did not report the control. One that was skipped is asked again."""
@@ -206,13 +236,15 @@ class Session:
             before, skips = skips, self._tracker.skips()
             # The preempted probe must get to finish first.
             time.sleep(_DRAIN_SECONDS)
-            if skips == before or supervisor.plant():
+            if skips == before or supervisor.ask(Plant()):
                 return missing[0]
 
     def _finish(self, supervisor: Supervisor, message: object) -> RunResult:
         active = self._active.pop(supervisor)
         history = active.history
         ended = message if isinstance(message, Ended) else self._end_orphans(active)
+        if copy := self._copies.get(supervisor):
+            copy.write_control()
         ending, missing = ended.ending, self._missing_control(supervisor)
         history.blind += [f"{missing} missed the closing control"] if missing else []
         if ending.pid is not None and ending.pid not in history.pids:
@@ -225,7 +257,9 @@ class Session:
         compared = self.compare() if is_due or not self._watcher.trusted else None
         settlement = self._tracker.settle(history.tree)
         self._recorder.feed(self.backend.joined(settlement.events))
-        describe_files(history, self._watcher.index, settlement)
+        describe_files(history, self._watcher.index, settlement, copy)
+        if copy:
+            self._container().note_edges(copy, history, ending, active.began)
         self._find_other_writers(history)
         self._watcher.index.close_baseline(history.tree)
         self._recorder.close(history)
@@ -236,19 +270,24 @@ class Session:
             ending,
             self._policy,
             self._settings.owner,
+            copy,
             backend=self.backend.name,
             control=active.has_control and not missing,
             control_dir=self._settings.control_dir,
             notes=(*history.blind, *filter(None, [ending.error]), *settlement.notes),
         )
+        if copy:
+            self._container().discard(self._copies.pop(supervisor))
         return RunResult(run, fingerprints, compared)
 
     def _find_other_writers(self, run: RunHistory) -> None:
         """Where a verdict rests on nobody else having changed a file, make sure of that."""
         index, comparison = self._watcher.index, self._comparison
-        files = [(file, index.by_id[file.id]) for file in run.files.values() if file.after]
+        files = [
+            (f, node) for f in run.files.values() if f.after and (node := index.by_id.get(f.id))
+        ]
         touched = [node for file, node in files if file.may_hide_touch and file.differs]
-        if unexplained := [node for file, node in files if file.is_regular and file.is_unexplained]:
+        if unexplained := [node for file, node in files if hangs_on_unreported_change(file)]:
             index.refresh()
             comparison.await_reports([node for node in unexplained if node not in touched])
         if touched:
@@ -264,14 +303,13 @@ class Session:
             pid: processes.writable_files(pid, b"fd") | processes.writable_files(pid, b"map_files")
             for pid in pids
         }
-        files = set().union(*held.values())
-        durable = {
-            (node.state.device, node.state.inode)
-            for node in (index.by_id.values() if files else ())
-            if node.state
-            and (node.state.device, node.state.inode) in files
-            and any(map(self._policy.is_durable, index.names_of(node)))
-        }
+        files = {file: path for each in held.values() for file, path in each.items()}
+        # By its path for a file in a private copy, and by its inode for a link from outside.
+        names = {file: index.names_at(path) for file, path in files.items()}
+        for node in index.by_id.values() if files else ():
+            if node.state and (file := (node.state.device, node.state.inode)) in files:
+                names[file] = index.names_of(node)
+        durable = {file for file in files if any(map(self._policy.is_durable, names[file]))}
         return [pid for pid in pids if durable.isdisjoint(held[pid])]
 
     def _look_up(self, pid: int) -> Outsider:
@@ -293,9 +331,9 @@ class Session:
         error = "its supervisor was killed or stopped"
         return Ended(Ending(Outcome.ABANDONED, seconds, error=error), last=True)
 
-    def _idle_supervisor(self) -> Supervisor:
+    def _idle_supervisor(self, contained: bool) -> Supervisor:
         for supervisor in self._pool:
-            if supervisor not in self._active:
+            if supervisor not in self._active and (contained or not supervisor.has_contained):
                 return supervisor
         self._pool.append(Supervisor(next(self._trees), self._setup))
         self._enrol(self._pool[-1])

@@ -84,7 +84,7 @@ class Comparison:
             for pid in pids - searched:
                 if not wanted:
                     return found
-                files = processes.writable_files(pid, how) & wanted.keys()
+                files = processes.writable_files(pid, how).keys() & wanted.keys()
                 found += [wanted.pop(file) for file in files]
                 if how == b"map_files":
                     (self._mappers.add if files else self._mappers.discard)(pid)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tracer.errors import Failure
 from tracer.system import libc
+from tracer.system.paths import by_descriptor
 
 MODIFY = 0x2
 ATTRIB = 0x4
@@ -34,7 +35,7 @@ _ANY_MARK = WATCHED_FOLDER_MARK | MOVE_SELF | OPEN | CLOSE_NOWRITE
 _CLOEXEC_NONBLOCK = 0x3
 _UNLIMITED_MARKS = 0x20
 _REPORT_FOLDER_NAME_AND_FILE = 0x1E00
-_MARK_ADD, _MARK_REMOVE, _MARK_DONT_FOLLOW = 0x1, 0x2, 0x4
+_MARK_ADD, _MARK_REMOVE, _MARK_DONT_FOLLOW, _MARK_FILESYSTEM = 0x1, 0x2, 0x4, 0x100
 _INFO_FILE, _INFO_NEW_NAME = 1, 12
 
 _METADATA = struct.Struct("IxxxxQii")
@@ -96,9 +97,13 @@ class MarkGroup:
         mask |= ON_FOLDER | ON_CHILD if mask & CREATE else 0
         libc.fanotify_mark(self._fd, _MARK_ADD | _MARK_DONT_FOLLOW, mask, libc.AT_FDCWD, path)
 
+    def mark_filesystem(self, descriptor: int) -> None:
+        flags = _MARK_ADD | _MARK_FILESYSTEM
+        libc.fanotify_mark(self._fd, flags, FOLDER_MARK | ON_FOLDER, descriptor, None)
+
     def unmark(self, descriptor: int, is_folder: bool) -> None:
         mask = _ANY_MARK | ON_FOLDER | ON_CHILD if is_folder else FILE_MARK | OPEN | CLOSE_NOWRITE
-        path = b"/proc/self/fd/%d" % descriptor
+        path = by_descriptor(descriptor)
         libc.fanotify_mark(self._fd, _MARK_REMOVE, mask, libc.AT_FDCWD, path)
 
     def drain(self) -> Batch:

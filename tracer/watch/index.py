@@ -54,6 +54,7 @@ class Index:
         self.outside_folders: dict[bytes, bytes] = {}  # by handle: those that hold a link's target
         self.stale: set[Node] = set()  # reported to have changed since their state was read
         self.departed: list[Node] = []  # they lost their last path, and may still have a mark
+        self.shareable: set[bytes] = set()  # those that a contained run may need to see as they are
         self.links_changed = False
         self._filesystems, self._needs_no_alias = filesystems, needs_no_alias
         self._names: dict[bytes, Names] = {}
@@ -112,6 +113,7 @@ class Index:
             self._remember(node)
         for each, node, _ in removed:
             del self.by_path[each]
+            self.shareable.discard(each)
             node.paths.remove(each)
             if not node.paths:
                 del self.by_handle[node.handle], self.by_id[node.id]
@@ -172,22 +174,17 @@ class Index:
                     return state
         return None
 
+    def now(self, file: FileId) -> tuple[FileState | None, Names]:
+        node = self.by_id.get(file)
+        return (self.state_now(node), self.names_of(node)) if node else (None, ())
+
+    def link_at(self, name: bytes) -> LinkTarget | None:
+        return link_target(name)
+
     def read_state(self, path: bytes, status: os.stat_result) -> FileState:
-        mode, checksum = status.st_mode, None
-        if stat.S_ISREG(mode) and self._filesystems.holding(path, status).magic == TMPFS_MAGIC:
-            checksum = _checksum(path, status.st_size)
-        return FileState(
-            mode,
-            (status.st_uid, status.st_gid),
-            status.st_dev,
-            status.st_ino,
-            status.st_size,
-            status.st_mtime_ns,
-            status.st_atime_ns,
-            status.st_ctime_ns,
-            checksum,
-            link_target(path) if stat.S_ISLNK(mode) else None,
-        )
+        is_regular = stat.S_ISREG(status.st_mode)
+        in_memory = is_regular and self._filesystems.holding(path, status).magic == TMPFS_MAGIC
+        return state_of(path, status, with_checksum=in_memory)
 
     def set_state(self, node: Node, state: FileState) -> None:
         self._remember(node)
@@ -222,6 +219,21 @@ class Index:
     def _siblings(self, path: bytes) -> set[bytes]:
         folder = self.by_path.get(path.rpartition(b"/")[0])
         return folder.children if folder and folder.children is not None else set()
+
+
+def state_of(path: bytes, status: os.stat_result, with_checksum: bool = False) -> FileState:
+    return FileState(
+        status.st_mode,
+        (status.st_uid, status.st_gid),
+        status.st_dev,
+        status.st_ino,
+        status.st_size,
+        status.st_mtime_ns,
+        status.st_atime_ns,
+        status.st_ctime_ns,
+        _checksum(path, status.st_size) if with_checksum else None,
+        link_target(path) if stat.S_ISLNK(status.st_mode) else None,
+    )
 
 
 def link_target(path: bytes) -> LinkTarget | None:

@@ -27,6 +27,7 @@ class WatchSettings(NamedTuple):
     control_folder: bytes | None
     is_exempt: Callable[[bytes], bool]  # whether the config exempts a name
     is_durable: Callable[[bytes], bool]
+    is_shareable: Callable[[Names, int], bool] = lambda _names, _mode: False
 
 
 class Scanner:
@@ -147,6 +148,8 @@ class Scanner:
         if node.state is None:
             # Read again, since a change from before the mark was not reported.
             node.state = index.read_state(path, os.lstat(path))
+        if self._settings.is_shareable(index.names_at(path), status.st_mode):
+            index.shareable.add(path)
         if node.id.inode != status.st_ino:
             index.by_number[node.id.device, status.st_ino] = node
         if stat.S_ISLNK(status.st_mode):

@@ -181,9 +181,7 @@ class Watcher:
 
     def _change(self, raw: fan.RawEvent, handle: bytes) -> None:
         index = self.index
-        # Without a name, ATTRIB is only the link count changing.
-        is_named = raw.place or raw.mask & fan.ON_FOLDER
-        if not (ops := _content_ops(raw.mask & (_CONTENT if is_named else _CONTENT & ~fan.ATTRIB))):
+        if not (ops := content_ops(raw)):
             return
         if handle in self._just_removed and handle not in index.by_handle:
             self._report(raw.pid, ops, *self._just_removed[handle])
@@ -322,8 +320,15 @@ class Watcher:
         return folder.state.mtime > max(times)
 
 
+def content_ops(raw: fan.RawEvent) -> frozenset[Op]:
+    """What an event says was done to the file itself, apart from its names."""
+    # Without a name, ATTRIB is only the link count changing.
+    is_named = raw.place or raw.mask & fan.ON_FOLDER
+    return _ops_in(raw.mask & (_CONTENT if is_named else _CONTENT & ~fan.ATTRIB))
+
+
 @cache
-def _content_ops(mask: int) -> frozenset[Op]:
+def _ops_in(mask: int) -> frozenset[Op]:
     return frozenset(op for bit, op in _CONTENT_OPS.items() if mask & bit)
 
 

@@ -1,0 +1,145 @@
+"""Sets up a private copy for each contained run of a session, and takes it down again."""
+
+import itertools
+import os
+import stat
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from tracer import limits
+from tracer.attribution.history import FileHistory, RunHistory
+from tracer.containment import plan as planning
+from tracer.containment.copy import PrivateCopy
+from tracer.errors import Failure
+from tracer.events import Condition, FileId, Names
+from tracer.results import Ending, Outcome
+from tracer.runner.protocol import Contain, Supervisor
+from tracer.text import plain
+from tracer.watch.fanotify import MarkGroup
+from tracer.watch.filesystems import Filesystem
+from tracer.watch.watcher import Watcher
+
+_HINT = (
+    "the watched folders and --copy-dir must be on local filesystems such as ext4, xfs or btrfs, "
+    "and the kernel needs overlayfs; or run without containment"
+)
+# Reading /proc/locks stalls for milliseconds, so it may take only this share of the time.
+_LOCKS_SHARE = 0.02
+
+
+class ContainSettings(NamedTuple):
+    copy_dir: bytes = b"/var/tmp"
+    pass_through: tuple[bytes, ...] = ()
+
+
+class Container:
+    def __init__(
+        self,
+        copy_dir: bytes,
+        sharing: planning.Sharing,
+        watcher: Watcher,
+        cover: Callable[[Filesystem], object],
+    ) -> None:
+        self._sharing, self._watcher, self._cover = sharing, watcher, cover
+        self._undo = ExitStack()
+        self._folder = self._undo.enter_context(
+            planning.copies_folder(copy_dir, watcher.index.roots)
+        )
+        self._numbers = itertools.count(1)
+        # Reused from run to run, since closing a group takes many milliseconds.
+        self._idle_groups: list[MarkGroup] = []
+        self._in_use: dict[PrivateCopy, MarkGroup] = {}
+        self._inodes_locked: set[tuple[int, int]] = set()
+        self._locked: list[bytes] = []
+        self._read_locks_at = 0.0
+
+    def close(self) -> None:
+        for copy in self._in_use:
+            copy.close()
+        self._undo.close()
+
+    def contain(self, supervisor: Supervisor) -> PrivateCopy:
+        """Have the supervisor enter a new copy. The run must never start if this fails."""
+        index, folder = self._watcher.index, self._folder + b"/%d" % next(self._numbers)
+        layers, mounted = planning.layers_of(index.roots, self._watcher.filesystems.mount_points())
+        candidates = filter(index.is_inside, index.shareable)
+        shared = self._sharing.shared(candidates, self._locked_files(), self._names_of)
+        plan = Contain(folder, layers, (*mounted, *shared), limits.COPY_BYTES)
+        if not self._idle_groups:
+            self._idle_groups.append(MarkGroup())
+            self._undo.callback(self._idle_groups[0].close)
+        try:
+            os.mkdir(folder, 0o700)
+            if planning.is_nearly_full(folder):
+                raise Failure(f"the disk of {plain(self._folder)} is full", "free some space")
+            if error := supervisor.ask(plan):
+                raise Failure(f"the run cannot be contained: {error}", _HINT)
+            group = self._idle_groups[-1]
+            group.drain()
+            copy = PrivateCopy(plan, supervisor.tree, supervisor.pid, group, self._watcher)
+        except OSError as error:
+            what = f"the copy of {plain(error.filename or folder)} cannot be watched"
+            raise Failure(
+                f"the run cannot be contained: {what} ({error.strerror})", _HINT
+            ) from None
+        self._cover(copy.filesystem)
+        self._in_use[copy] = self._idle_groups.pop()
+        return copy
+
+    def discard(self, copy: PrivateCopy) -> None:
+        self._idle_groups.append(self._in_use.pop(copy))
+        copy.close()
+        planning.remove_copy(copy.plan.folder)
+
+    def note_edges(self, copy: PrivateCopy, run: RunHistory, ending: Ending, began: float) -> None:
+        """Enter in a run's history what containment kept it from doing, or hid."""
+        if copy.has_missed_control:
+            run.blind.append("fanotify missed the control in the private copy")
+        if ending.outcome is Outcome.TOO_LARGE:
+            run.lost["limit"] += 1
+            run.blind.append(
+                f"it was stopped for writing over {copy.plan.limit // limits.MIB:,} MiB"
+            )
+        elif planning.is_nearly_full(self._folder):
+            run.blind.append("the disk of the private copy filled up, so a write may have failed")
+        changed = {name for file in run.files.values() for name in _changed_names(file)}
+        # Where `mv` is refused it copies instead, and then the copy is judged.
+        refused = {name for path in ending.refused for name in self._watcher.index.names_at(path)}
+        notes = [(Condition.REFUSED, name) for name in refused - changed]
+        for file in list(run.files.values()):
+            for name in file.links if file.after else ():
+                target = copy.link_at(name)
+                is_new = target and target.is_storage and not self._is_watched(target.path)
+                if target and is_new and os.stat(target.path).st_ctime >= began:
+                    notes.append((Condition.NEW_LINK_TARGET, name))
+        for number, (condition, name) in enumerate(notes):
+            file = FileHistory(FileId(0, number, 0), stat.S_IFREG, {name: None})
+            file.conditions.add(condition)
+            run.files[file.id] = file
+
+    def _is_watched(self, path: bytes) -> bool:
+        return self._watcher.index.is_inside(path) or path in self._watcher.index.by_path
+
+    def _names_of(self, path: bytes) -> Names:
+        return self._watcher.index.names_of(self._watcher.index.by_path[path])
+
+    def _locked_files(self) -> list[bytes]:
+        index, began = self._watcher.index, time.monotonic()
+        if began >= self._read_locks_at:
+            inodes = planning.locked_inodes()
+            if inodes != self._inodes_locked:
+                nodes = (node for node in index.by_id.values() if node.id[:2] in inodes)
+                self._locked = [
+                    path for node in nodes for path in node.paths if index.is_inside(path)
+                ]
+                self._inodes_locked = inodes
+            self._read_locks_at = began + (time.monotonic() - began) / _LOCKS_SHARE
+        return self._locked
+
+
+def _changed_names(file: FileHistory) -> list[bytes]:
+    return [
+        name for each in file.own.values() for name in (*each.added, *each.removed, *each.names)
+    ]

@@ -1,0 +1,333 @@
+"""One run's private copy, as the tracer sees it: who changed what in it, under the real names.
+
+One fanotify mark covers a whole overlay, and only the run can reach that overlay. A file that the
+real folder has too keeps the real one's identity, so both have a single history.
+"""
+
+import os
+import stat
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+
+from bpf.records import EXT4_MAGIC
+from tracer.attribution.history import CONTENT, FileActivity, FileHistory, RunHistory
+from tracer.events import (
+    Event,
+    FileId,
+    FileState,
+    LinkTarget,
+    Lost,
+    Names,
+    Reported,
+    Reports,
+)
+from tracer.results import Op
+from tracer.runner.protocol import Contain
+from tracer.system import libc
+from tracer.system.paths import by_descriptor
+from tracer.watch import fanotify as fan
+from tracer.watch.filesystems import Filesystem
+from tracer.watch.index import link_target, state_of
+from tracer.watch.watcher import SOURCE, Watcher, content_ops
+
+# An overlay's file handle wraps that of the real or the upper file: struct ovl_fb, after 3 bytes.
+_OVERLAY_HANDLE, _FB_START, _FB_BYTES, _FB_IS_UPPER = 0xF8, 19, 21, 0x4
+_TRACED_IN_COPY = CONTENT | {Op.WRITE_STARTED, Op.POSSIBLE_WRITE, Op.OPEN_WRITABLE}
+
+_LONGEST_PATH = 1 << 16
+
+Place = tuple[FileId, bytes]  # a folder, and a name in it
+
+
+class PrivateCopy:
+    def __init__(
+        self, plan: Contain, tree: int, supervisor: int, group: fan.MarkGroup, watcher: Watcher
+    ) -> None:
+        """The supervisor must have mounted the plan. Raises OSError if it can't be watched."""
+        self.plan, self._tree, self._group = plan, tree, group
+        self._index, self._filesystems = watcher.index, watcher.filesystems
+        status = os.stat(plan.folder)
+        self.filesystem = self._filesystems.holding(plan.folder, status)
+        self._folder_id = self._filesystems.identify(
+            self._filesystems.handle_of(plan.folder, status)
+        )
+        self._descriptors: dict[bytes, int] = {}
+        self._tops: dict[FileId, bytes] = {}
+        self._ids: dict[bytes, FileId] = {}  # by the overlay's handle
+        self._lowers: list[
+            tuple[bytes, Filesystem]
+        ] = []  # each overlay's fsid, and what is under it
+        self._controls: set[FileId] = set()
+        # Only what the run has touched is here. The index of the real folder has the rest.
+        self._places: dict[FileId, list[Place]] = {}
+        self._entries: dict[FileId, dict[bytes, FileId | None]] = defaultdict(dict)
+        self._types: dict[FileId, int] = {}
+        self._reports: list[Reported] = []
+        with ExitStack() as self._undo:
+            for layer in plan.layers:
+                self._watch(layer, b"/proc/%d/root%s" % (supervisor, layer))
+            self._undo = self._undo.pop_all()
+        # On ext4 the probes see the upper files. Elsewhere they see the overlay's.
+        if self.filesystem.magic == EXT4_MAGIC:
+            group.mark(plan.folder, fan.WATCHED_FOLDER_MARK)
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _watch(self, layer: bytes, path: bytes) -> None:
+        descriptor = self._descriptors[layer] = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        self._undo.callback(os.close, descriptor)
+        try:
+            self._group.mark_filesystem(descriptor)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, layer) from None
+        if self.filesystem.magic != EXT4_MAGIC:
+            self._group.mark(by_descriptor(descriptor) + b"/.", fan.WATCHED_FOLDER_MARK)
+        status, fsid = os.stat(layer), struct.pack("Q", os.statvfs(descriptor).f_fsid)
+        real = self._filesystems.identify(self._filesystems.handle_of(layer, status))
+        self._ids[fsid + libc.file_handle(descriptor)], self._tops[real] = real, layer
+        self._lowers.append((fsid, self._filesystems.holding(layer, status)))
+
+    def locate(self, path: bytes) -> bytes:
+        """Where the tracer finds what the run sees at a real path."""
+        layer = self.plan.layer_of(path)
+        return (
+            by_descriptor(self._descriptors[layer]) + b"/." + path[len(layer) :] if layer else path
+        )
+
+    def write_control(self) -> None:
+        """Set each top folder's mode to what it is. The mark has lasted if that is reported."""
+        for top, layer in self._tops.items():
+            descriptor = self._descriptors[layer]
+            if not os.statvfs(descriptor).f_flag & os.ST_RDONLY:
+                self._controls.add(top)
+                os.fchmod(descriptor, stat.S_IMODE(os.fstat(descriptor).st_mode))
+
+    @property
+    def has_missed_control(self) -> bool:
+        return bool(self._controls)
+
+    # ---- Events ----
+
+    def drain(self) -> list[Event]:
+        batch, events = self._group.drain(), list[Event]()
+        for raw in batch.events:
+            if raw.mask & fan.OVERFLOW:
+                events.append(Lost(SOURCE, 1, self._tree))
+            elif file := self._identify(raw.handle):
+                self._apply(raw, file)
+        reports, self._reports = self._reports, []
+        return (
+            [*events, Reports(batch.since, batch.until, reports, self._tree)] if reports else events
+        )
+
+    def _identify(self, handle: bytes | None) -> FileId | None:
+        if handle is None or handle[12] != _OVERLAY_HANDLE:
+            return None
+        return self._ids.get(handle) or self._unwrap(handle[_FB_START:], handle[:8])
+
+    def _unwrap(self, wrapped: bytes, fsid: bytes | None) -> FileId | None:
+        length, flags, kind = wrapped[2:5]
+        inner = struct.pack("Ii", length - _FB_BYTES, kind) + wrapped[_FB_BYTES:length]
+        if flags & _FB_IS_UPPER:
+            return self._filesystems.identify(self.filesystem.fsid + inner)
+        # Before Linux 6.6, all the overlays have the same fsid.
+        handles = [lower.fsid + inner for own, lower in self._lowers if fsid in (None, own)]
+        known = [handle for handle in handles if handle in self._index.by_handle] or handles
+        return self._filesystems.identify(known[0]) if known else None
+
+    def _apply(self, raw: fan.RawEvent, file: FileId) -> None:
+        if raw.pid == os.getpid():
+            self._controls.discard(file)
+            return
+        place, new_place = (self._place(each) for each in (raw.place, raw.new_place))
+        places = self._places_of(file)
+        if raw.mask & fan.ON_FOLDER:
+            self._types[file] = stat.S_IFDIR
+        # The real file may have been replaced since the run opened it.
+        is_real = raw.handle and not raw.handle[_FB_START + 3] & _FB_IS_UPPER
+        if place and not places and is_real and place[1] not in self._entries[place[0]]:
+            places.append(place)
+        if raw.mask & fan.RENAME and place and new_place:
+            self._remove(raw.pid, file, place, Op.MOVE_OUT)
+            if (displaced := self._at(new_place)) and displaced != file:
+                self._remove(raw.pid, displaced, new_place, Op.REPLACE)
+            self._add(raw.pid, file, new_place, Op.MOVE_IN)
+        if raw.mask & fan.CREATE and place:
+            self._add(raw.pid, file, place, Op.CREATE)
+        if ops := content_ops(raw):
+            self._report(raw.pid, ops, file, self._paths_of(file))
+        if raw.mask & fan.DELETE and place:
+            self._remove(raw.pid, file, place, Op.DELETE)
+            # Merging hides the order: the name may have been made again after its removal.
+            if raw.mask & fan.CREATE and self._is_there(place, raw.handle):
+                self._add(raw.pid, file, place, Op.CREATE)
+
+    def _is_there(self, place: Place, handle: bytes | None) -> bool:
+        with suppress(OSError, IndexError):
+            return libc.file_handle(self.locate(self._paths_at(place)[0])) == (handle or b"")[8:]
+        return False
+
+    def _add(self, pid: int, file: FileId, place: Place, op: Op) -> None:
+        self._entries[place[0]][place[1]] = file
+        if place not in self._places_of(file):
+            self._places[file].append(place)
+        self._report_names(pid, file, place, op, Op.CARRIED_IN)
+
+    def _remove(self, pid: int, file: FileId, place: Place, op: Op) -> None:
+        self._report_names(pid, file, place, op, Op.MOVE_OUT)
+        if self._at(place) in (file, None):
+            self._entries[place[0]][place[1]] = None
+        with suppress(ValueError):
+            self._places_of(file).remove(place)
+
+    def _report_names(self, pid: int, file: FileId, place: Place, op: Op, op_below: Op) -> None:
+        for path in self._paths_at(place):
+            self._report(pid, frozenset({op}), file, [path])
+            waiting = [] if op in (Op.CREATE, Op.DELETE) else [(file, path)]
+            while waiting:
+                folder, above = waiting.pop()
+                for name, child in self._children(folder):
+                    self._places_of(child)
+                    self._report(pid, frozenset({op_below}), child, [above + b"/" + name])
+                    waiting.append((child, above + b"/" + name))
+
+    def _report(self, pid: int, ops: frozenset[Op], file: FileId, paths: list[bytes]) -> None:
+        node = self._index.by_id.get(file)
+        if names := tuple(name for path in paths for name in self._index.names_at(path)):
+            kind, named_pid = (node.type, node.named_pid) if node else (self._types.get(file, 0), 0)
+            self._reports.append(Reported(pid, ops, file, names, kind, named_pid))
+
+    # ---- The tree of names ----
+
+    def _place(self, place: fan.Place | None) -> Place | None:
+        folder = self._identify(place[0]) if place else None
+        return (folder, place[1]) if place and folder else None
+
+    def _places_of(self, file: FileId) -> list[Place]:
+        if file not in self._places:
+            node = self._index.by_id.get(file)
+            splits = [os.path.split(path) for path in node.paths] if node else []
+            found = ((self._index.by_path.get(folder), name) for folder, name in splits)
+            self._places[file] = [(folder.id, name) for folder, name in found if folder]
+        return self._places[file]
+
+    def _paths_of(self, file: FileId) -> list[bytes]:
+        if file in self._tops:
+            return [self._tops[file]]
+        return [path for place in self._places_of(file) for path in self._paths_at(place)]
+
+    def _paths_at(self, place: Place) -> list[bytes]:
+        """Its one path, or none if a folder above it is gone."""
+        folder, path = place[0], b"/" + place[1]
+        while folder not in self._tops:
+            if not (places := self._places_of(folder)) or len(path) > _LONGEST_PATH:
+                return []
+            folder, path = places[0][0], b"/" + places[0][1] + path
+        return [self._tops[folder] + path]
+
+    def _at(self, place: Place) -> FileId | None:
+        folder, name = place
+        if name in self._entries[folder]:
+            return self._entries[folder][name]
+        real = self._index.by_id.get(folder)
+        node = self._index.by_path.get(real.paths[0] + b"/" + name) if real else None
+        return node.id if node else None
+
+    def _children(self, folder: FileId) -> Iterator[tuple[bytes, FileId]]:
+        real = self._index.by_id.get(folder)
+        names = {os.path.basename(path) for path in (real and real.children) or ()}
+        for name in names | self._entries.get(folder, {}).keys():
+            if child := self._at((folder, name)):
+                yield name, child
+
+    # ---- After the run ----
+
+    def now(self, file: FileId) -> tuple[FileState | None, Names]:
+        """A file as the run has left it: its copy if the run acted there, or else the real one."""
+        if file not in self._places:
+            return self._index.now(file)
+        paths, node = self._paths_of(file), self._index.by_id.get(file)
+        names = tuple(name for path in paths for name in self._index.names_at(path))
+        with suppress(OSError, IndexError):
+            path = self.locate(paths[0])
+            with_checksum = bool(node and node.state and node.state.checksum is not None)
+            return state_of(path, os.lstat(path), with_checksum), names
+        return None, names
+
+    def link_at(self, name: bytes) -> LinkTarget | None:
+        folder = os.path.realpath(os.path.dirname(name))
+        if not (link := link_target(self.locate(os.path.join(folder, os.path.basename(name))))):
+            return None
+        target = os.path.realpath(os.path.join(folder, link.text))
+        seen = self.locate(target)
+        return LinkTarget(link.text, target, os.path.isfile(seen) or os.path.isdir(seen))
+
+    def has(self, file: FileId) -> bool:
+        return file in self._places
+
+    def merge_traced(self, run: RunHistory) -> None:
+        """Move what the probes saw of the upper files into the histories of the files they are."""
+        by_name: dict[bytes, list[FileHistory]] = defaultdict(list)
+        for file in run.files.values():
+            for name in file.names if file.id in self._places else ():
+                by_name[name].append(file)
+        for file in list(run.files.values()):
+            paths = [path for each in file.traced_paths for path in self._traced_in_copy(*each)]
+            if not paths:
+                continue
+            file.traced_paths.clear()
+            for activity in file.own.values():
+                # The overlay renames and links upper files for its own purposes.
+                activity.traced &= _TRACED_IN_COPY
+                activity.in_copy = True
+            if file.id in self._places:
+                continue
+            del run.files[file.id]
+            if not any(activity.traced for activity in file.own.values()):
+                continue
+            found = [run.files.get(p) for p in paths if isinstance(p, FileId)] + [
+                each
+                for path in paths
+                if isinstance(path, bytes)
+                for name in self._index.names_at(path)
+                for each in by_name[name]
+            ]
+            # Of several files that had the name, the one that the same process had open.
+            known = sorted(
+                filter(None, found), key=lambda each: each.own.keys().isdisjoint(file.own)
+            )
+            if known:
+                _merge(file, known[0])
+
+    def _traced_in_copy(self, folder: FileId, path: bytes) -> Iterator[bytes | FileId]:
+        """The real path, or the identity, of a file that a probe saw in this copy."""
+        for layer, descriptor in self._descriptors.items():
+            if folder.device == os.fstat(descriptor).st_dev:
+                yield layer + b"/" + path
+        if folder == self._folder_id and path.count(b"/") >= 2:
+            number, part, below = path.split(b"/", 2)
+            layer = self.plan.layers[int(number)]
+            yield layer + b"/" + below if part == b"upper" else b""
+            # An entry in the overlay's index is named after the real file's handle.
+            with suppress(ValueError):
+                if part == b"work" and (
+                    real := self._unwrap(
+                        bytes.fromhex(os.fsdecode(below.removeprefix(b"index/"))), None
+                    )
+                ):
+                    yield real
+
+
+def _merge(source: FileHistory, target: FileHistory) -> None:
+    for lifetime, traced in source.own.items():
+        activity = target.own.setdefault(lifetime, FileActivity(traced.program, in_copy=True))
+        if Op.WRITE in traced.traced and Op.WRITE not in activity.traced:
+            activity.program, activity.sample = traced.program, traced.sample
+        activity.traced |= traced.traced
+        activity.ranges += traced.ranges
+        activity.clipped |= traced.clipped
+        if traced.size is not None:
+            activity.size = (activity.size or 0) + traced.size
