@@ -708,7 +708,7 @@ int on_inode_dirty(struct bpf_raw_tracepoint_args *ctx)
         if (type == S_IFREG)
             change.op = op_on_file(&who, change.inode, call);
         else if (type == S_IFDIR && (is_move_call(call) || is_opaque_call(call)))
-            change.op = has_mark(change.inode, MARK_FOLDER) ? 0 : OP_MOVE_IN;
+            change.op = has_mark(change.inode, MARK_FOLDER) ? 0 : OP_ENTRIES_MOVED;
     } else if (!read_u32(change.inode + INODE_LINKS) && file_type(change.inode) == S_IFREG) {
         /* An outsider removes a member's new file, in a folder that fanotify has yet to mark. */
         struct origin *origin = origin_of(change.inode, true);

@@ -44,6 +44,15 @@ def os_errors(cause: str, hint: str, kind: type[Failure] = Failure) -> Iterator[
         raise kind(f"{cause} ({error.strerror})", hint) from None
 
 
+def as_shortage(text: str) -> Failure | None:
+    """The failure, if an error's text says that memory or descriptors ran out."""
+    if re.search("MemoryError|failed to map|allocate memory", text):
+        return Failure(f"out of memory ({text})", "raise the memory limit")
+    if "Too many open files" in text:
+        return Failure(text, "raise the limit on open files (ulimit -n)")
+    return None
+
+
 def as_failure(error: Exception) -> Failure | None:
     """The error as a fault of the machine, or None if it can only be a bug in meshtrace."""
     if isinstance(error, Failure):
@@ -52,10 +61,10 @@ def as_failure(error: Exception) -> Failure | None:
     while isinstance(cause, ImportError) and cause.__cause__:  # numpy wraps it in a page of advice
         cause = cause.__cause__
     text = str(cause).strip()
-    if isinstance(cause, MemoryError) or re.search("failed to map|allocate memory", text):
-        return Failure(f"out of memory ({text or 'MemoryError'})", "raise the memory limit")
-    if "Too many open files" in text:
-        return Failure(text, "raise the limit on open files (ulimit -n)")
+    if failure := as_shortage(text or type(cause).__name__):
+        return failure
+    if isinstance(cause, MemoryError):
+        return Failure(f"out of memory ({text})", "raise the memory limit")
     if isinstance(cause, ImportError | SyntaxError):
         return Failure(f"the installation is broken ({text})", "reinstall it")
     return Failure(text, "run `sudo meshtrace doctor`") if isinstance(cause, OSError) else None

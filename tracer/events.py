@@ -9,6 +9,7 @@ from msgspec import Struct
 from tracer.results import Op
 
 Names = tuple[bytes, ...]
+UNKNOWN_PID = -1  # a pid file was written, and could not be read afterwards
 
 
 class Sight(IntFlag):
@@ -28,6 +29,7 @@ class Condition(Enum):
     UNWATCHED = auto()  # it was already in its new folder when that got its mark
     EMPTIED = auto()  # a new folder that lost an entry before it had a mark
     NEW_LINK_TARGET = auto()  # a link came to lead to it before it had a mark
+    STRAYED = auto()  # a link that leads elsewhere, because something on its way has changed
     UNREPORTED = auto()  # it changed, and nobody was reported to change it
     UNCERTAIN_PID = auto()  # a process changed it that may or may not be in the tree
     PROXY = auto()  # a kernel thread or a FUSE server changed it
@@ -145,7 +147,8 @@ class Noted(Struct, frozen=True, gc=False):
     file: FileId
     names: Names
     type: int = 0
-    folders: tuple[FileId, ...] = ()  # if UNWATCHED: the new folders above it, nearest first
+    # If UNWATCHED, the folders above it, nearest first. If STRAYED, the links on its way.
+    folders: tuple[FileId, ...] = ()
 
 
 class Control(Struct, frozen=True):

@@ -45,6 +45,9 @@ class Op(StrEnum):
     MOVE_OUT = auto()
     CARRIED_IN = auto()  # it came with a folder that was moved
     NEW_INODE = auto()  # created, and not yet named
+    MADE_HERE = auto()  # created in the folder that holds it now, wherever that was then
+    MOVED_ANYWHERE = auto()  # renamed or linked, to a place that the probes don't know
+    ENTRIES_MOVED = auto()  # of a folder: something was renamed or linked into or out of it
     STORE = auto()  # through a shared mapping
     ALTER = auto()  # content changed by an unknown number of bytes
     WRITE_STARTED = auto()  # a write call set the mtime, whether or not it then wrote

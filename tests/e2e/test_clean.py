@@ -79,6 +79,23 @@ CASES = {
     ),
     "inode-reused-outside": Case('outside "rm $L"; for n in {1..20}; do echo x > "reused$n"; done'),
     "writes-after-it-left": Case('outside "mv $L $BOX/left"; echo alive >> left'),
+    "fills-and-removes": Case(
+        'for n in {1..5}; do mkdir s; touch s/{1..200}; mv s "$L.d"; rm -r "$L.d"; mkdir "$L.d"; touch "$L.d"/{1..200}; rm -r "$L.d"; done'
+    ),
+    "links-outside": Case('ln "$L" snapshot; mv snapshot kept-a-while; rm kept-a-while'),
+    "temporary-link": Case(
+        'ln -s "$L.test" "$L.new"; outside true; sleep 0.05; echo x >> "$L.test"; rm "$L.new"',
+        before=': > "$L.test"',
+    ),
+    "temporary-link-outside": Case(
+        'mkdir "$L.d" cache; ln -s "$BOX/cache" "$L.d"; sleep 0.05; echo x > cache/f; rm -r "$L.d"'
+    ),
+    "outsider-fills-lock": Case('exec 9> "$L.lock"; outside "seq 2000 > $L.lock"', hard=True),
+    "outsider-repoints-the-way": Case(
+        'outside "ln -sfn $L.b $L.way"',
+        before='mv "$L" "$L.a"; echo > "$L.b"; ln -s "$L.a" "$L.way"; ln -s "$L.way" "$L"',
+    ),
+    "same-times": Case('touch -r "$L" "$L"'),
     "nameless": Case('$DEEDS nameless "$MESH_HOME"'),
     "unlinked": Case('exec 3> "$L.new"; rm "$L.new"; echo alive >&3'),
     "link-as-lock": Case('ln "$L" "$L.lock"; rm "$L.lock"'),

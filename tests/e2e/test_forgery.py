@@ -233,6 +233,16 @@ CASES = {
             "taken": 'echo $$ > "$f"',
         }.items()
     },
+    "live-pid-linked": Case(
+        'rm "$MESH_HOME/linked.pid"',
+        before='echo 1 > real.pid; ln -s "$BOX/real.pid" "$MESH_HOME/linked.pid"',
+        path="linked.pid",
+    ),
+    "daemon-holds-large-lock": Case(
+        """./ssh -c 'while kill -0 $0; do :; done; sleep 0.3; echo alive' $$ >> "$MESH_HOME/held.lock" 2>&- &""",
+        before='seq 2000 > "$MESH_HOME/held.lock"',
+        path="held.lock",
+    ),
     "fault-then-touch": Case(
         '$DEEDS fault-then-touch "$L" mapped', before="echo some > mapped", op="touch", hard=True
     ),

@@ -234,6 +234,11 @@ def test_fallback_doubts_a_folder_that_had_no_mark_yet(box, name):
     assert sweep_unattended(box, "fanotify", UNATTENDED[name][0])["reason"] == "unexplained-change"
 
 
+def test_pid_file_that_is_deleted_before_it_can_be_read(box, backend):
+    run = sweep_unattended(box, backend, 'outside "echo 1 > $PWD/d.pid"; rm d.pid')
+    assert run["doubts"][0]["rule"] == "unknown-lock"
+
+
 def test_only_the_filesystems_that_need_it_pay_for_a_hook_on_every_system_call(box):
     def tracepoints():
         gate = box.gate(box.filesystem)

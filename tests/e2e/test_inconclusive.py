@@ -35,6 +35,19 @@ CASES = {
         before='mkdir one two; : > one/log; ln -s one current; ln -sf "$BOX/current/log" "$L"',
         reason="unexplained-change",
     ),
+    "link-strays-inside": Case(
+        'ln -sfn "$L.b" way',
+        before='mv "$L" "$L.a"; echo > "$L.b"; ln -s "$L.a" way; ln -s "$BOX/way" "$L"',
+        reason="unexplained-change",
+    ),
+    "link-strays-by-a-sink": Case(
+        'ln -sfn "$L.b" "$L.test"',
+        before='mv "$L" "$L.a"; echo > "$L.b"; ln -s "$L.a" "$L.test"; ln -s "$L.test" "$L"',
+        reason="unexplained-change",
+    ),
+    "outsider-takes-scratch-file": Case(
+        'echo x > "$L.tmp"; outside "echo y > $L.tmp; mv $L.tmp $L"', reason="unexplained-change"
+    ),
     "exit-2": Case("exit 2", reason="not-applicable"),
     "exit-1": Case("echo the reason why; exit 1", reason="failed"),
     "signal": Case("kill -SEGV $$", reason="failed"),

@@ -25,6 +25,7 @@ DIFFERS = {
     "hard-links": Case('ln "$L" "$L.link"'),
     "makes-pipe": Case('mkfifo "$L.pipe"'),
     "renames": Case('mv "$L" "$L.bak"'),
+    "chmods-while-away": Case('mv "$L" away; chmod 600 away; mv away "$L"'),
     "touches": Case('touch -d 2001-01-01 "$L"'),
 }
 SAME = {
@@ -38,6 +39,8 @@ SAME = {
         'mv "$L.d" "$L.bak"; mv "$L.bak" "$L.d"', before='mkdir "$L.d"; echo > "$L.d/a"'
     ),
     "chmod-back": Case('chmod 600 "$L"; chmod 644 "$L"'),
+    "same-mode-busy": Case('chmod 644 "$L"; outside "echo >> $L"', busy=True, hard=True),
+    "touches-back": Case('touch -r "$L" times; touch -m "$L"; touch -r times "$L"', hard=True),
     "same-link": Case('ln -sfn nowhere "$L.link"', before='ln -s nowhere "$L.link"'),
     "existing-folder": Case('mkdir -p "$L.d"', before='mkdir "$L.d"'),
     "reads": Case('cat "$L"; ls -R "$MESH_HOME"; : >> "$L"'),

@@ -96,16 +96,16 @@ BY_RULE = {
         case(reported(TEST, Op.CREATE, Op.DELETE, names=(LOCK,)), after=OLD),
     ),
     "carried-in": (
-        case(on_folder(TEST, Op.MOVE_IN), UNWATCHED, traced(Op.CARRIED_IN), **NEW),
-        case(on_folder(OUTSIDER, Op.MOVE_IN), UNWATCHED, traced(Op.CARRIED_IN), **NEW),
+        case(on_folder(TEST, Op.MOVE_IN), UNWATCHED, traced(Op.MADE_HERE), **NEW),
+        case(on_folder(OUTSIDER, Op.MOVE_IN), UNWATCHED, traced(Op.MADE_HERE), **NEW),
     ),
     "traced-create": (
         case(traced(Op.NEW_INODE), UNWATCHED, **NEW),
         case(traced(Op.NEW_INODE), traced(Op.DELETE), before=None, after=None),
     ),
     "traced-move": (
-        case(traced(Op.MOVE_IN, FOLDER), UNWATCHED, traced(Op.MOVE_IN), **NEW),
-        case(UNWATCHED, traced(Op.MOVE_IN), **NEW),
+        case(traced(Op.ENTRIES_MOVED, FOLDER), UNWATCHED, traced(Op.MOVED_ANYWHERE), **NEW),
+        case(UNWATCHED, traced(Op.MOVED_ANYWHERE), **NEW),
     ),
     "traced-write": (
         case(traced(Op.WRITE)),
@@ -181,6 +181,22 @@ BY_RULE = {
             before=None,
             after=None,
         ),
+    ),
+    "unknown-lock": (
+        case(
+            reported(TEST, Op.WRITE, file=LATER_FILE, names=(LOCK,)),
+            reported(OUTSIDER, Op.DELETE, file=LATER_FILE, names=(LOCK,)),
+            **FALLBACK,
+        ),
+        case(reported(TEST, Op.WRITE, Op.DELETE, file=LATER_FILE, names=(LOCK,)), **FALLBACK),
+    ),
+    "named-by-outsider": (
+        case(reported(TEST, Op.WRITE, names=(LOCK,)), reported(OUTSIDER, Op.WRITE, Op.MOVE_IN)),
+        case(reported(TEST, Op.METADATA, names=(LOCK,)), reported(OUTSIDER, Op.WRITE, Op.MOVE_IN)),
+    ),
+    "restored-mtime": (
+        case(reported(TEST, Op.WRITE), after=OLD, rules=RuleSet.NET),
+        case(traced(Op.TOUCH), reported(TEST, Op.METADATA), after=OLD, rules=RuleSet.NET),
     ),
     "link-race": (
         case(

@@ -4,15 +4,14 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tracer import limits
 from tracer.attribution.history import (
+    ADDING,
     CONTENT,
-    CREATING,
+    Answer,
     FileActivity,
     FileHistory,
     NameChanges,
     RunHistory,
-    Temporary,
 )
 from tracer.attribution.policy import Policy
 from tracer.attribution.rules import RULES, Proof
@@ -39,9 +38,15 @@ class Attribution(NamedTuple):
 def attribute(run: RunHistory, policy: Policy) -> Attribution:
     changes: list[ProvenChange] = []
     doubts: dict[bytes, Doubt] = {}
+    temporary_links = {
+        name
+        for file in run.files.values()
+        for name in (file.names if file.type == stat.S_IFLNK else ())
+        if NameChanges(file).is_temporary(name) is Answer.YES
+    }
     for file in run.files.values():
         if file.is_relevant and file.names:
-            judge = _FileJudge(file, policy)
+            judge = _FileJudge(file, policy, NameChanges(file, temporary_links))
             proven = list(judge.changes())
             changes += proven
             if not any(change.category.durable for change in proven):
@@ -53,12 +58,11 @@ def attribute(run: RunHistory, policy: Policy) -> Attribution:
 class _FileJudge:
     """The rules' findings on one file, each under the names that it bears on."""
 
-    def __init__(self, file: FileHistory, policy: Policy) -> None:
-        self._file, self._policy, self._names = file, policy, NameChanges(file)
-        self._categories: dict[bytes, Category] = {}
-        sizes = [state.size for state in (file.before, file.after) if state]
-        sizes += [end for activity in file.own.values() for _, end in activity.ranges[-1:]]
-        self._is_precious = file.names_live_outsider or max(sizes, default=0) > limits.LOCK_BYTES
+    def __init__(self, file: FileHistory, policy: Policy, names: NameChanges) -> None:
+        self._file, self._policy, self._names = file, policy, names
+        self._categories: dict[tuple[bytes, bool], Category] = {}
+        self._is_more_than_a_lock = file.is_more_than_a_lock
+        self._own_ops, self._outside_ops = file.reported | file.traced, file.outside_ops
 
     def changes(self) -> Iterator[ProvenChange]:
         seen: set[tuple[FileActivity, Op, bytes]] = set()
@@ -79,35 +83,37 @@ class _FileJudge:
 
     def doubts(self) -> Iterator[Doubt]:
         file = self._file
-        stands_for_files = file.links or Condition.EMPTIED in file.conditions
+        stands_for_files = file.links or file.conditions & {Condition.EMPTIED, Condition.STRAYED}
         counts = file.is_regular or stands_for_files or self._policy.rules is not RuleSet.MESH
-        names = [name for name in file.names if counts and self._may_count(name)]
+        names = [n for n in file.names if counts and self._category(n, at_worst=True).durable]
         for rule in RULES if names else ():
             if rule.doubt and (text := rule.doubt(file)):
                 yield from (Doubt(name, rule.name, text) for name in names)
                 return
-
-    def _may_count(self, name: bytes) -> bool:
-        is_temporary = self._names.is_temporary(name) is Temporary.YES
-        return self._policy.category(
-            name, is_temporary=is_temporary, is_precious=self._is_precious
-        ).durable
 
     def _names_for(self, proof: Proof) -> list[bytes]:
         """The names that it had at the time; and if none of them is durable, any that is."""
         activity, file = proof.activity, self._file
         names = list(activity.names or activity.names_at_close or file.names_after or file.names)
         if not any(self._category(name).durable for name in names):
-            names += [name for name in self._file.names if self._category(name).durable]
+            names += [n for n in file.names if self._category(n).durable and self._holds_own(n)]
         return names
 
-    def _category(self, name: bytes) -> Category:
-        if name not in self._categories:
-            is_temporary = self._names.is_temporary(name) is not Temporary.NO
-            self._categories[name] = self._policy.category(
-                name, is_temporary=is_temporary, is_precious=self._is_precious
+    def _holds_own(self, name: bytes) -> bool:
+        """False for a name that an outsider linked to the file, or gave it with its own content."""
+        given = self._file.outside_names.get(name, set()) & ADDING
+        return not given or not (Op.CREATE in given or Op.WRITE in self._outside_ops)
+
+    def _category(self, name: bytes, at_worst: bool = False) -> Category:
+        """What is unknown is taken in the test's favour for a proof, and against it for a doubt."""
+        if (name, at_worst) not in self._categories:
+            temporary, large = self._names.is_temporary(name), self._is_more_than_a_lock
+            self._categories[name, at_worst] = self._policy.category(
+                name,
+                is_temporary=temporary is Answer.YES if at_worst else temporary is not Answer.NO,
+                is_more_than_a_lock=large is not Answer.NO if at_worst else large is Answer.YES,
             )
-        return self._categories[name]
+        return self._categories[name, at_worst]
 
     def _category_of(self, proof: Proof, name: bytes) -> Category | None:
         """None for a change that is not even listed."""
@@ -128,24 +134,24 @@ class _FileJudge:
     def _is_empty_wal(self, proof: Proof) -> bool:
         """A SQLite reader creates an empty log, and removes it if nobody has written to it."""
         file = self._file
-        if not (file.reported | file.traced).isdisjoint(CONTENT | {Op.MOVE_IN, Op.REPLACE}):
+        if self._own_ops & (CONTENT | {Op.MOVE_IN, Op.REPLACE}):
             return False
         if proof.op is Op.CREATE:
             # What is in it by now is others' doing, unless the name is a link to some old file.
-            was_opened = Op.OPEN_WRITABLE in file.reported or file.traced & CREATING
+            was_opened = self._own_ops & {Op.OPEN_WRITABLE, Op.NEW_INODE}
             return bool(was_opened) or not (file.after and file.after.size)
-        return not (file.before and file.before.size) and Op.WRITE not in file.outside_ops
+        return not (file.before and file.before.size) and Op.WRITE not in self._outside_ops
 
     def _is_restored(self, proof: Proof, name: bytes) -> bool:
+        """Whether nothing shows that this change has lasted. If it may have, a doubt follows."""
         file, before, after = self._file, self._file.before, self._file.after
         if name in file.links:
             return file.links[name].is_restored
-        if proof.names:
-            return name in file.names_before and name in file.names_after
         if not before or not after:
             return False
-        if proof.op is Op.METADATA:
-            has_same_times = not file.differs or not stat.S_ISREG(after.mode)
-            is_settled = has_same_times or not file.may_hide_touch
-            return is_settled and (before.mode, before.owner) == (after.mode, after.owner)
-        return proof.op is Op.TOUCH and not file.differs
+        has_same_mode = (before.mode, before.owner) == (after.mode, after.owner)
+        if proof.names:
+            is_back = name in file.names_before and name in file.names_after
+            is_as_it_was = not file.is_regular or not file.differs or Op.WRITE in self._outside_ops
+            return is_back and has_same_mode and is_as_it_was
+        return has_same_mode if proof.op is Op.METADATA else not file.differs

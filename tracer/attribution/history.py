@@ -2,13 +2,16 @@
 
 import stat
 from collections import Counter
+from collections.abc import Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from tracer import limits
 from tracer.attribution.lineage import PidLifetime, Program
-from tracer.events import Condition, FileId, FileState, LinkTarget, Names, Sight
+from tracer.events import UNKNOWN_PID, Condition, FileId, FileState, LinkTarget, Names, Sight
 from tracer.results import Op
+from tracer.system.paths import folders_above
 
 ADDING = frozenset({Op.CREATE, Op.MOVE_IN, Op.CARRIED_IN})
 REMOVING = frozenset({Op.DELETE, Op.MOVE_OUT, Op.REPLACE})
@@ -17,11 +20,11 @@ CONTENT = frozenset({Op.WRITE, Op.TRUNCATE, Op.ALTER, Op.STORE, Op.TOUCH})
 CREATING = frozenset({Op.CREATE, Op.NEW_INODE})
 
 
-class Temporary(Enum):
-    """Whether the run both gave a file some name and took that name away again."""
+class Answer(Enum):
+    """A fact that decides whether a name counts. A proof needs it certain; MAYBE gives a doubt."""
 
     NO = auto()
-    MAYBE = auto()  # it took the name away, and nobody was seen to give it
+    MAYBE = auto()
     YES = auto()
 
 
@@ -79,10 +82,10 @@ class FileHistory:
     outside: dict[int, set[Op]] = field(default_factory=dict)  # by pid
     outside_names: dict[bytes, set[Op]] = field(default_factory=dict)  # what outsiders did to each
     conditions: set[Condition] = field(default_factory=set)
-    folders: tuple["FileHistory", ...] = ()  # if it was UNWATCHED: the new folders above it
+    folders: tuple["FileHistory", ...] = ()  # see Noted
     # Where the probes saw it, in order: a watched folder, and the path below that.
     traced_paths: dict[tuple[FileId, bytes], None] = field(default_factory=dict)
-    named_pid: int = 0
+    named_pid: int | None = None  # what it said when the tree first changed it, if a pid file
 
     # Filled in when the run has ended
     sight: Sight = Sight.NONE
@@ -91,10 +94,11 @@ class FileHistory:
     names_before: Names = ()
     names_after: Names = ()
     names_live_outsider: bool = False  # it was the pid file of a process that still runs
-    folder_removed: bool = False  # the tree removed or moved a folder above it
-    links: dict[bytes, LinkChange] = field(
-        default_factory=dict
-    )  # by each name that the tree changed
+    # For a file that only the probes saw: what the tree did to a folder above it.
+    folder_removed: bool = False
+    folder_moved_in: bool = False
+    # By each name of a link that the tree changed.
+    links: dict[bytes, LinkChange] = field(default_factory=dict)
 
     @property
     def is_relevant(self) -> bool:
@@ -161,8 +165,9 @@ class FileHistory:
     @property
     def was_unwatched(self) -> bool:
         """Whether it was in a new folder for a while, with no mark on either."""
-        is_announced = not (self.reported | self.outside_ops).isdisjoint({Op.CREATE})
-        return Condition.UNWATCHED in self.conditions and not is_announced
+        if Condition.UNWATCHED not in self.conditions or self.before:
+            return False
+        return Op.CREATE not in self.reported | self.outside_ops
 
     @property
     def may_be_put_there_unseen(self) -> bool:
@@ -170,38 +175,65 @@ class FileHistory:
         if not self.was_unwatched:
             return False
         return Sight.NEW_FOLDERS not in self.sight or any(
-            Op.MOVE_IN in folder.reported | folder.traced for folder in self.folders
+            Op.MOVE_IN in each.reported or Op.ENTRIES_MOVED in each.traced for each in self.folders
         )
+
+    @property
+    def is_more_than_a_lock(self) -> Answer:
+        """Whether it holds more than a pid or a note, or is the pid file of a live outsider."""
+        ends = [end for activity in self.own.values() for _, end in activity.ranges]
+        size_before = self.before.size if self.before else 0
+        if self.names_live_outsider or max([size_before, *ends]) > limits.LOCK_BYTES:
+            return Answer.YES
+        has_other_writers = Op.WRITE in self.outside_ops
+        if self.named_pid == UNKNOWN_PID and has_other_writers:
+            return Answer.MAYBE
+        # Where the probes gave no ranges, only its final size tells how much the tree put in it.
+        is_unmeasured = any(
+            (each.added and not each.names and not each.names_at_close)
+            or Op.ALTER in each.traced
+            or (Op.WRITE in each.reported and not each.ranges and Op.TRUNCATE not in each.traced)
+            for each in self.own.values()
+        )
+        if not is_unmeasured or (self.after and self.after.size <= limits.LOCK_BYTES):
+            return Answer.NO
+        if self.after:
+            return Answer.MAYBE if has_other_writers else Answer.YES
+        return Answer.NO if self.reported & REMOVING else Answer.MAYBE
 
 
 class NameChanges:
     """The names that the tree gave to one file, and those that it took away."""
 
-    def __init__(self, file: FileHistory) -> None:
-        self._file, traced = file, file.traced
+    def __init__(self, file: FileHistory, temporary_links: Set[bytes] = frozenset()) -> None:
+        self._file, self._temporary_links, traced = file, temporary_links, file.traced
         self._added = {name for activity in file.own.values() for name in activity.added}
         self._removed = {name for activity in file.own.values() for name in activity.removed}
         self._is_removed = bool(self._removed or traced & REMOVING or file.folder_removed)
         self._is_made = not (traced | file.reported).isdisjoint(CREATING) and not file.names_before
-        self._origin = Temporary.NO
+        # Whether the tree gave it the names that nobody was seen to give.
+        self._is_brought = Answer.YES if file.folder_moved_in else Answer.NO
         if file.may_be_put_there_unseen:
             in_own_folder = any(folder.reported & ADDING for folder in file.folders)
-            self._origin = Temporary.YES if in_own_folder else Temporary.MAYBE
+            self._is_brought = Answer.YES if in_own_folder else Answer.MAYBE
 
-    def is_temporary(self, name: bytes) -> Temporary:
-        file = self._file
+    def is_temporary(self, name: bytes) -> Answer:
+        """Whether the run both gave the file this name and took it away again."""
+        file, by_outsiders = self._file, self._file.outside_names.get(name, set())
         if name in file.names_before or name in file.names_after:
-            return Temporary.NO
-        if not REMOVING.isdisjoint(file.outside_names.get(name, ())) and name not in self._removed:
-            return Temporary.NO
+            return Answer.NO
+        if self._temporary_links and self._temporary_links & {name, *folders_above(name)}:
+            return Answer.YES
+        if by_outsiders & REMOVING and name not in self._removed:
+            return Answer.NO
         # If it has other names now, they decide.
         if not (self._is_removed or file.names_after):
-            return Temporary.NO
-        if name in self._added or (
-            self._is_made and ADDING.isdisjoint(file.outside_names.get(name, ()))
-        ):
-            return Temporary.YES
-        return self._origin
+            return Answer.NO
+        if name in self._added:
+            return Answer.YES
+        if by_outsiders & ADDING:
+            return Answer.NO
+        return Answer.YES if self._is_made else self._is_brought
 
 
 @dataclass

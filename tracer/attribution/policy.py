@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from tracer import limits
 from tracer.results import Category, RuleSet
 from tracer.system.paths import is_within
 
@@ -47,13 +48,13 @@ class Policy:
         """Whether the config exempts it."""
         return any(self.matches(name, glob) for glob in self.exempt)
 
-    def is_durable(self, name: bytes) -> bool:
-        return self.category(name).durable
+    def is_durable(self, name: bytes, size: int = 0) -> bool:
+        return self.category(name, is_more_than_a_lock=size > limits.LOCK_BYTES).durable
 
     def category(
-        self, name: bytes, *, is_temporary: bool = False, is_precious: bool = False
+        self, name: bytes, *, is_temporary: bool = False, is_more_than_a_lock: bool = False
     ) -> Category:
-        """The first that fits. A precious file is more than a lock, whatever its name says."""
+        """The first that fits."""
         inside = self.inside(name) or b""
         if self.is_exempt(name):
             return Category.CONFIG
@@ -64,7 +65,7 @@ class Policy:
         if inside in self.own_logs:
             return Category.LOG
         if self.rules is RuleSet.MESH:
-            by_name = _by_name(inside, is_precious)
+            by_name = _by_name(inside, is_more_than_a_lock)
             if by_name and not any(self.matches(name, glob) for glob in self.durable):
                 return by_name
             if is_temporary:
@@ -72,10 +73,10 @@ class Policy:
         return Category.LOG if inside.endswith(b".log") else Category.FILE
 
 
-def _by_name(inside: bytes, is_precious: bool) -> Category | None:
+def _by_name(inside: bytes, is_more_than_a_lock: bool) -> Category | None:
     if not _SINK_WORDS.isdisjoint(_WORD.findall(inside.decode("utf-8", "replace").lower())):
         return Category.SINK
-    is_lock = inside.endswith(_LOCK_ENDINGS) and not is_precious
+    is_lock = inside.endswith(_LOCK_ENDINGS) and not is_more_than_a_lock
     if is_lock or inside.endswith(_SCRATCH_ENDINGS) or b"__pycache__" in inside.split(b"/"):
         return Category.SCRATCH
     return None

@@ -218,7 +218,8 @@ def _enter_report(
     activity.in_copy |= in_copy
     activity.on_real_file |= not in_copy and not report.ops <= READING
     file.names.update(dict.fromkeys(report.names))
-    file.named_pid = file.named_pid or report.named_pid
+    if file.named_pid is None and not report.ops <= READING:
+        file.named_pid = report.named_pid
     activity.reported |= report.ops
     for op in report.ops & _NAMING:
         names = activity.added if op in ADDING else activity.removed

@@ -3,14 +3,32 @@
 docs/attribution.md lists them, and a test holds that list to the table at the end of this file.
 """
 
+import stat
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tracer.attribution.history import CREATING, READING, FileActivity, FileHistory
+from tracer.attribution.history import (
+    ADDING,
+    CONTENT,
+    CREATING,
+    READING,
+    REMOVING,
+    Answer,
+    FileActivity,
+    FileHistory,
+)
 from tracer.events import Condition, Names, Sight
 from tracer.results import Op
 
 _TICK = 20_000_000  # File times lag the clock by less than this many nanoseconds.
+_OTHER_WRITERS = frozenset(
+    {
+        Condition.HELD_BY_OUTSIDER,
+        Condition.MAPPED_BY_OUTSIDER,
+        Condition.UNCERTAIN_PID,
+        Condition.UNREPORTED,
+    }
+)
 _USE_EBPF = "the ebpf backend on ext4 can tell"
 
 
@@ -47,12 +65,12 @@ def name_removed(file: FileHistory) -> Proofs:
 
 def carried_in(file: FileHistory) -> Proofs:
     """A member moved a folder, and the file is older than the move or a member made it."""
-    was_moved = any(Op.MOVE_IN in folder.reported for folder in file.folders)
+    was_moved = file.was_unwatched and any(Op.MOVE_IN in each.reported for each in file.folders)
     for activity in file.own.values():
         for name, op in activity.added.items():
             if op is Op.CARRIED_IN:
                 yield Proof(activity, Op.CREATE, (name,))
-        if was_moved and file.was_unwatched and Op.CARRIED_IN in activity.traced:
+        if was_moved and Op.MADE_HERE in activity.traced:
             yield Proof(activity, Op.CREATE)
 
 
@@ -66,11 +84,16 @@ def traced_create(file: FileHistory) -> Proofs:
 
 def traced_move(file: FileHistory) -> Proofs:
     """The probes saw one member move or link the file, and put something in its new folder."""
+    if not (file.was_unwatched and file.is_regular and file.folders):
+        return
     for lifetime, activity in file.own.items():
-        if Op.MOVE_IN in activity.traced and file.was_unwatched and file.is_regular:
-            on_folder = file.folders[0].own.get(lifetime) if file.folders else None
-            if on_folder and Op.MOVE_IN in on_folder.traced:
-                yield Proof(activity, Op.CREATE)
+        on_folder = file.folders[0].own.get(lifetime)
+        if (
+            Op.MOVED_ANYWHERE in activity.traced
+            and on_folder
+            and Op.ENTRIES_MOVED in on_folder.traced
+        ):
+            yield Proof(activity, Op.CREATE)
 
 
 # ---- Proofs about content and times ----
@@ -91,8 +114,9 @@ def mapped_store(file: FileHistory) -> Proofs:
 
 
 def traced_touch(file: FileHistory) -> Proofs:
-    """The probes saw a member set the file's mtime."""
-    yield from (Proof(a, Op.TOUCH) for a in _confirmed(file) if Op.TOUCH in a.traced)
+    """The probes saw a member set the file's mtime, and it is not what it was."""
+    if file.has_changed:
+        yield from (Proof(a, Op.TOUCH) for a in _confirmed(file) if Op.TOUCH in a.traced)
 
 
 def reported_write(file: FileHistory) -> Proofs:
@@ -113,14 +137,18 @@ def failed_write(file: FileHistory) -> Proofs:
 
 
 def sole_touch(file: FileHistory) -> Proofs:
-    """A member set an attribute, the mtime moved, and nobody else can have moved it."""
+    """A member set an attribute, the mtime moved, and nobody else can have moved it.
+
+    This proves a plain `touch` without the probes: fanotify reports that only as "attributes set".
+    """
     before, after = file.before, file.after
     if not file.may_hide_touch or not before or not after or before.mtime == after.mtime:
         return
-    is_shared = file.conditions or file.outside_ops - READING
-    # A write that is never reported leaves the atime alone, and an mtime in this span.
-    fits_a_write = before.ctime - _TICK <= after.mtime <= after.ctime
-    if is_shared or Op.WRITE in file.reported or (fits_a_write and before.atime == after.atime):
+    has_other_writers = file.outside_ops - READING or file.conditions & _OTHER_WRITERS
+    # A write that nothing reports leaves the atime alone, and an mtime of when it happened.
+    is_recent = before.ctime - _TICK <= after.mtime <= after.ctime
+    may_be_a_write = Op.WRITE in file.reported or (is_recent and before.atime == after.atime)
+    if has_other_writers or may_be_a_write:
         return
     yield from (Proof(a, Op.TOUCH) for a in file.own.values() if Op.METADATA in a.reported)
 
@@ -214,8 +242,9 @@ def unconfirmed_change(file: FileHistory) -> str | None:
     # On a marked file, fanotify would have confirmed what a system call really did.
     if not is_unseen and Sight.INODES not in file.sight:
         return None
-    harmless = {Op.OPEN_WRITABLE, Op.POSSIBLE_WRITE, Op.CARRIED_IN, Op.MOVE_IN}
-    if file.is_regular and file.traced - harmless and not any(_confirmed(file)):
+    # fanotify reports what becomes of a marked file's watched names, so these were other names.
+    changes = CONTENT | CREATING | REMOVING if is_unseen else CONTENT
+    if file.is_regular and file.traced & changes and not any(_confirmed(file)):
         return (
             "A probe saw the test change it, but the file shows no change or is gone; "
             "run the test again."
@@ -233,6 +262,38 @@ def unknown_type(file: FileHistory) -> str | None:
     return None
 
 
+def unknown_lock(file: FileHistory) -> str | None:
+    """The tree changed a lock or pid file that may have been more than a lock."""
+    is_lock = any(name.endswith((b".lock", b".pid")) for name in file.names)
+    is_changed = file.reported & (ADDING | REMOVING | CONTENT)
+    if is_lock and is_changed and file.is_more_than_a_lock is Answer.MAYBE:
+        return (
+            "The test and another process both changed this lock or pid file, so it is unknown "
+            "what it held; run the test again."
+        )
+    return None
+
+
+def named_by_outsider(file: FileHistory) -> str | None:
+    """The tree changed the file under an exempt name, and an outsider gave it a durable one."""
+    if file.own and file.outside_ops & ADDING and _changes(file) & CONTENT:
+        return (
+            "The test changed it under an exempt name, and another process gave it this one; "
+            "have the test use a file of its own."
+        )
+    return None
+
+
+def restored_mtime(file: FileHistory) -> str | None:
+    """The tree wrote the file, and its size and mtime are as before. Only `net` asks for more."""
+    if not file.differs and _changes(file) & {Op.WRITE, Op.TRUNCATE}:
+        return (
+            "The test wrote it and put its size and mtime back, so it is unknown whether its "
+            "content differs; have the test work on a copy."
+        )
+    return None
+
+
 def link_race(file: FileHistory) -> str | None:
     """A member removed or replaced a link, and an outsider did so too."""
     if any(link.is_contested and link.before for link in file.links.values()):
@@ -241,7 +302,16 @@ def link_race(file: FileHistory) -> str | None:
 
 
 def new_link_target(file: FileHistory) -> str | None:
-    """A link came to lead to the file, which had no mark until then."""
+    """A link came to lead to a file with no mark, or elsewhere without itself being changed."""
+    on_its_way = [each for each in file.folders if each.type == stat.S_IFLNK]
+    is_outsiders = any(each.outside for each in on_its_way) and not any(
+        each.own for each in on_its_way
+    )
+    if Condition.STRAYED in file.conditions and not is_outsiders:
+        return (
+            "This link came to lead to another file, because a link or folder on its way changed; "
+            "make sure that the test leaves those alone."
+        )
     if Condition.NEW_LINK_TARGET in file.conditions:
         return (
             "This link came to lead to a file that was not being watched, which anyone may have "
@@ -310,6 +380,9 @@ RULES = (
     Rule("touch-or-chmod", doubt=touch_or_chmod),
     Rule("unconfirmed-change", doubt=unconfirmed_change),
     Rule("unknown-type", doubt=unknown_type),
+    Rule("unknown-lock", doubt=unknown_lock),
+    Rule("named-by-outsider", doubt=named_by_outsider),
+    Rule("restored-mtime", doubt=restored_mtime),
     Rule("link-race", doubt=link_race),
     Rule("new-link-target", doubt=new_link_target),
     Rule("written-by-proxy", doubt=written_by_proxy),
@@ -322,5 +395,9 @@ def hangs_on_unreported_change(file: FileHistory) -> bool:
     """Whether a late report from an outsider, or its mapping, would change the rules' answer."""
     if not file.is_regular or not file.is_unexplained or hidden_write(file):
         return False
-    proofs = (proof for rule in RULES if rule.prove for proof in rule.prove(file))
-    return all(proof.op is Op.METADATA for proof in proofs)
+    return _changes(file) <= {Op.METADATA}
+
+
+def _changes(file: FileHistory) -> set[Op]:
+    """All that is proved of the file, whether or not it counts."""
+    return {proof.op for rule in RULES if rule.prove for proof in rule.prove(file)}

@@ -8,7 +8,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from bpf import Unavailable
-from tracer.errors import Failure
+from tracer.errors import Failure, as_shortage
 from tracer.events import Condition, Counted, Event, FileId, Noted, Settlement, Sight, Traced
 from tracer.results import BackendName
 from tracer.watch.filesystems import Filesystem
@@ -119,13 +119,14 @@ class Backend:
 def _fall_back(error: Unavailable, is_allowed: bool) -> None:
     for line in error.log.splitlines():
         log.info("verifier: %s", line)
+    hint = (as_shortage(error.cause) or error).hint
     if not is_allowed:
         raise Failure(
-            f"eBPF cannot be armed: {error.cause}", f"{error.hint}, or use --backend fanotify"
+            f"eBPF cannot be armed: {error.cause}", f"{hint}, or use --backend fanotify"
         ) from None
     log.warning(
         "falling back to the fanotify backend, which counts no bytes and is more often "
         "inconclusive: %s; for eBPF: %s",
         error.cause,
-        error.hint,
+        hint,
     )

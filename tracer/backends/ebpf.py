@@ -140,7 +140,7 @@ class Ebpf:
             try:
                 creator, mover = self._probes.origin_of(descriptor)
                 if os.fstat(descriptor).st_ino == file.inode:
-                    found = ((creator, Op.CARRIED_IN), (mover, Op.MOVE_IN))
+                    found = ((creator, Op.MADE_HERE), (mover, Op.MOVED_ANYWHERE))
                     return [Traced(0, pid, op, file) for pid, op in found if pid]
             finally:
                 os.close(descriptor)
@@ -178,12 +178,12 @@ class Ebpf:
         losses = (("ring", status.lost_in_ring), ("maps", status.lost_in_maps))
         events += [Lost(stage, count, tree) for stage, count in losses if count]
         skipped = {name for name, now in self._skips().items() if now != state.skips.get(name, 0)}
-        others = {
+        only_for_outsiders = {
             name for name, own in zip(state.followed, status.skipped, strict=False) if not own
         }
         # After a skipped fork, on_switch takes a member for an outsider until it is adopted.
-        if "on_fork" in others or "on_fork" not in skipped:
-            skipped -= others
+        if "on_fork" in only_for_outsiders or "on_fork" not in skipped:
+            skipped -= only_for_outsiders
         unseen = Sight.NONE
         for bits, was_unseen in enumerate(status.unseen):
             unseen |= bits if was_unseen else 0

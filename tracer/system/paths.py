@@ -21,6 +21,12 @@ def is_within(path: bytes, folder: bytes) -> bool:
     return path == folder or path.startswith(folder.rstrip(b"/") + b"/")
 
 
+def folders_above(path: bytes) -> Iterator[bytes]:
+    """Nearest first, and without the root."""
+    while path := path.rpartition(b"/")[0]:
+        yield path
+
+
 def by_descriptor(descriptor: int) -> bytes:
     return b"/proc/self/fd/%d" % descriptor
 

@@ -1,1 +1,1 @@
-"""One traced run after another: the runner and the witnesses joined, ending in a result."""
+"""Traced runs: the runner, a backend and attribution joined, ending in a result."""

@@ -24,6 +24,7 @@ from tracer.events import Condition, Settlement, Sight
 from tracer.results import Category, Doubt, Ending, Fingerprint, Op, Outcome, Run
 from tracer.system import processes
 from tracer.system.owner import Owner
+from tracer.system.paths import folders_above
 from tracer.tracing.evidence import examine_scripts, examine_writes
 from tracer.tracing.jobs import Job
 from tracer.watch.index import Index
@@ -61,12 +62,9 @@ def describe_files(
         copy.merge_traced(run)
     view = copy or index
     files = [file for file in run.files.values() if file.is_relevant]
-    removed = {
-        name + b"/"
-        for file in files
-        for activity in file.own.values()
-        for name in (activity.removed if file.type == stat.S_IFDIR else ())
-    }
+    folders = [each for file in files if file.type == stat.S_IFDIR for each in file.own.values()]
+    removed = {name for each in folders for name in each.removed}
+    moved_in = {name for each in folders for name, op in each.added.items() if op is Op.MOVE_IN}
     for file in files:
         device = copy.filesystem.device if copy and copy.has(file.id) else file.id.device
         file.sight = settlement.sight.get(device, Sight.NONE)
@@ -76,8 +74,13 @@ def describe_files(
         if state := file.after or file.before:
             file.type = stat.S_IFMT(state.mode)
         if not file.names and file.traced_paths:
-            _name_by_probes(file, index, removed)
-        if file.named_pid and file.named_pid not in run.pids:
+            _name_by_probes(file, index)
+            above = {folder for name in file.names for folder in folders_above(name)}
+            file.folder_removed, file.folder_moved_in = (
+                bool(above & removed),
+                bool(above & moved_in),
+            )
+        if (file.named_pid or 0) > 0 and file.named_pid not in run.pids:
             file.names_live_outsider = _wrote_pid_file(file)
     if links := [file for file in files if file.type == stat.S_IFLNK]:
         _describe_links(links, run, view)
@@ -91,22 +94,20 @@ def _doubt_pids(run: RunHistory, is_outsider: Callable[[int], bool]) -> None:
             file.names.update(dict.fromkeys(file.outside_names))
 
 
-def _name_by_probes(file: FileHistory, index: Index, removed_folders: set[bytes]) -> None:
+def _name_by_probes(file: FileHistory, index: Index) -> None:
     """fanotify never saw this file, so its only name is the one that a probe sent."""
     # A new inode's path ends in its number, so a later one is better.
     folder, below = [*file.traced_paths][-1]
     if node := index.by_id.get(folder):
         file.names = dict.fromkeys(index.names_at(node.paths[0] + b"/" + below))
     for name in file.names:
-        above = (name[: at + 1] for at, byte in enumerate(name) if byte == ord("/"))
-        file.folder_removed |= not removed_folders.isdisjoint(above)
         if Op.DELETE in file.outside_ops:
             file.outside_names[name] = {Op.DELETE}
 
 
 def _wrote_pid_file(file: FileHistory) -> bool:
     """Whether the process that a pid file names still runs, and is no later user of that pid."""
-    if not processes.is_running(file.named_pid):
+    if not file.named_pid or not processes.is_running(file.named_pid):
         return False
     started = time.time() - processes.age_of(file.named_pid)
     is_rewritten = file.before is None or Op.WRITE in file.outside_ops

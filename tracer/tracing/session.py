@@ -255,6 +255,9 @@ class Session:
         is_small = len(self._watcher.index.by_path) <= _ALWAYS_COMPARED_ENTRIES
         is_due = active.must_compare or is_small or time.monotonic() >= self._compare_at
         compared = self.compare() if is_due or not self._watcher.trusted else None
+        if self._comparison.has_new_links:
+            self._comparison.check_links()
+            self._drain()
         settlement = self._tracker.settle(history.tree)
         self._recorder.feed(self.backend.joined(settlement.events))
         describe_files(history, self._watcher.index, settlement, copy)
@@ -305,11 +308,18 @@ class Session:
         }
         files = {file: path for each in held.values() for file, path in each.items()}
         # By its path for a file in a private copy, and by its inode for a link from outside.
-        names = {file: index.names_at(path) for file, path in files.items()}
-        for node in index.by_id.values() if files else ():
-            if node.state and (file := (node.state.device, node.state.inode)) in files:
-                names[file] = index.names_of(node)
-        durable = {file for file in files if any(map(self._policy.is_durable, names[file]))}
+        known = {
+            file: (index.names_at(path), index.by_path.get(path)) for file, path in files.items()
+        }
+        for each in index.by_id.values() if files else ():
+            if each.state and (file := (each.state.device, each.state.inode)) in files:
+                known[file] = index.names_of(each), each
+        durable = {
+            file
+            for file, (names, node) in known.items()
+            for name in names
+            if self._policy.is_durable(name, node.state.size if node and node.state else 0)
+        }
         return [pid for pid in pids if durable.isdisjoint(held[pid])]
 
     def _look_up(self, pid: int) -> Outsider:

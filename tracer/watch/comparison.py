@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from tracer.events import Condition, Noted
 from tracer.system import processes
+from tracer.system.paths import steps
 from tracer.watch.index import Node
 from tracer.watch.watcher import Watcher
 
@@ -20,7 +21,7 @@ class Comparison:
     def __init__(self, watcher: Watcher, drain: Callable[[], None]) -> None:
         self._watcher, self._index, self._drain = watcher, watcher.index, drain
         self._mappers: set[int] = set()
-        self._links: list[bytes] = []
+        self._link_changes = self._index.link_changes
 
     def compare(self) -> list[Noted]:
         """Note the files that changed with no event from anybody, and that nobody has mapped."""
@@ -36,8 +37,11 @@ class Comparison:
         with watcher.scanning():
             for node in self.await_reports(differing | misplaced):
                 found += self._accept(node, is_explained=node in misplaced)
-            found += self._check_links()
-        return found
+        return found + self.check_links()
+
+    @property
+    def has_new_links(self) -> bool:
+        return self._index.link_changes != self._link_changes
 
     def await_reports(self, nodes: Collection[Node]) -> list[Node]:
         """Those of these changed files that no report or mapping turns out to explain."""
@@ -92,12 +96,10 @@ class Comparison:
         return found
 
     def _differing(self) -> set[Node]:
-        index, found, self._links = self._index, set(), []
+        index, found = self._index, set()
         for path, node in index.by_path.items():
-            if (kind := node.type) == stat.S_IFLNK:
-                self._links.append(path)
             # A pipe's or device's times move as it is used.
-            if not (state := node.state) or kind not in (stat.S_IFREG, stat.S_IFDIR):
+            if not (state := node.state) or node.type not in (stat.S_IFREG, stat.S_IFDIR):
                 continue
             try:
                 now = index.stat(node, path)
@@ -131,18 +133,24 @@ class Comparison:
                 note(entry)
         return found
 
-    def _check_links(self) -> list[Noted]:
-        """A link can come to lead elsewhere with no report, when something on its way changes."""
-        index, scanner = self._index, self._watcher.scanner
-        for link in self._links:
-            target = index.by_path.get(index.targets.get(link, b""))
-            if link in index.by_path and not _leads_to(link, target):
-                scanner.resolve_link(link)
+    def check_links(self) -> list[Noted]:
+        """Note the links that lead elsewhere because something on their way has changed."""
+        index, watcher, found = self._index, self._watcher, []
+        with watcher.scanning():
+            for link in list(index.links):
+                before = index.targets.get(link)
+                if _leads_to(link, index.by_path.get(before or b"")):
+                    continue
+                watcher.scanner.resolve_link(link)
                 index.links_changed |= link in index.targets
-        return [
-            self._watcher.note(Condition.NEW_LINK_TARGET, entry)
-            for _, entry in scanner.follow_links()
-        ]
+                if before and index.targets.get(link) != before and os.path.islink(link):
+                    way = (index.by_path.get(step) for step, _ in steps(link) if step != link)
+                    links = tuple(node.id for node in way if node and node.type == stat.S_IFLNK)
+                    found.append(watcher.note(Condition.STRAYED, index.by_path[link], links))
+            for _, entry in watcher.scanner.follow_links():
+                found.append(watcher.note(Condition.NEW_LINK_TARGET, entry))
+        self._link_changes = index.link_changes
+        return found
 
 
 def _leads_to(link: bytes, node: Node | None) -> bool:

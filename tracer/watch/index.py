@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from tracer import limits
 from tracer.events import FileId, FileState, LinkTarget, Names
 from tracer.system import libc
-from tracer.system.paths import is_within, open_regular
+from tracer.system.paths import folders_above, is_within, open_regular
 from tracer.watch.fanotify import Place
 from tracer.watch.filesystems import FUSE_MAGIC, TMPFS_MAGIC, Filesystems
 
@@ -50,12 +50,15 @@ class Index:
         self.by_number: dict[tuple[int, int], Node] = {}
         self.by_path: dict[bytes, Node] = {}
         self.targets: dict[bytes, bytes] = {}  # of the links that are followed
+        self.links: set[bytes] = set()
         self.links_to: dict[bytes, set[bytes]] = defaultdict(set)
         self.outside_folders: dict[bytes, bytes] = {}  # by handle: those that hold a link's target
-        self.stale: set[Node] = set()  # reported to have changed since their state was read
+        # Reported to have changed since their state was read, which explains any difference.
+        self.stale: set[Node] = set()
         self.departed: list[Node] = []  # they lost their last path, and may still have a mark
         self.shareable: set[bytes] = set()  # those that a contained run may need to see as they are
-        self.links_changed = False
+        self.links_changed = False  # since their targets were last given marks
+        self.link_changes = 0
         self._filesystems, self._needs_no_alias = filesystems, needs_no_alias
         self._names: dict[bytes, Names] = {}
         self._baselines: dict[int, dict[FileId, tuple[FileState | None, Names]]] = {}
@@ -90,11 +93,9 @@ class Index:
 
     def _spell(self, path: bytes, links: int) -> list[bytes]:
         names = [name + path[len(at) :] for at, name in self.roots.items() if is_within(path, at)]
-        top = path
-        while top and links:
+        for top in (path, *folders_above(path)) if links else ():
             for link in sorted(self.links_to.get(top, ())):
                 names += [name + path[len(top) :] for name in self._spell(link, links - 1)]
-            top = top.rpartition(b"/")[0]
         return names
 
     def new_node(self, handle: bytes, is_folder: bool) -> Node:
@@ -114,6 +115,7 @@ class Index:
         for each, node, _ in removed:
             del self.by_path[each]
             self.shareable.discard(each)
+            self.links.discard(each)
             node.paths.remove(each)
             if not node.paths:
                 del self.by_handle[node.handle], self.by_id[node.id]
@@ -140,6 +142,7 @@ class Index:
             self.targets[link] = target
             self.links_to[target].add(link)
         self.links_changed = True
+        self.link_changes += 1
         self._names.clear()
 
     def set_roots(self, roots: dict[bytes, bytes]) -> None:
@@ -243,6 +246,10 @@ def link_target(path: bytes) -> LinkTarget | None:
     except OSError:
         return None
     return LinkTarget(text, target, os.path.isfile(target) or os.path.isdir(target))
+
+
+def is_pid_file(names: Names) -> bool:
+    return any(name.endswith(b".pid") for name in names)
 
 
 def read_named_pid(path: bytes) -> int:

@@ -11,11 +11,11 @@ from tracer import limits
 from tracer.errors import Failure
 from tracer.events import FileId, Names, Sight
 from tracer.system.owner import Owner
-from tracer.system.paths import is_within
+from tracer.system.paths import folders_above, is_within
 from tracer.text import plain
 from tracer.watch import fanotify as fan
 from tracer.watch.filesystems import Filesystem, Filesystems
-from tracer.watch.index import Index, Node, link_target, read_named_pid
+from tracer.watch.index import Index, Node, is_pid_file, link_target, read_named_pid
 
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE)
 _NOT_STORAGE = (b"/proc", b"/sys")
@@ -90,7 +90,7 @@ class Scanner:
             index.links_changed = False
             wanted = {target for target in index.links_to if not index.is_inside(target)}
             for target in self._outside_targets - wanted:
-                if not any(is_within(target, other) for other in wanted):
+                if wanted.isdisjoint(folders_above(target)):
                     index.remove(target)
             self._outside_targets = wanted
             self._watch_outside_folders({os.path.dirname(target) for target in wanted})
@@ -100,6 +100,7 @@ class Scanner:
 
     def resolve_link(self, link: bytes) -> None:
         """Follow a link to its target, which need not exist yet."""
+        self._index.links.add(link)
         target = link_target(link)
         is_followed = target and self._may_follow(link, target.path, target.is_storage)
         self._index.set_target(link, target.path if target and is_followed else None)
@@ -142,20 +143,20 @@ class Scanner:
             opens = 0 if sight else fan.OPEN | fan.CLOSE_NOWRITE
             self._group.mark(path, fan.FILE_MARK | opens)
         node = node or index.new_node(handle, is_folder)
+        # Read again, since a change from before the mark was not reported.
+        state = node.state or index.read_state(path, os.lstat(path))
         if known is not node:
             self.overtaken += index.remove(path)
             index.add(path, node)
-        if node.state is None:
-            # Read again, since a change from before the mark was not reported.
-            node.state = index.read_state(path, os.lstat(path))
+        node.state = state
         if self._settings.is_shareable(index.names_at(path), status.st_mode):
             index.shareable.add(path)
         if node.id.inode != status.st_ino:
             index.by_number[node.id.device, status.st_ino] = node
         if stat.S_ISLNK(status.st_mode):
             self.resolve_link(path)
-        elif path.endswith(b".pid"):
-            node.named_pid = read_named_pid(path)
+        if is_pid_file(index.names_at(path)):
+            node.named_pid = read_named_pid(path) or node.named_pid
         return node
 
     def _may_follow(self, link: bytes, target: bytes, is_storage: bool) -> bool:
@@ -197,7 +198,11 @@ class Scanner:
 
     def _unmark(self, handle: bytes, is_folder: bool) -> None:
         index = self._index
-        if handle in index.by_handle or handle in (*index.outside_folders, self._control_handle):
+        if (
+            handle in index.by_handle
+            or handle in index.outside_folders
+            or handle == self._control_handle
+        ):
             return
         with suppress(OSError, KeyError):
             descriptor = self._filesystems.open_by_handle(handle)

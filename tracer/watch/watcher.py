@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tracer.errors import Failure
 from tracer.events import (
+    UNKNOWN_PID,
     Blind,
     Condition,
     Control,
@@ -25,7 +26,7 @@ from tracer.system.paths import is_within
 from tracer.text import plain
 from tracer.watch import fanotify as fan
 from tracer.watch.filesystems import Filesystem, Filesystems
-from tracer.watch.index import Index, Node, read_named_pid
+from tracer.watch.index import Index, Node, is_pid_file, read_named_pid
 from tracer.watch.scanner import Scanner, WatchSettings
 
 SOURCE = "fanotify"
@@ -130,7 +131,7 @@ class Watcher:
         self._displaced.clear()
         while self._pid_files:
             if (node := self._pid_files.pop()).paths:
-                node.named_pid = read_named_pid(node.paths[0])
+                node.named_pid = read_named_pid(node.paths[0]) or node.named_pid
         # Made only now, because a new file's type is known once it has been marked.
         reports = [
             Reported(pid, ops, node.id, names, node.type, named_pid)
@@ -189,8 +190,9 @@ class Watcher:
             self._report(raw.pid, ops, node, index.names_of(node))
             if raw.mask & ~_READING:
                 index.stale.add(node)
-            if raw.mask & fan.MODIFY and node.paths[0].endswith(b".pid"):
-                node.named_pid = 0
+            if raw.mask & fan.MODIFY and is_pid_file(index.names_of(node)):
+                # A daemon that rewrites its own pid file leaves it the same.
+                node.named_pid = raw.pid if node.named_pid == raw.pid else UNKNOWN_PID
                 self._pid_files.add(node)
 
     def _find(self, handle: bytes, place: fan.Place | None) -> Node | None:
@@ -218,8 +220,9 @@ class Watcher:
         elif node and node.handle == handle:
             removed = index.remove(path)
         else:
-            # A scan has run ahead of this event.
+            # A scan has run ahead of this event, and may have been too late to find the file.
             gone = index.by_handle.get(handle) or self._bare_node(raw, handle)
+            self._note_unwatched(gone, path)
             self._report(raw.pid, _ONLY[op], gone, index.names_at(path))
             return []
         for _, each, names in removed:
@@ -308,8 +311,13 @@ class Watcher:
                 carried.add(path)
                 self._report(arrival.pid, _ONLY[Op.CARRIED_IN], entry, index.names_at(path))
                 continue
-            above = (index.by_path.get(each) for each in _folders_between(path, top))
-            self.note(Condition.UNWATCHED, entry, tuple(folder.id for folder in above if folder))
+            self._note_unwatched(entry, path)
+
+    def _note_unwatched(self, node: Node, path: bytes) -> None:
+        names, folders = self.index.names_at(path), []
+        while folder := self.index.by_path.get(path := os.path.dirname(path)):
+            folders.append(folder.id)
+        self._events.append(Noted(Condition.UNWATCHED, node.id, names, node.type, tuple(folders)))
 
     def _has_lost_entry(self, folder: Node) -> bool:
         """Whether a new folder changed later than its making or any entry in it can explain."""
@@ -330,12 +338,6 @@ def content_ops(raw: fan.RawEvent) -> frozenset[Op]:
 @cache
 def _ops_in(mask: int) -> frozenset[Op]:
     return frozenset(op for bit, op in _CONTENT_OPS.items() if mask & bit)
-
-
-def _folders_between(path: bytes, top: bytes) -> Iterator[bytes]:
-    while len(path) > len(top):
-        path = os.path.dirname(path)
-        yield path
 
 
 def _is_same(name: bytes, path: bytes) -> bool:
