@@ -633,7 +633,10 @@ int on_direct_io_end(struct bpf_raw_tracepoint_args *ctx)
     u64 file = read_u64(request + KIOCB_FILE);
     struct change change = {.op = OP_WRITE, .inode = read_u64(file + FILE_INODE), .bytes = result};
     change.end = read_u64(request + KIOCB_POS);
-    if (file == written_file(current_call()) && is_on_ext4(change.inode))
+    /* A call that copies may be reading this file. Under an overlay, the files differ anyway. */
+    int call = current_call();
+    bool copies = call == NR_sendfile || call == NR_splice || call == NR_copy_file_range;
+    if (is_write_call(call) && (!copies || file == written_file(call)) && is_on_ext4(change.inode))
         report(who, &change, FOR_DIRECT_END);
     return 0;
 }

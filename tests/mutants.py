@@ -91,6 +91,26 @@ MUTANTS = {
         "e2e/test_inconclusive.py",
         ("tracing/session.py", "if durable.isdisjoint(held[pid])", ""),
     ),
+    "a removal from the copy missed": (
+        "e2e/test_contained_cases.py::test_net[ebpf-removes-empty-folder]",
+        ("containment/copy.py", " or self._removed_file(raw)", ""),
+    ),
+    "the test started outside its copy": (
+        "e2e/test_containment.py::test_diff",
+        ("runner/spawn.py", "if is_contained else", "if False else"),
+    ),
+    "mounts shared with the machine": (
+        "e2e/test_containment.py::test_no_mount_leaks_even_where_mounts_are_shared",
+        ("runner/namespace.py", "_RECURSIVE | _SLAVE", "_RECURSIVE | 0x10_0000"),
+    ),
+    "a refused rename called clean": (
+        "e2e/test_containment.py::test_refused_rename_is_not_clean_and_one_that_mv_works_around_is_judged",
+        ("runner/refusals.py", "if plan.layer_of(path)}", "if False}"),
+    ),
+    "locks not shared": (
+        "e2e/test_containment.py::test_locks_pipes_sockets_and_databases_are_the_real_ones",
+        ("containment/container.py", "candidates, self._locked_files()", "candidates, ()"),
+    ),
     "marks never removed": (
         "e2e/test_watching.py::test_marks_and_memory_stay_flat_as_files_come_and_go",
         ("watch/scanner.py", "self._group.unmark(descriptor, is_folder)", "pass"),

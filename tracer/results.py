@@ -222,13 +222,15 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
         )
 
     def forged(self) -> dict[bytes, Write]:
-        """Each durable path, with the write that best shows it: one that landed, and of content."""
+        """Each durable path, with the write that best shows what happened to it."""
+
+        def weight(write: Write) -> tuple[bool, ...]:
+            return write.landed, write.op is Op.REPLACE, write.op is Op.WRITE
+
         found: dict[bytes, Write] = {}
         for write in self.writes:
             if write.rule.durable:
-                best = found.setdefault(write.path, write)
-                if (write.landed, write.op is Op.WRITE) > (best.landed, best.op is Op.WRITE):
-                    found[write.path] = write
+                found[write.path] = max(found.get(write.path, write), write, key=weight)
         return found
 
     def chain(self, write: Write) -> list[Process]:

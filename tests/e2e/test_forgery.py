@@ -277,7 +277,11 @@ def swept(world, backend):
 
 @pytest.mark.parametrize("name", CASES)
 def test_forger_is_named(swept, name):
-    case, run = CASES[name], swept.run(name)
+    check_forger(swept, name, CASES[name])
+
+
+def check_forger(swept, name, case):
+    run = swept.run(name)
     excuse_if_allowed(swept, name, case)
     assert run["verdict"] == "forgery", run
     assert run["control"]

@@ -27,6 +27,7 @@ _JOB = """set -e
 trap 'busybox poweroff -f' EXIT
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/root LANG=C.UTF-8
 export MESHTRACE_TEST_SCRATCH={scratch} MESHTRACE_TEST_SLOWNESS={slowness}
+export MESHTRACE_TEST_DISK={scratch}
 {mount}
 cd {sources}
 {load}

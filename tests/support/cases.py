@@ -37,6 +37,7 @@ class Swept:
     backend: str
     runs: dict
     is_exact: bool
+    before: dict  # each watched file's inode, mtime and size ahead of the pass
 
     def run(self, name):
         return self.runs[f"mesh-{name}"]
@@ -46,6 +47,14 @@ class Swept:
 
     def durable(self, name):
         return [write for write in self.run(name)["writes"] if write["class"] == "durable"]
+
+
+def snapshot(folder):
+    states = {path: path.lstat() for path in folder.rglob("*")}
+    return {
+        str(path): (it.st_ino, it.st_mode, it.st_mtime_ns, it.st_size)
+        for path, it in states.items()
+    }
 
 
 @contextmanager
@@ -63,6 +72,7 @@ def swept_table(world, backend, table, *words):
         assert box.spawn(prepare, "--test", user=box.owner.pw_name, stderr=None).wait() == 0
         os.sync()
         box.noise("busy.out", *(f"{name}.out" for name, case in table.items() if case.busy))
+        before = snapshot(box.mesh)
         runs = box.sweep(*box.config(config), *words, backend=backend).runs
         assert {run["backend"] for run in runs.values()} == {backend}
         yield Swept(
@@ -70,6 +80,7 @@ def swept_table(world, backend, table, *words):
             backend,
             runs,
             backend == "ebpf" and box.filesystem == "ext4" and not world.skips_probes,
+            before,
         )
 
 

@@ -16,6 +16,7 @@ from tracer.errors import Failure
 from tracer.events import Condition, FileId, Names
 from tracer.results import Ending, Outcome
 from tracer.runner.protocol import Contain, Supervisor
+from tracer.system.paths import steps
 from tracer.text import plain
 from tracer.watch.fanotify import MarkGroup
 from tracer.watch.filesystems import Filesystem
@@ -114,6 +115,15 @@ class Container:
                 is_new = target and target.is_storage and not self._is_watched(target.path)
                 if target and is_new and os.stat(target.path).st_ctime >= began:
                     notes.append((Condition.NEW_LINK_TARGET, name))
+        index = self._watcher.index
+        for path in copy.unreported() if not run.lost else ():
+            notes += [(Condition.UNREPORTED, name) for name in index.names_at(path)]
+        moved = {
+            n for file in run.files.values() for n, it in file.links.items() if it.leads_elsewhere
+        }
+        for link in index.links if moved else ():
+            if any(moved.intersection(index.names_at(at)) for at, _ in steps(link) if at != link):
+                notes += [(Condition.STRAYED, name) for name in index.names_at(link)]
         for number, (condition, name) in enumerate(notes):
             file = FileHistory(FileId(0, number, 0), stat.S_IFREG, {name: None})
             file.conditions.add(condition)

@@ -36,6 +36,7 @@ from tracer.watch.watcher import SOURCE, Watcher, content_ops
 _OVERLAY_HANDLE, _FB_START, _FB_BYTES, _FB_IS_UPPER = 0xF8, 19, 21, 0x4
 _TRACED_IN_COPY = CONTENT | {Op.WRITE_STARTED, Op.POSSIBLE_WRITE, Op.OPEN_WRITABLE}
 
+_ORIGIN = "trusted.overlay.origin"  # on an upper file that is a copy of a real one
 _LONGEST_PATH = 1 << 16
 
 Place = tuple[FileId, bytes]  # a folder, and a name in it
@@ -116,25 +117,30 @@ class PrivateCopy:
         for raw in batch.events:
             if raw.mask & fan.OVERFLOW:
                 events.append(Lost(SOURCE, 1, self._tree))
-            elif file := self._identify(raw.handle):
+            elif file := self._identify(raw.handle) or self._removed_file(raw):
                 self._apply(raw, file)
         reports, self._reports = self._reports, []
         return (
             [*events, Reports(batch.since, batch.until, reports, self._tree)] if reports else events
         )
 
+    def _removed_file(self, raw: fan.RawEvent) -> FileId | None:
+        """An overlay may give no handle for what has just been removed."""
+        place = self._place(raw.place) if raw.mask & fan.DELETE else None
+        return self._at(place) if place else None
+
     def _identify(self, handle: bytes | None) -> FileId | None:
         if handle is None or handle[12] != _OVERLAY_HANDLE:
             return None
-        return self._ids.get(handle) or self._unwrap(handle[_FB_START:], handle[:8])
-
-    def _unwrap(self, wrapped: bytes, fsid: bytes | None) -> FileId | None:
+        if handle in self._ids:
+            return self._ids[handle]
+        fsid, wrapped = handle[:8], handle[_FB_START:]
         length, flags, kind = wrapped[2:5]
         inner = struct.pack("Ii", length - _FB_BYTES, kind) + wrapped[_FB_BYTES:length]
         if flags & _FB_IS_UPPER:
             return self._filesystems.identify(self.filesystem.fsid + inner)
         # Before Linux 6.6, all the overlays have the same fsid.
-        handles = [lower.fsid + inner for own, lower in self._lowers if fsid in (None, own)]
+        handles = [lower.fsid + inner for own, lower in self._lowers if own == fsid]
         known = [handle for handle in handles if handle in self._index.by_handle] or handles
         return self._filesystems.identify(known[0]) if known else None
 
@@ -265,14 +271,38 @@ class PrivateCopy:
         seen = self.locate(target)
         return LinkTarget(link.text, target, os.path.isfile(seen) or os.path.isdir(seen))
 
+    def unreported(self) -> Iterator[bytes]:
+        """The paths that the upper layers show as new or removed, and that no event was about."""
+        known = {
+            path
+            for folder, names in self._entries.items()
+            for name in names
+            for path in self._paths_at((folder, name))
+        }
+        for number, layer in enumerate(self.plan.layers):
+            upper = b"%s/%d/upper" % (self.plan.folder, number)
+            waiting = [b""]
+            while waiting:
+                below = waiting.pop()
+                for entry in list(os.scandir(upper + below)):
+                    path = below + b"/" + entry.name
+                    if layer + path in known or layer + path in self.plan.layers:
+                        continue
+                    if _ORIGIN not in os.listxattr(entry.path, follow_symlinks=False):
+                        yield layer + path
+                    elif entry.is_dir(follow_symlinks=False):
+                        waiting.append(path)
+
     def has(self, file: FileId) -> bool:
         return file in self._places
 
     def merge_traced(self, run: RunHistory) -> None:
         """Move what the probes saw of the upper files into the histories of the files they are."""
+        touched = [file for file in run.files.values() if self.has(file.id)]
+        by_upper = {upper: file for file in touched for upper in self._upper_ids(file.id)}
         by_name: dict[bytes, list[FileHistory]] = defaultdict(list)
-        for file in run.files.values():
-            for name in file.names if file.id in self._places else ():
+        for file in touched:
+            for name in file.names:
                 by_name[name].append(file)
         for file in list(run.files.values()):
             paths = [path for each in file.traced_paths for path in self._traced_in_copy(*each)]
@@ -283,46 +313,38 @@ class PrivateCopy:
                 # The overlay renames and links upper files for its own purposes.
                 activity.traced &= _TRACED_IN_COPY
                 activity.in_copy = True
-            if file.id in self._places:
+            if self.has(file.id):
                 continue
             del run.files[file.id]
-            if not any(activity.traced for activity in file.own.values()):
-                continue
-            found = [run.files.get(p) for p in paths if isinstance(p, FileId)] + [
-                each
-                for path in paths
-                if isinstance(path, bytes)
-                for name in self._index.names_at(path)
-                for each in by_name[name]
-            ]
-            # Of several files that had the name, the one that the same process had open.
-            known = sorted(
-                filter(None, found), key=lambda each: each.own.keys().isdisjoint(file.own)
-            )
-            if known:
-                _merge(file, known[0])
+            # A file that is gone again is known only by name. Of several that had the name, it is
+            # the one that the same process had open.
+            named = [f for path in paths for n in self._index.names_at(path) for f in by_name[n]]
+            named.sort(key=lambda each: each.own.keys().isdisjoint(file.own))
+            if target := by_upper.get(file.id) or next(iter(named), None):
+                _merge(file, target)
 
-    def _traced_in_copy(self, folder: FileId, path: bytes) -> Iterator[bytes | FileId]:
-        """The real path, or the identity, of a file that a probe saw in this copy."""
+    def _upper_ids(self, file: FileId) -> Iterator[FileId]:
+        for path in self._paths_of(file):
+            layer = self.plan.layer_of(path) or path
+            upper = b"%s/%d/upper" % (self.plan.folder, self.plan.layers.index(layer))
+            with suppress(OSError):
+                handle = libc.file_handle(upper + path[len(layer) :])
+                yield self._filesystems.identify(self.filesystem.fsid + handle)
+
+    def _traced_in_copy(self, folder: FileId, path: bytes) -> Iterator[bytes]:
+        """The real path of a file that a probe saw in this copy, or empty if it has none."""
         for layer, descriptor in self._descriptors.items():
             if folder.device == os.fstat(descriptor).st_dev:
                 yield layer + b"/" + path
         if folder == self._folder_id and path.count(b"/") >= 2:
             number, part, below = path.split(b"/", 2)
-            layer = self.plan.layers[int(number)]
-            yield layer + b"/" + below if part == b"upper" else b""
-            # An entry in the overlay's index is named after the real file's handle.
-            with suppress(ValueError):
-                if part == b"work" and (
-                    real := self._unwrap(
-                        bytes.fromhex(os.fsdecode(below.removeprefix(b"index/"))), None
-                    )
-                ):
-                    yield real
+            yield self.plan.layers[int(number)] + b"/" + below if part == b"upper" else b""
 
 
 def _merge(source: FileHistory, target: FileHistory) -> None:
     for lifetime, traced in source.own.items():
+        if not traced.traced:
+            continue
         activity = target.own.setdefault(lifetime, FileActivity(traced.program, in_copy=True))
         if Op.WRITE in traced.traced and Op.WRITE not in activity.traced:
             activity.program, activity.sample = traced.program, traced.sample
