@@ -70,6 +70,7 @@ class Category(StrEnum):
     EMPTY_WAL = "empty-wal"
     RESTORED = "restored"
     ATTRIBUTES = "attributes"
+    OUTPUT = "output"
 
     @property
     def durable(self) -> bool:
@@ -94,6 +95,13 @@ class Outcome(StrEnum):
     INTERRUPTED = auto()
     TOO_LARGE = auto()  # a contained run wrote more than its limit
     ABANDONED = auto()  # its supervisor was killed, stopped or signalled
+
+
+class RunSource(StrEnum):
+    """Who started a run."""
+
+    SWEEP = "sweep"
+    OBSERVED = "observed"
 
 
 class RuleSet(StrEnum):
@@ -174,6 +182,17 @@ class Fingerprint(Struct, frozen=True):
     digest: bytes
 
 
+class MtimeChange(Struct, frozen=True):
+    """A real file's mtime moved, and who was seen at the file meanwhile. Times are nanoseconds."""
+
+    path: bytes  # with every link resolved
+    before: int | None  # None for a new file
+    after: int
+    tools: tuple[bytes, ...] = ()  # those whose dry runs changed it
+    real_at: int | None = None  # when a process that is known to be no dry run changed it
+    is_uncertain: bool = False  # somebody else changed it, who may or may not have been a dry run
+
+
 class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: int | None = None
     tool: bytes
@@ -203,6 +222,8 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     spared: tuple[Leftover, ...] = ()
     output: bytes = b""
     repeat: tuple[bytes, ...] = ()
+    source: RunSource = RunSource.SWEEP
+    caller: Leftover | None = None  # the process that started an observed run
     contained: bool = False
     diff: bytes | None = None  # what it would have changed, if that was asked for
 

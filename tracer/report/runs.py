@@ -43,6 +43,7 @@ _EXEMPTIONS = {
     Category.TRANSIENT: "made and removed again",
     Category.EMPTY_WAL: "an empty SQLite log, as readers leave",
     Category.RESTORED: "the same as before the run",
+    Category.OUTPUT: "its output, which the caller sent here",
     Category.ATTRIBUTES: "mode or owner only",
 }
 
