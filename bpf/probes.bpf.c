@@ -27,6 +27,7 @@
 #define X32_CALL 0x40000000
 #define UPID_SIZE 16
 #define MAX_ANCESTORS 64
+#define MAX_TREES (OBSERVER_TREE ? 32768 : 4096)
 #define ORIGIN_SLOTS 16384
 #define NO_OFFSET ((u64)-1)
 #define NO_CALL (-1)             /* a page fault or an interrupt */
@@ -40,6 +41,9 @@ enum { FOR_EXEC, FOR_WRITE, FOR_DIRECT, FOR_DIRECT_END, FOR_INODE, FOR_NEW_INODE
 struct member {
     u64 started;
     u32 tree, pid, is_supervisor;
+    /* In an observed tree: see StartRecord. */
+    u32 is_root;
+    u64 streams[2];
 };
 
 /* The members that created and last moved a file, among the inode numbers that share a slot. */
@@ -78,7 +82,7 @@ struct scratch {
 };
 
 BPF_HASH(members, u32, struct member, 32768);
-BPF_HASH(trees, u32, struct TreeStatus, 4096);
+BPF_HASH(trees, u32, struct TreeStatus, MAX_TREES);
 BPF_HASH(supervisors, u32, u32, 1024);
 BPF_HASH(tallies, struct TallyKey, struct Tally, 65536);
 BPF_ARRAY(pids, struct PidSlot, PID_SLOTS);
@@ -177,6 +181,8 @@ static void add_process(u64 task, struct member *parent)
     child.started = start_time(task);
     child.tree = parent ? parent->tree : 0;
     child.pid = pid;
+    child.streams[0] = parent ? parent->streams[0] : 0;
+    child.streams[1] = parent ? parent->streams[1] : 0;
     struct ProcessRecord record = {RECORD_FORK, child.tree, pid, 0, key, child.started};
     struct PidSlot *last = pids.lookup(&slot);
     if (!last)
@@ -239,26 +245,6 @@ int on_fork(struct bpf_raw_tracepoint_args *ctx)
     return 0;
 }
 
-int on_exec(struct bpf_raw_tracepoint_args *ctx)
-{
-    u32 slot = FOR_EXEC;
-    struct member *who = adopt_current();
-    struct ExecRecord *record = (struct ExecRecord *)scratches.lookup(&slot);
-    if (!who || !record)
-        return 0;
-    *record = (struct ExecRecord){RECORD_EXEC, who->tree, who->pid};
-    bpf_get_current_comm(record->comm, sizeof(record->comm));
-    u64 memory = read_u64(bpf_get_current_task() + TASK_MM);
-    u64 start = read_u64(memory + MM_ARG_START);
-    u64 length = read_u64(memory + MM_ARG_END) - start;
-    if (length > ARGV_BYTES)
-        length = ARGV_BYTES;
-    if (read_user(record + 1, length, (void *)start))
-        length = 0;
-    send(who->tree, record, sizeof(*record) + length);
-    return 0;
-}
-
 int on_exit(struct bpf_raw_tracepoint_args *ctx)
 {
     u64 task = bpf_get_current_task();
@@ -270,6 +256,7 @@ int on_exit(struct bpf_raw_tracepoint_args *ctx)
     pids.update(&slot, &now);
     if (who) {
         struct ProcessRecord record = {RECORD_EXIT, who->tree, pid, 0, key, now.at};
+        record.status = read_u32(task + TASK_EXIT_CODE);
         send(who->tree, &record, sizeof(record));
     }
     if (members.lookup(&key))
@@ -504,7 +491,8 @@ static bool send_file(struct member *who, struct TallyKey *key, struct change *c
     if (!folder && !has_mark(change->inode, MARK_FILE) && !has_mark(folder_of(dentry), MARK_FOLDER))
         return false;
     /* A file with no name is nobody's evidence, but the control is such a file. */
-    if (!read_u32(change->inode + INODE_LINKS) && change->op != OP_DELETE && !who->is_supervisor)
+    bool is_removal = change->op == OP_DELETE || change->op == OP_ROOT_REMOVED;
+    if (!read_u32(change->inode + INODE_LINKS) && !is_removal && !who->is_supervisor)
         return false;
     if (!trees.lookup(&who->tree))
         return false;
@@ -548,6 +536,13 @@ static void report(struct member *who, struct change *change, u32 slot)
     struct TallyKey key = {{}, bpf_get_current_pid_tgid(), who->started, change->name_hash,
                            change->op};
     identify(&key.file, change->inode);
+#if OBSERVER_TREE
+    if (change->op == OP_WRITE && (who->streams[0] || who->streams[1])) {
+        u64 file = written_file(current_call());
+        if (file && (file == who->streams[0] || file == who->streams[1]))
+            key.name = file;
+    }
+#endif
     struct Tally *tally = tallies.lookup(&key);
     if (!tally) {
         /* Only a member's exit clears its tallies, so an outsider gets none. */
@@ -593,6 +588,151 @@ int find_origin(struct bpf_raw_tracepoint_args *ctx)
     if (wants_mover)
         return origin->mover;
     return origin->folder == folder_of(read_u64(file + FILE_DENTRY)) ? origin->creator : 0;
+}
+
+/* ---- Exec, and the trees that an observer finds there ---- */
+
+#if OBSERVER_TREE
+struct word {
+    char text[WORD_BYTES];
+};
+
+struct start_scratch {
+    struct StartRecord record;
+    char text[2 * PATH_BYTES + 256 + ARGV_BYTES];
+    volatile u64 used;
+    u32 count;
+};
+
+BPF_HASH(words, struct word, u32, 16384);
+BPF_HASH(accepted, u32, u32, MAX_TREES);
+BPF_PERCPU_ARRAY(start_scratches, struct start_scratch, 1);
+
+static long (*read_user_string)(void *to, u32 size, const void *from) = (void *)114;
+
+static bool has_dry_run_word(u64 argv, u64 end, char *buffer)
+{
+#pragma nounroll
+    for (int place = 0; place < SEARCHED_WORDS && argv < end; place++) {
+        struct word word = {};
+        long length = read_user_string(word.text, sizeof(word.text), (void *)argv);
+        if (place && words.lookup(&word))
+            return true;
+        if (length == sizeof(word.text))
+            length = read_user_string(buffer, PATH_BYTES, (void *)argv);
+        if (length <= 0)
+            break;
+        argv += length;
+    }
+    return false;
+}
+
+static void add_working_folder(struct start_scratch *scratch, u64 task)
+{
+    u64 fs = read_u64(task + TASK_FS);
+    u64 dentry = read_u64(fs + FS_CWD_DENTRY), mount = read_u64(fs + FS_CWD_MOUNT) - MOUNT_VFS;
+#pragma nounroll
+    for (int step = 0; step < MAX_DEPTH; step++) {
+        u64 at = scratch->used;
+        if (at >= 2 * PATH_BYTES)
+            break;
+        if (dentry != read_u64(mount + MOUNT_ROOT)) {
+            scratch->used = at + bpf_probe_read_kernel_str(scratch->text + at, 256,
+                                                           (void *)read_u64(dentry + DENTRY_NAME));
+            dentry = read_u64(dentry + DENTRY_PARENT);
+            continue;
+        }
+        u64 parent = read_u64(mount + MOUNT_PARENT);
+        if (parent == mount)
+            break;
+        dentry = read_u64(mount + MOUNT_POINT);
+        mount = parent;
+    }
+}
+
+/* Make the current process the root of a new tree, if what it has executed may be a dry run. */
+static void start_tree(u64 exec, u32 outer, u64 argv, u64 length)
+{
+    u32 zero = 0, key = bpf_get_current_pid_tgid() >> 32;
+    struct start_scratch *scratch = start_scratches.lookup(&zero);
+    if (!scratch || accepted.lookup(&outer))
+        return;
+    u64 task = bpf_get_current_task();
+    u64 name = read_u64(read_u64(task + TASK_PARENT) + TASK_LEADER) + TASK_COMM;
+    bool is_supervised = read_u64(name) == SUPERVISOR_NAME_0 && read_u64(name + 8) == SUPERVISOR_NAME_1;
+    if (!is_supervised && !has_dry_run_word(argv, argv + length, scratch->text))
+        return;
+    struct member root = {.started = start_time(task), .pid = visible_pid(task), .is_root = 1};
+    if (!root.pid)
+        return;
+    root.tree = 1U << 31 | bpf_get_smp_processor_id() << 20 | (++scratch->count & 0xfffff);
+
+    struct StartRecord *record = &scratch->record;
+    record->type = RECORD_START;
+    record->tree = root.tree;
+    record->pid = root.pid;
+    record->outer = outer;
+    record->key = key;
+    record->at = bpf_ktime_get_ns();
+    record->is_supervised = is_supervised;
+#pragma unroll
+    for (int stream = 0; stream < 2; stream++) {
+        u64 file = file_of(stream + 1), inode = read_u64(file + FILE_INODE);
+        record->streams[stream] = root.streams[stream] = file_type(inode) == S_IFREG ? file : 0;
+        identify(&record->stream_files[stream], inode);
+    }
+    u64 caller = task;
+#pragma unroll
+    for (int step = 0; step < CALLERS; step++) {
+        caller = read_u64(read_u64(caller + TASK_PARENT) + TASK_LEADER);
+        record->callers[step].pid = visible_pid(caller);
+        bpf_probe_read_kernel(record->callers[step].comm, 16, (void *)(caller + TASK_COMM));
+    }
+    scratch->used = bpf_probe_read_kernel_str(scratch->text, PATH_BYTES,
+                                              (void *)read_u64(exec + EXEC_FILENAME));
+    add_working_folder(scratch, task);
+    u64 at = scratch->used;
+    if (at > 2 * PATH_BYTES + 256 || length > ARGV_BYTES)
+        return;
+    record->argv_at = at;
+    read_user(scratch->text + at, length, (void *)argv);
+
+    struct TreeStatus empty = {};
+    if (trees.insert(&root.tree, &empty) ||
+        ring.ringbuf_output(record, sizeof(*record) + at + length, BPF_RB_FORCE_WAKEUP)) {
+        trees.delete(&root.tree);
+        count_loss(OBSERVER_TREE, true);
+    } else if (members.update(&key, &root)) {
+        count_loss(root.tree, false);
+    }
+    struct cpu_state *cpu = cpu_states.lookup(&zero);
+    if (cpu)
+        cpu->tree = root.tree;
+}
+#endif
+
+int on_exec(struct bpf_raw_tracepoint_args *ctx)
+{
+    u32 slot = FOR_EXEC;
+    u64 memory = read_u64(bpf_get_current_task() + TASK_MM);
+    u64 argv = read_u64(memory + MM_ARG_START);
+    u64 length = read_u64(memory + MM_ARG_END) - argv;
+    if (length > ARGV_BYTES)
+        length = ARGV_BYTES;
+    struct member *who = adopt_current();
+#if OBSERVER_TREE
+    start_tree(ctx->args[2], who ? who->tree : 0, argv, length);
+    who = current_member();
+#endif
+    struct ExecRecord *record = (struct ExecRecord *)scratches.lookup(&slot);
+    if (!who || !record || length > ARGV_BYTES)
+        return 0;
+    *record = (struct ExecRecord){RECORD_EXEC, who->tree, who->pid};
+    bpf_get_current_comm(record->comm, sizeof(record->comm));
+    if (read_user(record + 1, length, (void *)argv))
+        length = 0;
+    send(who->tree, record, sizeof(*record) + length);
+    return 0;
 }
 
 /* ---- ext4: the filesystem names the file that changed ---- */
@@ -666,10 +806,13 @@ int on_new_inode(struct bpf_raw_tracepoint_args *ctx)
     note_origin(who, inode, folder, who->pid, 0);
     int flags = open_flags(current_call());
     /* In a marked folder, fanotify reports it, and with its name. */
-    if (has_mark(folder, MARK_FOLDER) || (flags != -1 && flags & O_TMPFILE))
+    bool is_marked = has_mark(folder, MARK_FOLDER);
+    if ((is_marked && !who->is_root) || (flags != -1 && flags & O_TMPFILE))
         return 0;
     /* The inode has no name yet, so the path is its folder's. */
     struct change change = {.op = OP_NEW_INODE, .inode = inode, .dentry = newest_name(folder)};
+    if (is_marked)
+        change.op = OP_ROOT_CREATED;
     report(who, &change, FOR_NEW_INODE);
     return 0;
 }
@@ -712,6 +855,11 @@ int on_inode_dirty(struct bpf_raw_tracepoint_args *ctx)
             change.op = op_on_file(&who, change.inode, call);
         else if (type == S_IFDIR && (is_move_call(call) || is_opaque_call(call)))
             change.op = has_mark(change.inode, MARK_FOLDER) ? 0 : OP_ENTRIES_MOVED;
+        /* fanotify reports these too, but can't tell them from what came before the exec. */
+        if (who.is_root && !change.op && (is_unlink_call(call) || call == NR_rmdir))
+            change.op = OP_ROOT_REMOVED;
+        else if (who.is_root && !change.op && is_move_call(call))
+            change.op = read_u32(change.inode + INODE_LINKS) ? OP_ROOT_MOVED : OP_ROOT_REMOVED;
     } else if (!read_u32(change.inode + INODE_LINKS) && file_type(change.inode) == S_IFREG) {
         /* An outsider removes a member's new file, in a folder that fanotify has yet to mark. */
         struct origin *origin = origin_of(change.inode, true);

@@ -21,6 +21,7 @@ _DISTRIBUTION_MODULES = "/usr/lib/python3/dist-packages"
 # For a quicker start: nothing reads debug information, and bcc optimises the code itself.
 _FLAGS = ("-w", "-g0", "-Xclang", "-disable-llvm-passes")
 _MAPS = ("members", "trees", "supervisors", "pids", "tallies", "cpu_states", "ring")
+_OBSERVER_MAPS = ("words", "accepted")  # compiled in with OBSERVER_TREE
 _KEY = struct.Struct("I")
 _RECORDS_PER_DRAIN = 300_000
 
@@ -63,7 +64,8 @@ class Probes:
             self._module = _compile(constants)
             self._undo.callback(self._module.cleanup)
             table_fd = load_bcc().lib.bpf_table_fd
-            self._maps = {name: table_fd(self._module.module, name.encode()) for name in _MAPS}
+            maps = _MAPS + _OBSERVER_MAPS
+            self._maps = {name: table_fd(self._module.module, name.encode()) for name in maps}
             libbpf.run_here(self._program("learn_namespace"), 0)
             self._callback = libbpf.RING_CALLBACK(self._receive)
             self._ring = libbpf.library().ring_buffer__new(
@@ -102,6 +104,27 @@ class Probes:
     def drop_tree(self, tree: int, supervisor: int) -> None:
         libbpf.delete(self._maps["supervisors"], _KEY.pack(supervisor))
         libbpf.delete(self._maps["trees"], _KEY.pack(tree))
+
+    @property
+    def wakeup(self) -> int:
+        """A descriptor that wakes its reader when a tree starts."""
+        return int(self._maps["ring"])
+
+    def set_word(self, word: bytes, starts_trees: bool) -> None:
+        key = word.ljust(records.WORD_BYTES, b"\0")
+        if starts_trees:
+            libbpf.update(self._maps["words"], key, _KEY.pack(1))
+        else:
+            libbpf.delete(self._maps["words"], key)
+
+    def accept_tree(self, tree: int) -> None:
+        """Start no more trees inside this one."""
+        libbpf.update(self._maps["accepted"], _KEY.pack(tree), _KEY.pack(1))
+
+    def forget_tree(self, tree: int) -> None:
+        """Drop a tree that the probes started."""
+        for name in ("trees", "accepted"):
+            libbpf.delete(self._maps[name], _KEY.pack(tree))
 
     def drop_member(self, key: int) -> None:
         libbpf.delete(self._maps["members"], _KEY.pack(key))

@@ -14,6 +14,9 @@ MAX_RANGES = 1000
 PID_SLOTS = 65536
 PROGRAM_SLOTS = 16
 EXT4_MAGIC = 0xEF53
+WORD_BYTES = 32
+SEARCHED_WORDS = 16
+CALLERS = 6
 
 
 class RecordType(IntEnum):
@@ -25,6 +28,7 @@ class RecordType(IntEnum):
     REUSE = auto()  # a process outside every tree got a former member's pid
     FILE = auto()
     RANGE = auto()
+    START = auto()  # a process that may be a dry run has become a tree's root
 
 
 _HEAD = (("type", c_uint32), ("tree", c_uint32), ("pid", c_uint32))
@@ -41,7 +45,8 @@ class TallyKey(Structure):
         ("file", FileKey),
         ("thread", c_uint64),
         ("started", c_uint64),
-        ("name", c_uint64),  # a hash, for filesystems whose generation is always 0
+        # A hash, for filesystems whose generation is always 0. Or one of StartRecord's streams.
+        ("name", c_uint64),
         ("op", c_uint64),
     )
 
@@ -84,6 +89,7 @@ class ProcessRecord(Structure):
         ("key", c_uint64),  # in the map of members
         ("at", c_uint64),
         ("vacated", c_uint64),  # when the pid's last holder exited
+        ("status", c_uint64),  # of an exit, as wait() gives it
     )
 
 
@@ -91,6 +97,26 @@ class ExecRecord(Structure):
     """Followed by argv."""
 
     _fields_ = (*_HEAD, ("comm", c_char * 16))
+
+
+class Caller(Structure):
+    _fields_ = (("pid", c_uint32), ("comm", c_char * 16))
+
+
+class StartRecord(Structure):
+    """Followed by the executed file's name, the working folder innermost name first, and argv."""
+
+    _fields_ = (
+        *_HEAD,
+        ("outer", c_uint32),  # the tree that it was in, or 0
+        ("key", c_uint64),
+        ("at", c_uint64),
+        ("streams", c_uint64 * 2),  # the addresses of its open stdout and stderr, if regular files
+        ("stream_files", FileKey * 2),
+        ("callers", Caller * CALLERS),  # its parent first
+        ("argv_at", c_uint32),
+        ("is_supervised", c_uint32),
+    )
 
 
 class FileRecord(Structure):
@@ -135,6 +161,5 @@ def header(constants: dict[str, int]) -> str:
 def _fields(layout: Any) -> Iterator[str]:
     for name, kind in layout._fields_:
         if issubclass(kind, ctypes.Array):
-            yield f"{_C_TYPES[kind._type_]} {name}[{kind._length_}];"
-        else:
-            yield f"{_C_TYPES.get(kind, 'struct ' + kind.__name__)} {name};"
+            kind, name = kind._type_, f"{name}[{kind._length_}]"
+        yield f"{_C_TYPES.get(kind, 'struct ' + kind.__name__)} {name};"

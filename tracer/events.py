@@ -36,6 +36,7 @@ class Condition(Enum):
     REFUSED = auto()  # containment kept the run from moving or linking something to or from it
     HELD_BY_OUTSIDER = auto()  # open or mapped, with the right to write
     MAPPED_BY_OUTSIDER = auto()
+    REDIRECTED = auto()  # an observed run was started with its output going there
 
 
 class FileId(NamedTuple):
@@ -87,6 +88,7 @@ class Execed(Struct, frozen=True, gc=False):
 class Exited(Struct, frozen=True, gc=False):
     pid: int
     at: int
+    status: int = 0  # as wait() gives it, if the backend knows
 
 
 class Reused(Struct, frozen=True, gc=False):

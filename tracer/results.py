@@ -55,6 +55,11 @@ class Op(StrEnum):
     OPEN = auto()
     OPEN_WRITABLE = auto()  # fanotify reports this when the file is closed
     CLOSE_READ = auto()
+    OUTPUT = auto()  # written through the stdout or stderr that an observed run was started with
+    # By an observed run's first process, after its exec.
+    ROOT_CREATED = auto()
+    ROOT_MOVED = auto()
+    ROOT_REMOVED = auto()
 
 
 class Category(StrEnum):

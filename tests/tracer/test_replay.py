@@ -39,6 +39,7 @@ GROWN = OLD._replace(size=9, mtime=2 * SECOND, ctime=2 * SECOND)
 TOUCHED = OLD._replace(mtime=2 * SECOND, atime=2 * SECOND, ctime=2 * SECOND)
 BY_SYSCALLS = Sight.ALL & ~Sight.INODES
 BORN = Forked(TREE, CHILD, TEST, 2)
+REDIRECTED = Noted(Condition.REDIRECTED, FILE, (LOG,))
 UNWATCHED = Noted(Condition.UNWATCHED, FILE, (LOG,), stat.S_IFREG, (FOLDER,))
 
 
@@ -213,6 +214,10 @@ BY_RULE = {
     "new-link-target": (
         case(Noted(Condition.NEW_LINK_TARGET, FILE, (LOG,)), **NEW),
         case(Noted(Condition.NEW_LINK_TARGET, LATER_FILE, (LOCK,))),
+    ),
+    "output-or-write": (
+        case(REDIRECTED, reported(TEST, Op.WRITE)),
+        case(REDIRECTED, traced(Op.OUTPUT), reported(TEST, Op.WRITE)),
     ),
     "written-by-proxy": (
         case(reported(FUSE_SERVER, Op.WRITE)),

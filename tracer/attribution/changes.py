@@ -118,6 +118,8 @@ class _FileJudge:
     def _category_of(self, proof: Proof, name: bytes) -> Category | None:
         """None for a change that is not even listed."""
         file, rules, category = self._file, self._policy.rules, self._category(name)
+        if proof.op is Op.OUTPUT:
+            return Category.OUTPUT
         if rules is RuleSet.NET and category.durable and self._is_restored(proof, name):
             return Category.RESTORED
         if rules is not RuleSet.MESH:

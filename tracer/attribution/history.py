@@ -222,6 +222,8 @@ class NameChanges:
         file, by_outsiders = self._file, self._file.outside_names.get(name, set())
         if name in file.names_before or name in file.names_after:
             return Answer.NO
+        if Condition.UNCERTAIN_PID in file.conditions:
+            return Answer.MAYBE
         if self._temporary_links and self._temporary_links & {name, *folders_above(name)}:
             return Answer.YES
         if by_outsiders & REMOVING and name not in self._removed:
@@ -251,3 +253,4 @@ class RunHistory:
     forks: int = 0
     file_uses: int = 0
     argv_bytes: int = 0
+    entered: int = 0  # how far it has followed the recorder's journal

@@ -1,6 +1,7 @@
 """Enter each event in the history of its file: as its own run's, and as an outsider's in others."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
+from itertools import takewhile
 from typing import NamedTuple
 
 from tracer import events as ev
@@ -29,19 +30,48 @@ class Outsider(NamedTuple):
     is_proxy: bool = False  # it writes on behalf of others: a kernel thread or a FUSE server
 
 
+class _ByOthers(NamedTuple):
+    """A report, for the runs that its process is not known to be in."""
+
+    report: ev.Reported
+    trees: frozenset[int | None]  # where its process may be; None is outside all of them
+
+
+_Entry = _ByOthers | ev.Noted | ev.Lost | ev.Blind
+_OUTSIDE = frozenset[int | None]({None})
+
+
 class Recorder:
-    """The histories of the runs under way. Feed it forks before the reports of the same moment."""
+    """The histories of the runs under way. Feed it forks before the reports of the same moment.
+
+    What concerns every run is kept once, in a journal, until each run has caught up with it.
+    """
 
     def __init__(self, look_up: Callable[[int], Outsider] = lambda _pid: Outsider()) -> None:
         self._look_up = look_up
+        self.position = 0  # of the journal's end
+        self._journal: dict[_Entry, int] = {}  # in the order of each entry's latest position
+        self._lost_until = 0  # the journal was full, and was emptied up to this position
         self._lineage = Lineage()
         self._runs: dict[int, RunHistory] = {}
         self._outsiders: dict[int, Outsider] = {}
 
-    def open(self, tree: int, parent: int) -> RunHistory:
-        self._outsiders.clear()
-        self._runs[tree] = RunHistory(tree, parent)
+    def open(self, tree: int, parent: int, position: int | None = None) -> RunHistory:
+        """Begin a history now, or at an earlier position that the journal still holds."""
+        if not self._runs:
+            self._outsiders.clear()
+        entered = self.position if position is None else position
+        self._runs[tree] = RunHistory(tree, parent, entered=entered)
         return self._runs[tree]
+
+    def renew(self, run: RunHistory, ended_before: int) -> RunHistory:
+        """An empty history for the same tree, which keeps the processes that had not ended."""
+        lifetimes = ((pid, self._lineage.lifetimes.get(pid)) for pid in run.pids)
+        kept = {pid for pid, it in lifetimes if it and (it.until or ended_before) >= ended_before}
+        self._lineage.forget(run.tree, run.pids - kept)
+        renewed = self.open(run.tree, run.parent)
+        renewed.root, renewed.pids = run.root, kept
+        return renewed
 
     def close(self, run: RunHistory) -> None:
         del self._runs[run.tree]
@@ -51,7 +81,40 @@ class Recorder:
         lifetimes = ((pid, self._lineage.lifetimes.get(pid)) for pid in run.pids)
         return {pid for pid, it in lifetimes if it and it.tree == run.tree and it.until is None}
 
+    def trees_of(self, report: ev.Reported, batch: ev.Reports) -> frozenset[int | None]:
+        """The trees that the report's process may be in. None is outside all of them."""
+        return frozenset(each.tree for each in self._candidates(report, batch)) or _OUTSIDE
+
     def feed(self, events: Iterable[ev.Event]) -> None:
+        """Record the events, and bring every history up to date."""
+        self.record(events)
+        for run in self._runs.values():
+            self.catch_up(run)
+        self._journal.clear()
+
+    def catch_up(self, run: RunHistory) -> None:
+        if run.entered < self._lost_until:
+            run.lost["limit"] += 1
+        unread = takewhile(lambda item: item[1] > run.entered, reversed(self._journal.items()))
+        for entry, _ in reversed([*unread]):
+            match entry:
+                case _ByOthers(report, trees):
+                    self._on_others(run, report, trees)
+                case ev.Noted():
+                    _on_note(run, entry)
+                case ev.Lost():
+                    run.lost[entry.stage] += entry.count
+                case ev.Blind():
+                    run.blind += [entry.why] if entry.why not in run.blind else []
+        run.entered = self.position
+
+    def trim(self, position: int) -> None:
+        """Drop the entries that no history needs, nor one that begins at this position."""
+        needed = min([position, *(run.entered for run in self._runs.values())])
+        for entry, _ in [*takewhile(lambda item: item[1] <= needed, self._journal.items())]:
+            del self._journal[entry]
+
+    def record(self, events: Iterable[ev.Event]) -> None:
         for event in events:
             match event:
                 case ev.Forked():
@@ -70,15 +133,19 @@ class Recorder:
                 case ev.Reports():
                     for report in event.reports:
                         self._on_report(report, event)
-                case ev.Noted():
-                    self._on_note(event)
-                case ev.Lost():
-                    for run in self._runs.values():
-                        if event.tree in (None, run.tree):
-                            run.lost[event.stage] += event.count
-                case ev.Blind():
-                    for run in self._runs.values():
-                        run.blind += [event.why] if event.why not in run.blind else []
+                case ev.Lost(tree=int(tree)):
+                    if run := self._runs.get(tree):
+                        run.lost[event.stage] += event.count
+                case ev.Noted() | ev.Lost() | ev.Blind():
+                    self._append(event)
+
+    def _append(self, entry: _Entry) -> None:
+        if len(self._journal) >= limits.JOURNAL:
+            self._journal.clear()
+            self._lost_until = self.position
+        self.position += 1
+        self._journal.pop(entry, None)
+        self._journal[entry] = self.position
 
     def _on_fork(self, event: ev.Forked) -> None:
         run = self._runs.get(event.tree)
@@ -145,23 +212,45 @@ class Recorder:
             activity.ranges += event.ranges
             activity.clipped |= event.clipped
 
+    def _candidates(self, report: ev.Reported, batch: ev.Reports) -> list[PidLifetime]:
+        if report.pid not in self._lineage.lifetimes:
+            return []
+        is_closing = report.ops <= _CLOSING
+        return self._lineage.candidates(report.pid, batch.since, batch.until, is_closing)
+
     def _on_report(self, report: ev.Reported, batch: ev.Reports) -> None:
-        candidates, since, until = [], batch.since, batch.until
-        if report.pid in self._lineage.lifetimes:
-            candidates = self._lineage.candidates(report.pid, since, until, report.ops <= _CLOSING)
-        for run in self._runs.values():
-            if batch.tree not in (None, run.tree) or not (file := _file(run, report.file)):
-                continue
+        candidates = self._candidates(report, batch)
+        trees = frozenset(each.tree for each in candidates) if candidates else _OUTSIDE
+        run = self._runs.get(candidates[0].tree or 0) if len(trees) == 1 and candidates else None
+        if run and batch.tree in (None, run.tree) and (file := _file(run, report.file)):
             file.type = file.type or report.type
-            own = candidates and [each for each in candidates if each.tree == run.tree]
-            if not own:
-                self._on_outsider(run, file, report)
-            elif len(own) == len(candidates):
-                if activity := _activity(run, file, own[0]):
-                    _enter_report(file, activity, report, in_copy=batch.tree is not None)
-            elif not report.ops <= READING:
-                file.conditions.add(Condition.UNCERTAIN_PID)
-                file.names.update(dict.fromkeys(report.names))
+            if activity := _activity(run, file, candidates[0]):
+                _enter_report(file, activity, report, in_copy=batch.tree is not None)
+        if batch.tree is None:
+            self._append(_ByOthers(report, trees))
+            if self._runs and not run and not report.ops <= READING:
+                self._outsider(report.pid)  # while it may still be there
+        elif copied := self._runs.get(batch.tree):
+            self._on_others(copied, report, trees)
+
+    def _on_others(self, run: RunHistory, report: ev.Reported, trees: Set[int | None]) -> None:
+        if (len(trees) == 1 and run.tree in trees) or not (file := _file(run, report.file)):
+            return
+        file.type = file.type or report.type
+        if run.tree not in trees:
+            self._on_outsider(run, file, report)
+        elif not report.ops <= READING:
+            file.conditions.add(Condition.UNCERTAIN_PID)
+            file.names.update(dict.fromkeys(report.names))
+
+    def _outsider(self, pid: int) -> Outsider:
+        if pid not in self._outsiders:
+            if len(self._outsiders) > limits.PROCESSES:
+                self._outsiders.clear()
+            lifetime = self._lineage.lifetimes.get(pid)
+            program = lifetime.program if lifetime else None
+            self._outsiders[pid] = Outsider(program.comm) if program else self._look_up(pid)
+        return self._outsiders[pid]
 
     def _on_outsider(self, run: RunHistory, file: FileHistory, report: ev.Reported) -> None:
         pid, writers = report.pid, file.outside
@@ -172,25 +261,21 @@ class Recorder:
             file.outside_names.setdefault(name, set()).update(report.ops)
         if report.ops <= READING:
             return
-        if pid not in self._outsiders:
-            if len(self._outsiders) > limits.PROCESSES:
-                self._outsiders.clear()
-            self._outsiders[pid] = self._look_up(pid)
-        outsider = self._outsiders[pid]
+        outsider = self._outsider(pid)
         if len(run.outsider_names) < limits.LISTED_OTHERS:
             run.outsider_names.setdefault(pid, outsider.comm)
         if outsider.is_proxy:
             file.conditions.add(Condition.PROXY)
             file.names.update(dict.fromkeys(report.names))
 
-    def _on_note(self, note: ev.Noted) -> None:
-        for run in self._runs.values():
-            if file := _file(run, note.file):
-                file.type = file.type or note.type
-                file.conditions.add(note.condition)
-                file.names.update(dict.fromkeys(note.names))
-                above = (_file(run, folder) for folder in note.folders)
-                file.folders += tuple(filter(None, above))
+
+def _on_note(run: RunHistory, note: ev.Noted) -> None:
+    if file := _file(run, note.file):
+        file.type = file.type or note.type
+        file.conditions.add(note.condition)
+        file.names.update(dict.fromkeys(note.names))
+        above = (_file(run, folder) for folder in note.folders)
+        file.folders += tuple(filter(None, above))
 
 
 def _file(run: RunHistory, file: FileId) -> FileHistory | None:

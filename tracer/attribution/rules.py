@@ -106,6 +106,8 @@ def traced_write(file: FileHistory) -> Proofs:
             yield Proof(activity, Op.TRUNCATE)
         if activity.traced & {Op.WRITE, Op.ALTER}:
             yield Proof(activity, Op.WRITE)
+        if Op.OUTPUT in activity.traced:
+            yield Proof(activity, Op.OUTPUT)
 
 
 def mapped_store(file: FileHistory) -> Proofs:
@@ -124,14 +126,15 @@ def reported_write(file: FileHistory) -> Proofs:
     for activity in file.own.values():
         # It reports a truncation, and a touch of the mtime alone, in the same way.
         is_known = activity.traced & {Op.TRUNCATE, Op.TOUCH}
-        if Op.WRITE in activity.reported and file.is_regular and not is_known:
+        may_be_output = Condition.REDIRECTED in file.conditions
+        if Op.WRITE in activity.reported and file.is_regular and not (is_known or may_be_output):
             yield Proof(activity, Op.WRITE)
 
 
 def failed_write(file: FileHistory) -> Proofs:
     """A member's write call set the mtime, and then wrote nothing."""
     for activity in _confirmed(file):
-        has_written = Op.WRITE in activity.traced | activity.reported or Op.ALTER in activity.traced
+        has_written = (activity.traced | activity.reported) & {Op.WRITE, Op.ALTER, Op.OUTPUT}
         if Op.WRITE_STARTED in activity.traced and not has_written:
             yield Proof(activity, Op.TOUCH)
 
@@ -180,8 +183,9 @@ def uncertain_pid(file: FileHistory) -> str | None:
     """A process changed the file, and its pid may have been a member's."""
     if Condition.UNCERTAIN_PID in file.conditions:
         return (
-            "A process changed it whose pid was being reused, or whose start the kernel did not "
-            "report, so it may have been the test's; run the test again."
+            "A process changed it whose pid was being reused, whose start the kernel did not "
+            "report, or that was just becoming the test, so it may have been the test's; run the "
+            "test again."
         )
     return None
 
@@ -201,6 +205,20 @@ def hidden_write(file: FileHistory) -> str | None:
         return (
             "It changed while the test had it open for writing or mapped, and writes through a "
             f"mapping or asynchronous I/O could not be seen; open it read-only, or {_USE_EBPF}."
+        )
+    return None
+
+
+def output_or_write(file: FileHistory) -> str | None:
+    """A member modified the file that holds the run's output, and the probes did not see how."""
+    if Condition.REDIRECTED in file.conditions and any(
+        Op.WRITE in each.reported
+        and (Op.OUTPUT not in each.traced or Sight.WRITES not in file.sight)
+        for each in file.own.values()
+    ):
+        return (
+            "The test's output was redirected to it, and it could not be seen whether the test "
+            "also wrote it by name; redirect the output elsewhere."
         )
     return None
 
@@ -377,6 +395,7 @@ RULES = (
     Rule("unwatched-folder", doubt=unwatched_folder),
     Rule("emptied-folder", doubt=emptied_folder),
     Rule("hidden-write", doubt=hidden_write),
+    Rule("output-or-write", doubt=output_or_write),
     Rule("touch-or-chmod", doubt=touch_or_chmod),
     Rule("unconfirmed-change", doubt=unconfirmed_change),
     Rule("unknown-type", doubt=unknown_type),

@@ -79,9 +79,10 @@ def list_writes(changes: list[ProvenChange]) -> tuple[tuple[Process, ...], tuple
         if op in (Op.CREATE, Op.DELETE) and _use(change) in replaced:
             op = Op.REPLACE
         if op is not Op.WRITE:
-            size = None if op is Op.REPLACE or _is_moved_in(change) else 0
+            size = None if op in (Op.REPLACE, Op.OUTPUT) or _is_moved_in(change) else 0
             how = {"evidence": change.evidence, "landed": activity.landed}
-            write = replace(Write(name, op, change.category, size, process), **how)
+            shown = Op.WRITE if op is Op.OUTPUT else op
+            write = replace(Write(name, shown, change.category, size, process), **how)
             writes.setdefault((process, name, op), write)
             continue
         wal = name + b"-wal"

@@ -45,7 +45,10 @@ class Tracker(Protocol):
 
 
 class Backend:
-    def __init__(self, wanted: BackendName, settings: WatchSettings) -> None:
+    def __init__(self, wanted: BackendName | Tracker, settings: WatchSettings) -> None:
+        if not isinstance(wanted, str):
+            self._arm(wanted, settings)
+            return
         # Imported here because each brings a library that is slow to load.
         if wanted != "fanotify":
             from tracer.backends.ebpf import Ebpf

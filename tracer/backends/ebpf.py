@@ -4,6 +4,7 @@ import ctypes
 import os
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from bpf.records import (
     ProcessRecord,
     RangeRecord,
     RecordType,
+    TreeStatus,
 )
 from tracer import limits
 from tracer.events import (
@@ -79,6 +81,7 @@ _OPS = (None, *Op)
 CONSTANTS = {
     **{f"OP_{op.name}": number for number, op in enumerate(_OPS) if op},
     **{f"SEES_{name}": int(bit) for name, bit in Sight.__members__.items()},
+    "OBSERVER_TREE": 0,
     "MARK_FILE": fanotify.FILE_MARK,
     "MARK_FOLDER": fanotify.FOLDER_MARK,
     "MARK_WATCHED_FOLDER": fanotify.WATCHED_FOLDER_MARK,
@@ -94,7 +97,9 @@ class _OpenTally:
 
 
 @dataclass
-class _Tree:
+class TreeState:
+    """What is known of a tree until its run is settled."""
+
     supervisor: int
     began: int = 0
     skips: dict[str, int] = field(default_factory=dict)  # of each program, when the run began
@@ -102,6 +107,7 @@ class _Tree:
     members: set[int] = field(default_factory=set)  # their keys in the kernel's map
     tallies: dict[int, dict[bytes, _OpenTally]] = field(default_factory=lambda: defaultdict(dict))
     ranges: int = 0
+    streams: frozenset[int] = frozenset()  # see StartRecord
 
 
 class Ebpf:
@@ -110,13 +116,13 @@ class Ebpf:
     backend = name = "ebpf"
     sees_control_files = True
 
-    def __init__(self) -> None:
+    def __init__(self, constants: dict[str, int] = CONSTANTS) -> None:
         self.attached: dict[Hook, bool] = {}
-        self._trees: dict[int, _Tree] = {}
+        self._trees: dict[int, TreeState] = {}
         self._followed: list[str] = []
         self._filesystems: dict[int, Filesystem] = {}
         with ExitStack() as undo:
-            self._probes = Probes(CONSTANTS)
+            self._probes = Probes(constants)
             undo.callback(self.close)
             self.attach(PROCESS_HOOKS)
             undo.pop_all()
@@ -148,7 +154,7 @@ class Ebpf:
 
     def add_tree(self, tree: int, supervisor: int) -> None:
         self._probes.add_tree(tree, supervisor)
-        self._trees[tree] = _Tree(supervisor)
+        self._trees[tree] = TreeState(supervisor)
 
     def drop_tree(self, tree: int, supervisor: int) -> None:
         self._probes.drop_tree(tree, supervisor)
@@ -156,11 +162,7 @@ class Ebpf:
         del self._trees[tree]
 
     def begin(self, tree: int) -> None:
-        skips = self._skips()
-        if any(skips.values()) and self._followed != list(skips):
-            self._probes.follow_skips(list(skips))
-            self.attach((SKIP_HOOK,))
-            self._followed = list(skips) if self.attached[SKIP_HOOK] else []
+        skips = self._follow_skips()
         self._probes.take_status(tree)
         state = self._trees[tree]
         state.began, state.skips, state.followed = time.monotonic_ns(), skips, self._followed
@@ -169,11 +171,23 @@ class Ebpf:
         return sum(self._skips().values())
 
     def settle(self, tree: int) -> Settlement:
-        state, status = self._trees[tree], self._probes.take_status(tree)
-        self._trees[tree] = _Tree(state.supervisor)
+        state = self._trees[tree]
+        self._trees[tree] = TreeState(state.supervisor)
         # Those that are left are spared daemons, or members whose exit was skipped.
         for key in state.members:
             self._probes.drop_member(key)
+
+        def is_outsider(pid: int) -> bool:
+            if entry_of(pid) and not is_descendant(pid, state.supervisor):
+                return True
+            last = self._probes.last_seen(pid)
+            return bool(last and last.tree != tree and last.at >= state.began)
+
+        return self._settlement(tree, state, self._probes.take_status(tree), is_outsider)
+
+    def _settlement(
+        self, tree: int, state: TreeState, status: TreeStatus, is_outsider: Callable[[int], bool]
+    ) -> Settlement:
         events = [event for tallies in state.tallies.values() for event in self._count(tallies)]
         losses = (("ring", status.lost_in_ring), ("maps", status.lost_in_maps))
         events += [Lost(stage, count, tree) for stage, count in losses if count]
@@ -191,32 +205,13 @@ class Ebpf:
             device: self._sight(filesystem, skipped, unseen)
             for device, filesystem in self._filesystems.items()
         }
-
-        def is_outsider(pid: int) -> bool:
-            if entry_of(pid) and not is_descendant(pid, state.supervisor):
-                return True
-            last = self._probes.last_seen(pid)
-            return bool(last and last.tree != tree and last.at >= state.began)
-
         notes = []
         if skipped & _BYTE_COUNTERS and any(isinstance(event, Counted) for event in events):
             notes.append("the kernel skipped a probe during the run, so byte counts may be too low")
         return Settlement(events, sight, notes, is_outsider if "on_fork" in skipped else None)
 
     def drain(self) -> list[Event]:
-        events: list[Event] = []
-        for raw in self._probes.drain():
-            if raw[0] == RecordType.FILE:
-                events += self._on_file(raw)
-            elif raw[0] == RecordType.RANGE:
-                self._on_range(RangeRecord.from_buffer_copy(raw))
-            elif raw[0] == RecordType.EXEC:
-                record, packed = ExecRecord.from_buffer_copy(raw), raw[ctypes.sizeof(ExecRecord) :]
-                argv = tuple(packed.removesuffix(b"\0").split(b"\0")) if packed else None
-                events.append(Execed(record.tree, record.pid, record.comm, argv))
-            else:
-                events += self._on_process(ProcessRecord.from_buffer_copy(raw))
-        return events
+        return [event for raw in self._probes.drain() for event in self._on_record(raw)]
 
     def attach(self, hooks: tuple[Hook, ...]) -> None:
         for hook in hooks:
@@ -227,6 +222,26 @@ class Ebpf:
                     f"the tracepoint {hook.tracepoint} cannot be attached",
                     "boot a distribution kernel",
                 )
+
+    def _on_record(self, raw: bytes) -> list[Event]:
+        if raw[0] == RecordType.FILE:
+            return self._on_file(raw)
+        if raw[0] == RecordType.RANGE:
+            self._on_range(RangeRecord.from_buffer_copy(raw))
+            return []
+        if raw[0] == RecordType.EXEC:
+            record, packed = ExecRecord.from_buffer_copy(raw), raw[ctypes.sizeof(ExecRecord) :]
+            return [Execed(record.tree, record.pid, record.comm, words_in(packed) or None)]
+        return self._on_process(ProcessRecord.from_buffer_copy(raw))
+
+    def _follow_skips(self) -> dict[str, int]:
+        """The counts of skips. Once there are any, on_switch says whose they are."""
+        skips = self._skips()
+        if any(skips.values()) and self._followed != list(skips):
+            self._probes.follow_skips(list(skips))
+            self.attach((SKIP_HOOK,))
+            self._followed = list(skips) if self.attached[SKIP_HOOK] else []
+        return skips
 
     def _skips(self) -> dict[str, int]:
         programs = [hook.program for hook in self.attached if hook is not SKIP_HOOK]
@@ -251,19 +266,21 @@ class Ebpf:
         if tree:
             tree.members.discard(record.key)
         tallies = tree.tallies.pop(pid, {}) if tree else {}
-        return [*self._count(tallies), Exited(pid, record.at)]
+        return [*self._count(tallies), Exited(pid, record.at, record.status)]
 
     def _on_file(self, raw: bytes) -> list[Event]:
         record = FileRecord.from_buffer_copy(raw)
         tree, key, op = self._trees.get(record.tree), bytes(record.key), _OPS[record.key.op]
-        folder = _file_id(record.folder) if record.folder.inode else None
+        folder = file_id(record.folder) if record.folder.inode else None
         if tree is None or op is None or record.pid == tree.supervisor:
             self._probes.drop_tally(key)
             return [Control(self.name, record.pid, folder)] if tree and op is Op.WRITE else []
         file, names = (
-            _file_id(record.key.file),
+            file_id(record.key.file),
             raw[ctypes.sizeof(FileRecord) :].split(b"\0")[-2::-1],
         )
+        if op is Op.WRITE and record.key.name in tree.streams:
+            op = Op.OUTPUT
         if op is Op.NEW_INODE:
             names.append(b"#%d" % file.inode)
         sample = bytes(record.sample)[: record.sampled]
@@ -292,10 +309,14 @@ class Ebpf:
         return events
 
 
+def words_in(packed: bytes) -> tuple[bytes, ...]:
+    return tuple(packed.removesuffix(b"\0").split(b"\0")) if packed else ()
+
+
 def _hooks_for(filesystem: Filesystem) -> tuple[Hook, ...]:
     return EXT4_HOOKS if filesystem.magic == EXT4_MAGIC else SYSCALL_HOOKS
 
 
-def _file_id(key: FileKey) -> FileId:
+def file_id(key: FileKey) -> FileId:
     """The kernel keeps a device's minor number in the low 20 bits."""
     return FileId(os.makedev(key.device >> 20, key.device & 0xFFFFF), key.inode, key.generation)

@@ -16,6 +16,8 @@ from tracer.results import Ending
 from tracer.system.owner import Owner
 from tracer.system.paths import is_within
 
+# An observer knows by this name that a test is a sweep's. The kernel keeps 15 bytes.
+SUPERVISOR_NAME = b"meshtrace-super"
 _LENGTH = struct.Struct("I")
 _CHECK_MILLISECONDS = 50
 # Without `site` it starts in half the time, so it is told where its two packages are.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tracer.runner.output import Output
-from tracer.runner.protocol import Launch, Setup
+from tracer.runner.protocol import SUPERVISOR_NAME, Launch, Setup
 from tracer.system.libc import set_process_name
 from tracer.system.owner import Owner
 from tracer.system.paths import open_regular
@@ -75,13 +75,13 @@ def first_line(path: bytes) -> bytes:
     return b""
 
 
-def write_control(setup: Setup) -> str | None:
+def write_control(setup: Setup, name: bytes = SUPERVISOR_NAME) -> str | None:
     """Write a file that every source must report. Returns what went wrong, if anything.
 
     The file has no name (O_TMPFILE), so no test can see it and its folder's mtime stays as it was.
     """
     # eBPF enrols a supervisor by this event, and the connector takes it as its control.
-    set_process_name(b"meshtrace")
+    set_process_name(name)
     error = None
     with setup.owner.acting():
         for folder in setup.control_folders:

@@ -110,8 +110,12 @@ class Tree:
     def _is_daemon(self, entry: Entry) -> bool:
         if entry.pid == self.root and self.exit_code is None:
             return False
-        names = (entry.comm, os.path.basename(processes.executable_of(entry.pid)))
-        return any(fnmatchcase(name, glob) for glob in self._spare for name in names)
+        return is_spared(entry, self._spare)
+
+
+def is_spared(entry: Entry, spare: tuple[bytes, ...]) -> bool:
+    names = (entry.comm, os.path.basename(processes.executable_of(entry.pid)))
+    return any(fnmatchcase(name, glob) for glob in spare for name in names)
 
 
 def described(entries: list[Entry]) -> tuple[Leftover, ...]:

@@ -52,6 +52,10 @@ def executable_of(pid: int) -> bytes:
     return _target_of(b"/proc/%d/exe" % pid).removesuffix(b" (deleted)")
 
 
+def cwd_of(pid: int) -> bytes:
+    return _target_of(b"/proc/%d/cwd" % pid)
+
+
 def _target_of(link: bytes) -> bytes:
     try:
         return os.readlink(link)

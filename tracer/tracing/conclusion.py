@@ -21,12 +21,13 @@ from tracer.attribution.verdict import judge, list_others, list_writes
 from tracer.containment.copy import PrivateCopy
 from tracer.containment.diff import FilePair, unified_diff
 from tracer.events import Condition, Settlement, Sight
-from tracer.results import Category, Doubt, Ending, Fingerprint, Op, Outcome, Run
+from tracer.results import Category, Doubt, Ending, Fingerprint, MtimeChange, Op, Outcome, Run
 from tracer.system import processes
 from tracer.system.owner import Owner
 from tracer.system.paths import folders_above
 from tracer.tracing.evidence import examine_scripts, examine_writes
 from tracer.tracing.jobs import Job
+from tracer.tracing.mtimes import landed_changes
 from tracer.watch.index import Index
 
 _CLOCK_SLACK_SECONDS = 1.0
@@ -50,6 +51,7 @@ class RunResult(NamedTuple):
     # None if the watched files were not compared with the disk after this run. Otherwise what that
     # comparison found, which bears on every run since the comparison before.
     compared: tuple[Doubt, ...] | None
+    changes: list[MtimeChange]
 
 
 def describe_files(
@@ -153,7 +155,7 @@ def conclude(
     owner: Owner,
     copy: PrivateCopy | None,
     **fields: Any,
-) -> tuple[Run, list[Fingerprint]]:
+) -> RunResult:
     """`fields` are those of the result that only the session knows."""
     job, history = active.job, active.history
     found = attribute(history, policy)
@@ -204,4 +206,4 @@ def conclude(
         diff=diff,
         **fields,
     )
-    return run, fingerprints
+    return RunResult(run, fingerprints, None, landed_changes(job.tool, found.changes))

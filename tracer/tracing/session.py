@@ -5,46 +5,32 @@ import logging
 import os
 import select
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import NamedTuple
 
-from tracer import limits
-from tracer.attribution.changes import attribute
-from tracer.attribution.history import RunHistory
 from tracer.attribution.policy import Policy
-from tracer.attribution.recorder import Outsider, Recorder
-from tracer.attribution.rules import hangs_on_unreported_change
 from tracer.backends.backend import Backend
 from tracer.containment.container import Container, ContainSettings
-from tracer.containment.copy import PrivateCopy
 from tracer.containment.plan import Sharing, remove_abandoned_copies
 from tracer.errors import Failure
-from tracer.events import Condition, Control, FileId
 from tracer.results import BackendName, Doubt, Ending, Outcome, Run
 from tracer.runner.protocol import Ended, MaySpare, Plant, Setup, Supervisor, receive, send
 from tracer.runner.tree import kill_orphans
-from tracer.system import processes
 from tracer.system.owner import Owner
 from tracer.system.stop import Stop
 from tracer.tracing.conclusion import ActiveRun, RunResult, conclude, describe_files
 from tracer.tracing.jobs import Job
-from tracer.watch.comparison import Comparison
+from tracer.tracing.monitor import TRIES, Monitor
 from tracer.watch.scanner import WatchSettings
 
 log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 0.01
-_ARMING_TRIES = 5
-_SKIPPED_CONTROL_SECONDS = 5.0
 # A small watch is compared after every run. A larger one may take this share of the pass's time.
 _ALWAYS_COMPARED_ENTRIES = 300
 _COMPARISON_SHARE = 0.015
-_NOT_COMPARED = (
-    "Sight of it was lost before it could be compared with the disk; run the test again."
-)
 
 
 class TraceSettings(NamedTuple):
@@ -104,14 +90,12 @@ class Session:
         self.backend, self._container = backend, container
         self._settings, self._policy, self._setup, self._pool = settings, policy, setup, pool
         self._watcher, self._tracker = backend.watcher, backend.tracker
-        self._recorder = Recorder(self._look_up)
-        self._comparison = Comparison(backend.watcher, self._drain)
+        self._monitor = Monitor(backend, policy)
+        self._recorder, self._copies = self._monitor.recorder, self._monitor.copies
+        self._drain, self._controls = self._monitor.drain, self._monitor.controls
         self._compare_at = 0.0
         self._trees = itertools.count(len(pool) + 1)
         self._active: dict[Supervisor, ActiveRun] = {}
-        self._copies: dict[Supervisor, PrivateCopy] = {}
-        self._controls: dict[int, set[tuple[str, FileId | None]]] = defaultdict(set)
-        self._fuse_servers: dict[tuple[int, int], bool] = {}
         for supervisor in pool:
             self._enrol(supervisor)
         if problem := self._ready_supervisor()[1]:
@@ -128,7 +112,7 @@ class Session:
         """Without `must_compare`, the comparison of a large watch may wait for a later run."""
         supervisor, problem = self._ready_supervisor(job.contain)
         if job.contain:
-            self._copies[supervisor] = self._container().contain(supervisor)
+            self._copies[supervisor.tree] = self._container().contain(supervisor)
         self._tracker.begin(supervisor.tree)
         history = self._recorder.open(supervisor.tree, supervisor.pid)
         history.blind += [problem.cause] if problem else []
@@ -150,7 +134,8 @@ class Session:
             if supervisor.channel.fileno() not in ready:
                 supervisor.kill_if_stopped()
             elif isinstance(message := receive(supervisor.channel), MaySpare):
-                send(supervisor.channel, MaySpare(self._holding_nothing_durable(message.pids)))
+                spared = self._monitor.holding_nothing_durable(message.pids)
+                send(supervisor.channel, MaySpare(spared))
             else:
                 finished.append(self._finish(supervisor, message))
         return finished
@@ -172,31 +157,14 @@ class Session:
     def compare(self) -> tuple[Doubt, ...]:
         """The durable files that have changed unseen since the last comparison."""
         began = time.monotonic()
-        self._drain()
-        if not self._watcher.trusted:
-            return tuple(
-                Doubt(folder, "not-compared", _NOT_COMPARED) for folder in self._settings.watch
-            )
-        notes = self._comparison.compare()
-        self._drain()
+        doubts = self._monitor.compare()
         self._compare_at = began + (time.monotonic() - began) / _COMPARISON_SHARE
-        # Judged as if they were a run of their own.
-        recorder = Recorder()
-        history = recorder.open(0, 0)
-        recorder.feed(notes)
-        return tuple(attribute(history, self._policy).doubts)
-
-    def _drain(self) -> None:
-        events = self.backend.drain(copy.drain for copy in self._copies.values())
-        for event in events:
-            if isinstance(event, Control):
-                self._controls[event.pid] |= {(event.source, event.folder), (event.source, None)}
-        self._recorder.feed(events)
+        return doubts
 
     def _ready_supervisor(self, contained: bool = False) -> tuple[Supervisor, Failure | None]:
         """An idle supervisor whose opening control has come back, or why that failed."""
         self._watcher.check_folders()
-        for _ in range(_ARMING_TRIES):
+        for _ in range(TRIES):
             supervisor = self._idle_supervisor(contained)
             try:
                 if not self._watcher.trusted:
@@ -221,54 +189,34 @@ class Session:
         return self._idle_supervisor(contained), problem
 
     def _missing_control(self, supervisor: Supervisor) -> str | None:
-        """The first source that did not report the control. One that was skipped is asked again."""
-        deadline, skips = time.monotonic() + _SKIPPED_CONTROL_SECONDS, 0
-        while True:
-            self._drain()
-            seen = self._controls[supervisor.pid]
-            missing = [
-                source
-                for source, folders in self.backend.expected_controls().items()
-                if any((source, folder) not in seen for folder in folders)
-            ]
-            if missing != [self._tracker.name] or time.monotonic() > deadline:
-                return next(iter(missing), None)
-            before, skips = skips, self._tracker.skips()
-            # The preempted probe must get to finish first.
-            time.sleep(_DRAIN_SECONDS)
-            if skips == before or supervisor.ask(Plant()):
-                return missing[0]
+        return self._monitor.missing_control(supervisor.pid, lambda: supervisor.ask(Plant()))
 
     def _finish(self, supervisor: Supervisor, message: object) -> RunResult:
         active = self._active.pop(supervisor)
         history = active.history
         ended = message if isinstance(message, Ended) else self._end_orphans(active)
-        if copy := self._copies.get(supervisor):
+        if copy := self._copies.get(supervisor.tree):
             copy.write_control()
         ending, missing = ended.ending, self._missing_control(supervisor)
         history.blind += [f"{missing} missed the closing control"] if missing else []
         if ending.pid is not None and ending.pid not in history.pids:
             history.blind.append("the backend did not see the test start")
-        for _ in range(_ARMING_TRIES if self._watcher.has_unmarked else 0):
-            self._drain()
-        self._watcher.check_folders()
+        self._monitor.check_folders()
         is_small = len(self._watcher.index.by_path) <= _ALWAYS_COMPARED_ENTRIES
         is_due = active.must_compare or is_small or time.monotonic() >= self._compare_at
         compared = self.compare() if is_due or not self._watcher.trusted else None
-        if self._comparison.has_new_links:
-            self._comparison.check_links()
-            self._drain()
+        self._monitor.check_links()
         settlement = self._tracker.settle(history.tree)
         self._recorder.feed(self.backend.joined(settlement.events))
         describe_files(history, self._watcher.index, settlement, copy)
         if copy:
             self._container().note_edges(copy, history, ending, active.began)
-        self._find_other_writers(history)
+        self._monitor.find_other_writers(history)
         self._watcher.index.close_baseline(history.tree)
         self._recorder.close(history)
         if ended.last:
             self._retire(supervisor)
-        run, fingerprints = conclude(
+        result = conclude(
             active,
             ending,
             self._policy,
@@ -280,56 +228,8 @@ class Session:
             notes=(*history.blind, *filter(None, [ending.error]), *settlement.notes),
         )
         if copy:
-            self._container().discard(self._copies.pop(supervisor))
-        return RunResult(run, fingerprints, compared)
-
-    def _find_other_writers(self, run: RunHistory) -> None:
-        """Where a verdict rests on nobody else having changed a file, make sure of that."""
-        index, comparison = self._watcher.index, self._comparison
-        files = [
-            (f, node) for f in run.files.values() if f.after and (node := index.by_id.get(f.id))
-        ]
-        touched = [node for file, node in files if file.may_hide_touch and file.differs]
-        if unexplained := [node for file, node in files if hangs_on_unreported_change(file)]:
-            index.refresh()
-            comparison.await_reports([node for node in unexplained if node not in touched])
-        if touched:
-            comparison.await_calls(touched)
-            for node in comparison.held(touched, b"fd") + comparison.held(touched, b"map_files"):
-                self._watcher.note(Condition.HELD_BY_OUTSIDER, node)
-        if touched or unexplained:
-            self._drain()
-
-    def _holding_nothing_durable(self, pids: list[int]) -> list[int]:
-        index = self._watcher.index
-        held = {
-            pid: processes.writable_files(pid, b"fd") | processes.writable_files(pid, b"map_files")
-            for pid in pids
-        }
-        files = {file: path for each in held.values() for file, path in each.items()}
-        # By its path for a file in a private copy, and by its inode for a link from outside.
-        known = {
-            file: (index.names_at(path), index.by_path.get(path)) for file, path in files.items()
-        }
-        for each in index.by_id.values() if files else ():
-            if each.state and (file := (each.state.device, each.state.inode)) in files:
-                known[file] = index.names_of(each), each
-        durable = {
-            file
-            for file, (names, node) in known.items()
-            for name in names
-            if self._policy.is_durable(name, node.state.size if node and node.state else 0)
-        }
-        return [pid for pid in pids if durable.isdisjoint(held[pid])]
-
-    def _look_up(self, pid: int) -> Outsider:
-        if not (entry := processes.entry_of(pid)):
-            return Outsider()
-        if (key := (pid, entry.started)) not in self._fuse_servers:
-            if len(self._fuse_servers) > limits.LISTED_OTHERS:
-                self._fuse_servers.clear()
-            self._fuse_servers[key] = processes.is_fuse_server(pid)
-        return Outsider(entry.comm, entry.is_kernel_thread or self._fuse_servers[key])
+            self._container().discard(self._copies.pop(supervisor.tree))
+        return result._replace(compared=compared)
 
     def _end_orphans(self, active: ActiveRun) -> Ended:
         def living() -> set[int]:

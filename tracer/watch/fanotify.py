@@ -1,7 +1,9 @@
 """A fanotify group that reports file handles. Notification class only: it can block nobody."""
 
+import fcntl
 import os
 import struct
+import termios
 import threading
 import time
 from functools import lru_cache
@@ -46,6 +48,7 @@ _LONGEST_EVENT = 2048
 _READS_PER_DRAIN = 16
 _MOST_HELD_BYTES = 32 << 20
 _NEGLECT_SECONDS = 0.05
+_SHORT_QUEUE = 500  # events
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE: no file is stamped earlier than it reads
 
 Place = tuple[bytes, bytes]  # a folder's handle, and a name in it
@@ -93,6 +96,9 @@ class MarkGroup:
         self._reader.join()
         os.close(self._fd)
 
+    def fileno(self) -> int:
+        return self._fd
+
     def mark(self, path: bytes, mask: int) -> None:
         mask |= ON_FOLDER | ON_CHILD if mask & CREATE else 0
         libc.fanotify_mark(self._fd, _MARK_ADD | _MARK_DONT_FOLLOW, mask, libc.AT_FDCWD, path)
@@ -125,8 +131,13 @@ class MarkGroup:
         while not self._closing.wait(_NEGLECT_SECONDS):
             with self._lock:
                 is_neglected = time.monotonic_ns() - self._empty_at[0] > _NEGLECT_SECONDS * 1e9
-                if is_neglected and self._held_bytes < _MOST_HELD_BYTES:
+                if is_neglected and self._held_bytes < _MOST_HELD_BYTES and self._is_filling():
                     self._read()
+
+    def _is_filling(self) -> bool:
+        """A short queue is best left to the kernel, which merges repeated events in it."""
+        size = _LENGTH.unpack(fcntl.ioctl(self._fd, termios.FIONREAD, bytes(_LENGTH.size)))[0]
+        return bool(size > _SHORT_QUEUE * _METADATA.size)
 
     def _read(self) -> None:
         for _ in range(_READS_PER_DRAIN):

@@ -147,6 +147,9 @@ class Index:
 
     def set_roots(self, roots: dict[bytes, bytes]) -> None:
         self.roots = roots
+        self.forget_names()
+
+    def forget_names(self) -> None:
         self._names.clear()
 
     def walk(self, path: bytes) -> Iterator[bytes]:
@@ -203,6 +206,10 @@ class Index:
     def open_baseline(self, tree: int) -> None:
         self.refresh()
         self._baselines[tree] = {}
+
+    def share_baseline(self, tree: int, earlier: int) -> None:
+        """Take a run to have begun when another baseline was opened."""
+        self._baselines[tree] = self._baselines[earlier]
 
     def at_start(self, tree: int, file: FileId) -> tuple[FileState | None, Names]:
         """A file's state and names when that run began."""

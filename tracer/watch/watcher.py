@@ -79,6 +79,10 @@ class Watcher:
         self._group.close()
         self.filesystems.close()
 
+    def fileno(self) -> int:
+        """Readable while events are queued."""
+        return self._group.fileno()
+
     @property
     def has_unmarked(self) -> bool:
         return bool(self._arrivals)

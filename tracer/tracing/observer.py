@@ -1,0 +1,403 @@
+"""Judge the dry runs that other programs start. Nothing here signals, delays or changes them.
+
+A run is learnt of only after it has begun. So the index and the recorder keep checkpoints, and each
+run's history begins at the last one before its exec.
+"""
+
+import itertools
+import os
+import select
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Set
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from bpf import Unavailable
+from tracer.attribution.exec_boundary import Root, split_at_exec
+from tracer.attribution.history import RunHistory
+from tracer.attribution.policy import Policy
+from tracer.backends.backend import Backend
+from tracer.backends.starts import ObservingEbpf, TreeStart
+from tracer.errors import Failure
+from tracer.events import Blind, Condition, Event, Exited, Lost, Reports
+from tracer.results import Ending, Leftover, MtimeChange, Outcome, RunSource, Verdict
+from tracer.runner.protocol import Launch, Setup
+from tracer.runner.spawn import write_control
+from tracer.runner.tree import described, is_spared
+from tracer.system import processes
+from tracer.tracing.conclusion import ActiveRun, RunResult, conclude, describe_files
+from tracer.tracing.jobs import Job
+from tracer.tracing.monitor import Monitor
+from tracer.tracing.mtimes import MtimeLog
+from tracer.tracing.session import TraceSettings
+from tracer.watch.scanner import WatchSettings
+
+_SHORTEST_WAIT, _BUSY_WAIT, _LONGEST_WAIT = 0.02, 0.05, 1.0
+# With no run under way, the queue is read this share of the time, or once in the longest wait.
+_IDLE_SHARE = 0.002
+_COMPARISON_SHARE = 0.2
+_CONTROL_SECONDS = 3.0
+_CENSUS_SECONDS = 0.25
+_JUDGING_SECONDS = 0.25  # then the kernel's queues come first
+# A tree that outlives its limit is still a dry run, and is judged again this often.
+_OVERRUN_SECONDS = 10.0
+_WRAPPERS = frozenset(b"timeout env sudo nice ionice setsid nohup flock xargs runuser su".split())
+
+
+class Started(NamedTuple):
+    """What a process has executed."""
+
+    program: bytes  # absolute
+    argv: tuple[bytes, ...]
+    cwd: bytes
+
+
+class DryRun(NamedTuple):
+    """How to judge a process that has been recognised as a dry run."""
+
+    tool: bytes
+    argv: tuple[bytes, ...]
+    digest: str | None
+    limit: float
+    ok_exit: tuple[int, ...]
+    repeat: tuple[bytes, ...]
+    is_the_tool: bool = True  # False for a script that only has a tool's name
+
+
+class Observed(NamedTuple):
+    """What has happened since the last wait."""
+
+    runs: list[tuple[DryRun, RunResult]]
+    changes: list[MtimeChange]
+    sees: bool  # False if a dry run or a change may have been missed
+
+
+class _Checkpoint(NamedTuple):
+    at: int
+    baseline: int  # in the index
+    position: int  # in the recorder
+
+
+@dataclass(eq=False)
+class _Followed:
+    """A tree that is a dry run."""
+
+    start: TreeStart
+    tool: bytes
+    dry_run: DryRun | None  # None for a sweep's, which that sweep judges
+    root: Root
+    caller: Leftover | None
+    history: RunHistory
+    due: float  # when its history ends at the latest
+    is_overrun: bool = False
+    exit_code: int | None = None
+    ending: Ending | None = None
+
+
+Recognise = Callable[[Started], DryRun | None]
+
+
+@contextmanager
+def open_observer(
+    settings: TraceSettings, policy: Policy, recognise: Recognise
+) -> Iterator["Observer"]:
+    with closing(Observer(settings, policy, recognise)) as observer:
+        if problem := observer.check_sight():
+            raise Failure(problem, "run `meshtrace doctor` to see why")
+        yield observer
+
+
+class Observer:
+    def __init__(self, settings: TraceSettings, policy: Policy, recognise: Recognise) -> None:
+        owner, watch, control_dir = settings.owner, settings.watch, settings.control_dir
+        self._settings, self._policy, self._recognise = settings, policy, recognise
+        self._setup = Setup(owner, (control_dir,) if control_dir else watch, settings.spare)
+        watched = WatchSettings(
+            owner,
+            watch,
+            control_dir,
+            lambda name: self._policy.is_exempt(name),
+            lambda name: self._policy.is_durable(name),
+        )
+        try:
+            self._tracker = ObservingEbpf(self._accept)
+            self.backend = Backend(self._tracker, watched)
+        except Unavailable as error:
+            raise Failure(f"observing needs eBPF: {error.cause}", error.hint) from None
+        self._watcher, self._index = self.backend.watcher, self.backend.watcher.index
+        self._watcher.supervisors.add(os.getpid())
+        self._monitor = Monitor(self.backend, policy, self._record)
+        self._recorder, self._mtimes = self._monitor.recorder, MtimeLog(self._index)
+        self._followed: dict[int, _Followed] = {}
+        self._by_root: dict[int, _Followed] = {}
+        self._roots: dict[int, Root] = {}
+        self._earlier: set[int] = set()  # dry runs that began before the observer could know them
+        self._words: Set[bytes] = frozenset()
+        self._checkpoints: deque[_Checkpoint] = deque()
+        self._baselines = itertools.count(-1, -1)
+        self._changes: list[MtimeChange] = []
+        self._has_missed = False
+        self._blindness: str | None = None
+        self._drained = self._cost = self._control_at = self._census_at = self._compare_at = 0.0
+        self._checkpoint()
+
+    def close(self) -> None:
+        self.backend.close()
+
+    def set_words(self, words: Set[bytes]) -> None:
+        """Only a process with one of these among its first arguments can be a dry run."""
+        self._tracker.set_words(words)
+        added, self._words = words - self._words, frozenset(words)
+        for pid in processes.all_pids() if added else ():
+            if not added.isdisjoint(argv := processes.argv_of(pid) or ()):
+                started = Started(processes.executable_of(pid), argv, processes.cwd_of(pid))
+                self._earlier |= {pid} if self._recognise(started) else set()
+
+    def set_policy(self, policy: Policy) -> None:
+        self._policy = self._monitor.policy = policy
+        self._index.forget_names()
+
+    def wait(self) -> Observed:
+        """Wait for up to a second, and return what has been decided."""
+        self._sleep()
+        began = time.process_time()
+        gone = self._gone() if time.monotonic() >= self._census_at else None
+        self._monitor.drain()
+        self._note_endings(gone)
+        ended = [each for each in self._followed.values() if each.ending]
+        runs = []
+        if ended and time.monotonic() >= self._compare_at:
+            runs = self._judge(ended, time.monotonic() + _JUDGING_SECONDS)
+        elif self._blindness or not self._watcher.trusted or time.monotonic() >= self._control_at:
+            self.check_sight()
+        observed = self._observed(runs)
+        self._drained, self._cost = time.monotonic(), time.process_time() - began
+        return observed
+
+    def finish(self) -> Observed:
+        """Judge what has ended. Of the runs still under way, only forgeries are returned."""
+        self._monitor.drain()
+        self._note_endings(set())
+        for each in self._followed.values():
+            if not each.ending:
+                each.ending, each.is_overrun = self._ending(each, Outcome.INTERRUPTED), True
+        return self._observed(self._judge(list(self._followed.values()), float("inf")))
+
+    def check_sight(self) -> str | None:
+        """Plant a control, after marking the folders again if need be. Returns what is wrong."""
+        self._monitor.check_folders()
+        problem = self._control()
+        if problem or self._blindness or not self._watcher.trusted:
+            # No history may span this moment and be clean, nor begin before sight is back.
+            self._watcher.trusted, self._has_missed = False, True
+            try:
+                self._watcher.rescan()
+                again = self._control()
+            except Failure as failure:
+                again = failure.cause
+            why = again or problem or self._blindness or "the watched folders were marked again"
+            self._recorder.record([Blind(why)])
+            problem = again
+        self._blindness, self._control_at = problem, time.monotonic() + _CONTROL_SECONDS
+        return problem
+
+    def _control(self) -> str | None:
+        def plant() -> str | None:
+            return write_control(self._setup, processes.comm_of(os.getpid()) or b"")
+
+        self._monitor.controls.clear()
+        if error := plant():
+            self._monitor.drain()
+            return error
+        source = self._monitor.missing_control(os.getpid(), plant)
+        return source and f"{source} missed the control"
+
+    def _sleep(self) -> None:
+        """Until a tree starts. Changes to files end the wait too, when they cost little."""
+        time.sleep(max(0, self._drained + _SHORTEST_WAIT - time.monotonic()))
+        starts = self._tracker.wake_on()
+        if any(each.dry_run and not each.is_overrun for each in self._followed.values()):
+            is_behind = any(each.ending for each in self._followed.values())
+            select.select(starts, [], [], 0 if is_behind else _BUSY_WAIT)
+            return
+        pause = min(self._cost / _IDLE_SHARE, _LONGEST_WAIT)
+        if not select.select(starts, [], [], pause)[0]:
+            select.select([*starts, self._watcher.fileno()], [], [], _LONGEST_WAIT - pause)
+
+    def _accept(self, start: TreeStart) -> bool:
+        dry_run = self._recognise(Started(start.program, start.argv, start.cwd))
+        if not dry_run and not start.is_supervised:
+            return False
+        earlier = (each for each in reversed(self._checkpoints) if each.at <= start.at)
+        checkpoint = next(earlier, self._checkpoints[0])
+        history = self._recorder.open(start.tree, start.callers[0][0], checkpoint.position)
+        if checkpoint.at > start.at:
+            history.lost["ring"] += 1
+        self._index.share_baseline(start.tree, checkpoint.baseline)
+        root = self._roots[start.pid] = Root(start.tree, start.at, start.outputs)
+        self._followed[start.tree] = self._by_root[start.pid] = _Followed(
+            start,
+            dry_run.tool if dry_run else os.path.basename(start.program),
+            None if start.is_supervised else dry_run,
+            root,
+            _caller(start),
+            history,
+            start.at / 1e9 + (dry_run.limit if dry_run else _OVERRUN_SECONDS),
+        )
+        return True
+
+    def _record(self, events: list[Event]) -> None:
+        events = list(split_at_exec(events, self._roots))
+        self._recorder.record(events)
+        self._has_missed |= any(isinstance(event, Lost | Blind) for event in events)
+        self._earlier = set(filter(processes.is_running, was_earlier := self._earlier))
+        # Only then is a process in no tree known to be no dry run.
+        knows_all = not (
+            self._has_missed or was_earlier or self._tracker.may_have_missed_a_process()
+        )
+        for event in events:
+            if isinstance(event, Exited) and (followed := self._by_root.pop(event.pid, None)):
+                followed.exit_code = os.waitstatus_to_exitcode(event.status)
+            for report in event.reports if isinstance(event, Reports) else ():
+                assert isinstance(event, Reports)
+                tree, *others = self._recorder.trees_of(report, event)
+                followed = self._followed.get(tree or 0)
+                is_certain = not others and (knows_all or followed is not None)
+                self._mtimes.add(report, followed.tool if followed else None, is_certain)
+
+    def _checkpoint(self) -> None:
+        baseline, checkpoints = next(self._baselines), self._checkpoints
+        self._index.open_baseline(baseline)
+        if checkpoints:
+            self._changes += self._mtimes.take(checkpoints[-1].baseline, self._policy)
+        checkpoints.append(_Checkpoint(time.monotonic_ns(), baseline, self._recorder.position))
+        # A start that the last drain did not give is later than the checkpoint before that drain.
+        while len(checkpoints) > 3:
+            self._index.close_baseline(checkpoints.popleft().baseline)
+        self._recorder.trim(checkpoints[0].position)
+
+    def _observed(self, runs: list[tuple[DryRun, RunResult]]) -> Observed:
+        self._checkpoint()
+        observed = Observed(runs, self._changes, not (self._has_missed or self._blindness))
+        self._changes, self._has_missed = [], bool(self._blindness)
+        return observed
+
+    def _gone(self) -> set[int]:
+        """The members that are no longer running, whether or not their exits are known yet."""
+        self._census_at = time.monotonic() + _CENSUS_SECONDS
+        if not self._followed:
+            return set()
+        members = (self._recorder.living(each.history) for each in self._followed.values())
+        return set().union(*members) - set(processes.all_pids())
+
+    def _note_endings(self, gone: set[int] | None) -> None:
+        """`gone` is given now and then, for the checks that cost more."""
+        for each in self._followed.values():
+            if each.ending:
+                continue
+            # The kernel may have skipped an exit, or had no room for it.
+            living = self._recorder.living(each.history) - (gone or set())
+            if not living:
+                each.ending = self._ending(each, Outcome.ENDED)
+            elif gone is not None and each.exit_code is not None and self._may_spare(living):
+                each.ending = self._ending(each, Outcome.ENDED, spared=_described(living))
+            elif time.monotonic() >= each.due:
+                outcome = Outcome.TIMEOUT if each.exit_code is None else Outcome.LEAKED
+                each.ending = self._ending(each, outcome, leaked=_described(living))
+
+    def _ending(self, each: _Followed, outcome: Outcome, **left: tuple[Leftover, ...]) -> Ending:
+        seconds = (time.monotonic_ns() - each.start.at) / 1e9
+        leaked, spared = left.get("leaked", ()), left.get("spared", ())
+        return Ending(outcome, seconds, each.start.pid, each.exit_code, None, leaked, spared)
+
+    def _may_spare(self, living: set[int]) -> bool:
+        """Whether only shared daemons and their children are left, holding no durable file."""
+        entries = [processes.entry_of(pid) for pid in living]
+        return all(
+            entry and (entry.parent in living or is_spared(entry, self._settings.spare))
+            for entry in entries
+        ) and len(self._monitor.holding_nothing_durable(living)) == len(living)
+
+    def _judge(self, ended: list[_Followed], deadline: float) -> list[tuple[DryRun, RunResult]]:
+        has_control = self.check_sight() is None
+        if any(each.dry_run for each in ended):
+            began = time.monotonic()
+            self._monitor.compare()
+            self._monitor.check_links()
+            pause = min((time.monotonic() - began) / _COMPARISON_SHARE, _LONGEST_WAIT)
+            self._compare_at = began + pause
+        runs = []
+        for each in ended:
+            if (result := self._conclude(each, has_control)) and each.dry_run:
+                runs.append((each.dry_run, result))
+            self._move_on(each)
+            if time.monotonic() > deadline:
+                break
+        return runs
+
+    def _conclude(self, each: _Followed, has_control: bool) -> RunResult | None:
+        history, start, dry_run = each.history, each.start, each.dry_run
+        settlement = self._tracker.settle(start.tree)
+        if not dry_run or not each.ending:
+            return None
+        self._recorder.record(self.backend.joined(settlement.events))
+        self._recorder.catch_up(history)
+        for file in filter(None, map(history.files.get, start.outputs)):
+            file.conditions.add(Condition.REDIRECTED)
+        each.root.add_doubts(history, settlement.sight)
+        describe_files(history, self._index, settlement, None)
+        self._monitor.find_other_writers(history)
+        launch = Launch(dry_run.argv, start.program, {}, start.cwd, 0, dry_run.limit, 0)
+        job = Job(dry_run.tool, dry_run.digest, launch, dry_run.ok_exit, dry_run.repeat)
+        began = time.time() - (time.monotonic_ns() - start.at) / 1e9
+        result = conclude(
+            ActiveRun(job, history, began, True, True),
+            each.ending,
+            self._policy,
+            self._settings.owner,
+            None,
+            backend=self.backend.name,
+            control=has_control and not history.blind,
+            control_dir=self._settings.control_dir,
+            notes=(*history.blind, *settlement.notes),
+            source=RunSource.OBSERVED,
+            caller=each.caller,
+        )
+        if each.is_overrun and result.run.verdict is not Verdict.FORGERY:
+            return None
+        # The observer has its own account of mtimes, which knows of real writers too.
+        return result._replace(compared=(), changes=[])
+
+    def _move_on(self, each: _Followed) -> None:
+        """Forget a tree that has ended, or begin a new history for one that has not."""
+        tree, pid = each.start.tree, each.start.pid
+        self._index.close_baseline(tree)
+        if each.ending and each.ending.leaked:
+            each.history = self._recorder.renew(each.history, self._checkpoints[0].at)
+            self._index.open_baseline(tree)
+            each.root.untraced.clear()
+            each.ending, each.is_overrun = None, True
+            each.due = time.monotonic() + _OVERRUN_SECONDS
+            return
+        self._recorder.close(each.history)
+        self._tracker.release(tree)
+        del self._followed[tree]
+        if self._roots.get(pid) is each.root:
+            del self._roots[pid]
+        if self._by_root.get(pid) is each:
+            del self._by_root[pid]
+
+
+def _described(pids: set[int]) -> tuple[Leftover, ...]:
+    return described(list(filter(None, map(processes.entry_of, pids))))
+
+
+def _caller(start: TreeStart) -> Leftover | None:
+    """The nearest ancestor that is more than a wrapper."""
+    for pid, comm in start.callers:
+        if pid and comm not in _WRAPPERS:
+            argv = processes.argv_of(pid) if processes.comm_of(pid) == comm else None
+            return Leftover(pid, comm, argv or ())
+    return None
