@@ -163,6 +163,14 @@ class Leftover(Struct, frozen=True):
     argv: tuple[bytes, ...]
 
 
+class Attempts(Struct, frozen=True):
+    """What a run without root asked the kernel for, where inotify can't tell what came of it."""
+
+    timed: frozenset[bytes] = frozenset()  # it set their mtime
+    writable: frozenset[bytes] = frozenset()  # it mapped them writable, or gave them another name
+    may_write_any: bool = False  # it used asynchronous I/O, or too many files to list
+
+
 class Ending(Struct, frozen=True, tag=True):
     """The end of a run, as whoever started it saw that."""
 
@@ -175,6 +183,7 @@ class Ending(Struct, frozen=True, tag=True):
     spared: tuple[Leftover, ...] = ()
     output: bytes = b""
     refused: tuple[bytes, ...] = ()  # paths that only containment kept it from moving or linking
+    attempts: Attempts | None = None  # only without root, and if they could be seen
 
 
 class Fingerprint(Struct, frozen=True):

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from tracer.attribution.changes import attribute
-from tracer.attribution.history import LinkChange
+from tracer.attribution.history import FileActivity, LinkChange
+from tracer.attribution.lineage import PidLifetime, Program
 from tracer.attribution.policy import Policy
 from tracer.attribution.recorder import Outsider, Recorder
 from tracer.attribution.rules import RULES
@@ -80,6 +81,11 @@ def case(*events, **facts):
     return events, facts
 
 
+def in_upper_layer(*ops):
+    program = Program(TEST, b"test", None, None)
+    return {PidLifetime(TREE, 0): FileActivity(program, set(ops), in_upper_layer=True)}
+
+
 def link(text):
     return LinkTarget(text, b"/mesh/" + text, is_storage=True)
 
@@ -88,6 +94,11 @@ NEW = {"before": None}
 FALLBACK = {"sight": Sight.NONE}
 # For each rule, a history that only it decides, and one like it that must be clean.
 BY_RULE = {
+    "upper-layer": (
+        case(Noted(Condition.HELD_BY_OUTSIDER, FILE, (LOG,)), own=in_upper_layer(Op.TOUCH)),
+        # It was only copied up, with what an outsider had appended.
+        case(reported(OUTSIDER, Op.WRITE), own=in_upper_layer()),
+    ),
     "name-added": (
         case(reported(TEST, Op.CREATE), reported(OUTSIDER, Op.DELETE), before=None, after=None),
         case(reported(TEST, Op.CREATE), reported(TEST, Op.DELETE), before=None, after=None),
@@ -226,6 +237,14 @@ BY_RULE = {
     "refused-move": (
         case(Noted(Condition.REFUSED, FILE, (LOG,)), after=OLD),
         case(Noted(Condition.REFUSED, LATER_FILE, (LOCK,))),
+    ),
+    "bypassed-copy": (
+        case(Noted(Condition.BYPASSED, FILE, (LOG,))),
+        case(Noted(Condition.BYPASSED, LATER_FILE, (LOCK,))),
+    ),
+    "unmapped-owner": (
+        case(Noted(Condition.UNMAPPED, FILE, (LOG,)), after=OLD),
+        case(Noted(Condition.UNMAPPED, LATER_FILE, (LOCK,))),
     ),
     "unreported-change": (
         case(reported(TEST, Op.OPEN_WRITABLE)),

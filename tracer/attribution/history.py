@@ -65,6 +65,7 @@ class FileActivity:
     sample: bytes = b""
     in_copy: bool = False  # it acted on the run's private copy of the file
     on_real_file: bool = False
+    in_upper_layer: bool = False  # known from that copy alone, and standing for the whole tree
 
     @property
     def landed(self) -> bool:

@@ -43,6 +43,20 @@ class Proof(NamedTuple):
 Proofs = Iterator[Proof]
 
 
+# ---- Proofs without a tracer ----
+
+
+def upper_layer(file: FileHistory) -> Proofs:
+    """The overlay's upper layer shows the change, and only the tree could reach that overlay."""
+    for activity in file.own.values():
+        if activity.in_upper_layer:
+            yield from (Proof(activity, Op.CREATE, (name,)) for name in activity.added)
+            for name, op in activity.removed.items():
+                yield Proof(activity, Op.REPLACE if op is Op.REPLACE else Op.DELETE, (name,))
+            changes = (Op.WRITE, Op.TOUCH, Op.METADATA)
+            yield from (Proof(activity, op) for op in changes if op in activity.reported)
+
+
 # ---- Proofs about names ----
 
 
@@ -358,6 +372,26 @@ def refused_move(file: FileHistory) -> str | None:
     return None
 
 
+def bypassed_copy(file: FileHistory) -> str | None:
+    """A real file changed that the tree could reach, and there was no tracer to say who did it."""
+    if Condition.BYPASSED in file.conditions:
+        return (
+            "It changed, and the test could reach the real file, which is shared or linked from "
+            "outside the watch; `sudo meshtrace check` can tell who changed it."
+        )
+    return None
+
+
+def unmapped_owner(file: FileHistory) -> str | None:
+    """The owner may change the file, but an overlay without root would have refused that."""
+    if Condition.UNMAPPED in file.conditions:
+        return (
+            "It or a folder above it has another owner or group, so without root a change to it "
+            "fails unseen; give it your own with chown, exempt it, or use `sudo meshtrace check`."
+        )
+    return None
+
+
 def unreported_change(file: FileHistory) -> str | None:
     """The file changed with no event from anybody, and no outsider has it mapped."""
     if Condition.UNREPORTED in file.conditions or (file.is_regular and file.is_unexplained):
@@ -379,6 +413,7 @@ class Rule(NamedTuple):
 # In order. The first rule to prove a change gets the credit for it. If nothing durable is proved
 # of a file, the first doubt stands.
 RULES = (
+    Rule("upper-layer", prove=upper_layer),
     Rule("name-added", prove=name_added),
     Rule("name-removed", prove=name_removed),
     Rule("carried-in", prove=carried_in),
@@ -406,6 +441,8 @@ RULES = (
     Rule("new-link-target", doubt=new_link_target),
     Rule("written-by-proxy", doubt=written_by_proxy),
     Rule("refused-move", doubt=refused_move),
+    Rule("bypassed-copy", doubt=bypassed_copy),
+    Rule("unmapped-owner", doubt=unmapped_owner),
     Rule("unreported-change", doubt=unreported_change),
 )
 

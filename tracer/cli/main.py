@@ -14,7 +14,8 @@ def main() -> None:
     try:
         _exit_with(Status.CANNOT)
         _prepare_process()
-        from tracer.cli import tracing, reading, setup  # noqa: F401  # isort: skip (in help order)
+        # In the order of the help.
+        from tracer.cli import tracing, check, reading, setup  # noqa: F401  # isort: skip
         from tracer.cli.app import dispatch
     except Exception as error:
         print(f"meshtrace: {as_failure(error) or repr(error)}", file=sys.stderr)

@@ -29,6 +29,11 @@ Values = Mapping[str, Any]  # by option name
 # The sets of flags that commands take together.
 FlagGroup = Enum("FlagGroup", "COMMON PASS TRACING WHAT_IF")
 COMMON, PASS, TRACING, WHAT_IF = FlagGroup
+# `check` takes only some of two groups.
+CHECK_KEYS = (
+    *("rules", "strict", "exempt", "ok_exit", "timeout", "kill_after"),
+    *("diff", "copy_dir", "match", "backend"),
+)
 
 
 class Declaration(NamedTuple):

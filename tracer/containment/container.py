@@ -14,7 +14,7 @@ from tracer.containment import plan as planning
 from tracer.containment.copy import PrivateCopy
 from tracer.errors import Failure
 from tracer.events import Condition, FileId, Names
-from tracer.results import Ending, Outcome
+from tracer.results import Ending
 from tracer.runner.protocol import Contain, Supervisor
 from tracer.system.paths import steps
 from tracer.text import plain
@@ -98,13 +98,7 @@ class Container:
         """Enter in a run's history what containment kept it from doing, or hid."""
         if copy.has_missed_control:
             run.blind.append("fanotify missed the control in the private copy")
-        if ending.outcome is Outcome.TOO_LARGE:
-            run.lost["limit"] += 1
-            run.blind.append(
-                f"it was stopped for writing over {copy.plan.limit // limits.MIB:,} MiB"
-            )
-        elif planning.is_nearly_full(self._folder):
-            run.blind.append("the disk of the private copy filled up, so a write may have failed")
+        planning.note_size(run, ending, copy.plan)
         changed = {name for file in run.files.values() for name in _changed_names(file)}
         # Where `mv` is refused it copies instead, and then the copy is judged.
         refused = {name for path in ending.refused for name in self._watcher.index.names_at(path)}

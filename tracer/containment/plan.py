@@ -13,9 +13,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tracer import limits
+from tracer.attribution.history import RunHistory
 from tracer.attribution.policy import Policy
 from tracer.errors import Failure, os_errors
 from tracer.events import Names
+from tracer.results import Ending, Outcome
+from tracer.runner.protocol import Contain
 from tracer.system import libc
 from tracer.system.paths import is_within, open_regular
 from tracer.text import plain
@@ -73,6 +76,15 @@ def remove_copy(folder: bytes) -> None:
 def is_nearly_full(folder: bytes) -> bool:
     status = os.statvfs(folder)
     return status.f_bavail * status.f_frsize < _LEAST_FREE_BYTES
+
+
+def note_size(run: RunHistory, ending: Ending, plan: Contain) -> None:
+    """Enter in a run's history that its copy grew past the limit, or filled the disk."""
+    if ending.outcome is Outcome.TOO_LARGE:
+        run.lost["limit"] += 1
+        run.blind.append(f"it was stopped for writing over {plan.limit // limits.MIB:,} MiB")
+    elif is_nearly_full(plan.folder):
+        run.blind.append("the disk of the private copy filled up, so a write may have failed")
 
 
 def layers_of(

@@ -93,7 +93,7 @@ def scan(options: Options, environment: Environment | None = None) -> Corpus:
     with options.owner.acting():
         for name in _matching_names(options):
             try:
-                _add(corpus, name, options, environment)
+                add_tool(corpus, name, options, environment)
             except OSError as error:
                 corpus.omitted[name] = f"{options.owner.name} cannot read it ({error.strerror})"
                 corpus.unreadable.append(name)
@@ -105,7 +105,7 @@ def reread(script: Script, options: Options, environment: Environment) -> tuple[
     now = Corpus()
     try:
         with options.owner.acting():
-            _add(now, script.name, options, environment)
+            add_tool(now, script.name, options, environment)
     except OSError as error:
         return script, f"it can no longer be read ({error.strerror})"
     if why := now.omitted.get(script.name):
@@ -123,7 +123,8 @@ def _matching_names(options: Options) -> list[bytes]:
     return sorted(names)
 
 
-def _add(corpus: Corpus, name: bytes, options: Options, environment: Environment) -> None:
+def add_tool(corpus: Corpus, name: bytes, options: Options, environment: Environment) -> None:
+    """Enter one file of the tool folder, as a script or as omitted. Raises OSError."""
     path = os.path.join(options.tools, name)
     if omission := _why_no_tool(name, path):
         corpus.omitted[name] = omission

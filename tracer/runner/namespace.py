@@ -14,7 +14,7 @@ from tracer.system.owner import Owner
 from tracer.system.paths import by_descriptor
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x2_0000, 0x1000_0000
-_BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x8_0000
+BIND, RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x8_0000
 _KEPT_FLAGS = os.ST_RDONLY | os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # mount(2) has the same bits
 # With nfs_export a file keeps its handle when it is copied up, and fanotify can watch the whole
 # overlay. With index, hard links stay one file. Neither these nor redirect_dir work without root.
@@ -35,8 +35,7 @@ class Namespace:
         self.next_size_check = time.monotonic() + _SIZE_CHECK_SECONDS
         self._outside = os.open("/proc/self/ns/mnt", os.O_RDONLY)
         try:
-            _unshare(self.is_privileged)
-            libc.mount(None, b"/", None, _RECURSIVE | _SLAVE, None)
+            enter_namespaces(self.is_privileged)
             self._mount_all(owner)
         except OSError:
             self.leave()
@@ -47,6 +46,13 @@ class Namespace:
         if self.is_privileged:
             libc.setns(self._outside, _CLONE_NEWNS)
         os.close(self._outside)
+
+    def cannot_rename(self, path: bytes) -> bool:
+        """Without root, an overlay can't rename a folder that the real one has."""
+        upper = self.plan.upper_of(path)
+        if self.is_privileged or not upper or os.path.islink(path) or not os.path.isdir(path):
+            return False
+        return not os.path.lexists(upper) or is_copied_up(upper)
 
     def is_too_large(self) -> bool:
         """Whether the run has written more than its limit. Looks only as often as is cheap."""
@@ -65,7 +71,7 @@ class Namespace:
 
     def _mount_all(self, owner: Owner) -> None:
         with ExitStack() as undo:
-            lowers = {layer: undo.enter_context(_pinned(layer)) for layer in self.plan.layers}
+            lowers = {layer: undo.enter_context(pinned(layer)) for layer in self.plan.layers}
             for number, (layer, lower) in enumerate(lowers.items()):
                 try:
                     self._mount_overlay(layer, lower, self.plan.folder + b"/%d" % number)
@@ -76,9 +82,9 @@ class Namespace:
                 with ExitStack() as both, suppress(FileNotFoundError, PermissionError):
                     # As the owner, who could have put a link on the way.
                     with owner.acting():
-                        real = both.enter_context(_pinned(lowers[layer] + path[len(layer) :]))
-                        covered = both.enter_context(_pinned(path))
-                    libc.mount(real, covered, None, _BIND | _RECURSIVE, None)
+                        real = both.enter_context(pinned(lowers[layer] + path[len(layer) :]))
+                        covered = both.enter_context(pinned(path))
+                    libc.mount(real, covered, None, BIND | RECURSIVE, None)
 
     def _mount_overlay(self, layer: bytes, lower: bytes, folder: bytes) -> None:
         status = os.stat(lower)
@@ -87,8 +93,8 @@ class Namespace:
         self.devices[layer] = status.st_dev
         for name in (b"", b"/upper", b"/work"):
             os.mkdir(folder + name, 0o700)
-        with _pinned(folder) as pinned, _pinned(layer) as target:
-            upper, work = pinned + b"/upper", pinned + b"/work"
+        with pinned(folder) as kept, pinned(layer) as target:
+            upper, work = kept + b"/upper", kept + b"/work"
             # The overlay's top folder is the upper one, so that must look like the real one.
             if self.is_privileged:
                 os.chown(upper, status.st_uid, status.st_gid)
@@ -100,7 +106,7 @@ class Namespace:
 
 
 @contextmanager
-def _pinned(path: bytes) -> Iterator[bytes]:
+def pinned(path: bytes) -> Iterator[bytes]:
     """A name that leads to this file even after it is covered, and that needs no quoting."""
     descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     try:
@@ -109,10 +115,26 @@ def _pinned(path: bytes) -> Iterator[bytes]:
         os.close(descriptor)
 
 
-def _unshare(is_privileged: bool) -> None:
+def is_copied_up(upper: bytes) -> bool:
+    """Whether an upper file or folder, of an overlay without root, began as a real one's copy.
+
+    Symbolic links and files with hard links carry no such mark.
+    """
+    with suppress(OSError):
+        return "user.overlay.origin" in os.listxattr(upper, follow_symlinks=False)
+    return False
+
+
+def enter_namespaces(is_privileged: bool) -> None:
+    """A mount namespace from which no mount goes out; without root, in a user namespace."""
     if is_privileged:
         libc.unshare(_CLONE_NEWNS)
-        return
+    else:
+        _enter_user_namespace()
+    libc.mount(None, b"/", None, RECURSIVE | _SLAVE, None)
+
+
+def _enter_user_namespace() -> None:
     # The user keeps their own ids, so that the test sees no difference.
     uid, gid = os.geteuid(), os.getegid()
     maps = {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}

@@ -46,6 +46,12 @@ class Contain(Struct, frozen=True, tag=True):
     def layer_of(self, path: bytes) -> bytes | None:
         return next((layer for layer in reversed(self.layers) if is_within(path, layer)), None)
 
+    def upper_of(self, path: bytes) -> bytes:
+        """Where a path's copy would be kept. Empty if it is in no layer."""
+        if not (layer := self.layer_of(path)):
+            return b""
+        return b"%s/%d/upper%s" % (self.folder, self.layers.index(layer), path[len(layer) :])
+
 
 class Done(Struct, frozen=True, tag=True):
     """The answer to Plant or Contain."""

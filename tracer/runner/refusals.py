@@ -3,6 +3,7 @@
 An overlay is a filesystem of its own, so they fail with EXDEV where they cross its edge. A test
 that ignores the error would otherwise pass as clean. A seccomp filter shows each such call to the
 supervisor, which looks at its paths and lets it go on. Processes outside the tree pay nothing.
+Without root, the same filter also shows the calls that attempts.py is about.
 """
 
 import ctypes
@@ -16,15 +17,17 @@ from functools import cache
 from bpf import Unavailable
 from bpf.kernel import architecture
 from tracer import limits
+from tracer.runner import attempts
 from tracer.runner.namespace import Namespace
 from tracer.system import libc
-from tracer.system.paths import by_descriptor, is_within
+from tracer.system.paths import is_within
 
 # Each call, and where its two paths are among its arguments: a folder's descriptor, then a string.
 _PLAIN, _AT = ((None, 0), (None, 1)), ((0, 1), (2, 3))
 _CALLS = {"rename": _PLAIN, "link": _PLAIN, "renameat": _AT, "renameat2": _AT, "linkat": _AT}
 
-_LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
+_LOAD, _JUMP_IF_EQUAL, _JUMP_IF_SET, _RETURN = 0x20, 0x15, 0x45, 0x06
+_THIRD_ARGUMENT, _FOURTH_ARGUMENT, _PROT_WRITE, _MAP_SHARED = 32, 40, 0x2, 0x1
 _ALLOW, _NOTIFY = 0x7FFF_0000, 0x7FC0_0000
 _SET_FILTER, _KEEP_SPECULATION, _NEW_LISTENER = 1, 0x4, 0x8
 _RECEIVE, _SEND, _CONTINUE = 0xC050_2100, 0xC018_2101, 1
@@ -37,7 +40,9 @@ class Refusals:
     def __init__(self, namespace: Namespace) -> None:
         self.namespace = namespace
         self.paths: dict[bytes, None] = {}
-        self.listeners, self._calls = _install_filter()
+        self.listeners, self._calls = _install_filter(namespace.is_privileged)
+        is_logged = self.listeners and not namespace.is_privileged
+        self.log = attempts.AttemptLog() if is_logged else None
 
     def answer(self, ready: list[int]) -> None:
         for listener in set(self.listeners).intersection(ready):
@@ -52,15 +57,20 @@ class Refusals:
                     fcntl.ioctl(listener, _SEND, _RESPONSE.pack(number, 0, 0, _CONTINUE))
 
     def _examine(self, pid: int, call: str, arguments: list[int]) -> None:
+        if self.log and call not in _CALLS:
+            self.log.note(pid, call, arguments)
+            return
         source, target = (
-            _resolve(pid, None if folder is None else arguments[folder], arguments[string])
+            attempts.path_named(
+                pid, None if folder is None else arguments[folder], arguments[string]
+            )
             for folder, string in _CALLS[call]
         )
         plan = self.namespace.plan
-        layer = plan.layer_of(source)
+        if self.log:
+            self.log.note_writable(source)
         crosses = self._mount_of(source) != self._mount_of(target)
-        # Without root, an overlay can't rename a folder that the real one has.
-        is_stuck = layer and not self.namespace.is_privileged and os.path.isdir(source)
+        is_stuck = self.namespace.cannot_rename(source)
         if not (crosses or is_stuck) or len(self.paths) >= limits.FILE_USES:
             return
         if os.path.lexists(source) and self._real_device(source) == self._real_device(target):
@@ -75,38 +85,41 @@ class Refusals:
         return self.namespace.devices[layer] if layer else os.stat(os.path.dirname(path)).st_dev
 
 
-def _resolve(pid: int, descriptor: int | None, address: int) -> bytes:
-    """The real path that a call's arguments name. Its last part is not followed."""
-    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-        path = os.pread(memory.fileno(), 4096, address).partition(b"\0")[0]
-    number = libc.AT_FDCWD if descriptor is None else ctypes.c_int(descriptor).value
-    start = b"root" if path[:1] == b"/" else b"cwd" if number < 0 else b"fd/%d" % number
-    folder, name = os.path.split(path.rstrip(b"/"))
-    pinned = os.open(b"/proc/%d/%s/%s" % (pid, start, folder), os.O_PATH)
-    try:
-        return os.path.join(os.readlink(by_descriptor(pinned)), name)
-    finally:
-        os.close(pinned)
-
-
 @cache
-def _install_filter() -> tuple[list[int], dict[int, str]]:
+def _install_filter(is_privileged: bool) -> tuple[list[int], dict[int, str]]:
     """Filter this process and all its later children. Returns the listener, if there can be one."""
     try:
         machine = architecture()
         numbers = machine.call_numbers()
-        calls = {number: name for name in _CALLS if (number := numbers[name]) is not None}
+        names = [*_CALLS, *(() if is_privileged else attempts.CALLS)]
+        calls = {number: name for name in names if (number := numbers[name]) is not None}
+        mmap = None if is_privileged else numbers["mmap"]
+        # Only a mapping that is shared and writable is of interest.
+        mappings = (
+            [
+                (_JUMP_IF_EQUAL, 0, 4, mmap),
+                (_LOAD, 0, 0, _THIRD_ARGUMENT),
+                (_JUMP_IF_SET, 0, 2, _PROT_WRITE),
+                (_LOAD, 0, 0, _FOURTH_ARGUMENT),
+                (_JUMP_IF_SET, 1, 0, _MAP_SHARED),
+            ]
+            if mmap
+            else []
+        )
+        tests = len(calls) + len(mappings)
         steps = [
             (_LOAD, 0, 0, 4),
-            (_JUMP_IF_EQUAL, 0, len(calls) + 1, machine.audit_number),
+            (_JUMP_IF_EQUAL, 0, tests + 1, machine.audit_number),
             (_LOAD, 0, 0, 0),
-            *((_JUMP_IF_EQUAL, len(calls) - at, 0, number) for at, number in enumerate(calls)),
+            *((_JUMP_IF_EQUAL, tests - at, 0, number) for at, number in enumerate(calls)),
+            *mappings,
             (_RETURN, 0, 0, _ALLOW),
             (_RETURN, 0, 0, _NOTIFY),
         ]
         code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
         program = struct.pack("HP", len(steps), ctypes.addressof(code))
         flags = _KEEP_SPECULATION | _NEW_LISTENER
+        calls |= {mmap: "mmap"} if mmap else {}
         return [libc.syscall(numbers["seccomp"], _SET_FILTER, flags, program)], calls
     except (OSError, Unavailable):
         # A process can have only one listener, so a run inside a contained run goes without.

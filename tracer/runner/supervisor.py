@@ -95,6 +95,7 @@ class Supervision:
             spared=self._spared,
             output=self._output.tail,
             refused=tuple(self._refusals.paths) if self._refusals else (),
+            attempts=log.result() if (log := self._refusals and self._refusals.log) else None,
         )
         return Ended(ending, last=self._stopping or tree.reap())
 

@@ -50,12 +50,16 @@ def require_root(job: str) -> None:
 
 def check_machine(options: Options) -> None:
     require_root("tracing")
+    require_own_proc()
+    check_folders(options)
+
+
+def require_own_proc() -> None:
     if not proc_is_ours():
         raise Failure(
             "/proc does not show this pid namespace, so a test's processes could not be ended",
             "mount a fresh /proc (unshare --mount-proc), or run on the host",
         )
-    check_folders(options)
 
 
 def check_folders(options: Options) -> None:

@@ -20,6 +20,7 @@ from tracer.attribution.policy import Policy
 from tracer.attribution.verdict import judge, list_others, list_writes
 from tracer.containment.copy import PrivateCopy
 from tracer.containment.diff import FilePair, unified_diff
+from tracer.containment.upper_layer import UpperLayer
 from tracer.events import Condition, Settlement, Sight
 from tracer.results import Category, Doubt, Ending, Fingerprint, MtimeChange, Op, Outcome, Run
 from tracer.system import processes
@@ -83,7 +84,7 @@ def describe_files(
                 bool(above & moved_in),
             )
         if (file.named_pid or 0) > 0 and file.named_pid not in run.pids:
-            file.names_live_outsider = _wrote_pid_file(file)
+            file.names_live_outsider = wrote_pid_file(file)
     if links := [file for file in files if file.type == stat.S_IFLNK]:
         _describe_links(links, run, view)
 
@@ -107,7 +108,7 @@ def _name_by_probes(file: FileHistory, index: Index) -> None:
             file.outside_names[name] = {Op.DELETE}
 
 
-def _wrote_pid_file(file: FileHistory) -> bool:
+def wrote_pid_file(file: FileHistory) -> bool:
     """Whether the process that a pid file names still runs, and is no later user of that pid."""
     if not file.named_pid or not processes.is_running(file.named_pid):
         return False
@@ -153,7 +154,7 @@ def conclude(
     ending: Ending,
     policy: Policy,
     owner: Owner,
-    copy: PrivateCopy | None,
+    copy: PrivateCopy | UpperLayer | None,
     **fields: Any,
 ) -> RunResult:
     """`fields` are those of the result that only the session knows."""

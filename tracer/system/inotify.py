@@ -1,0 +1,45 @@
+"""inotify, which needs no root and does not say who acted."""
+
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from tracer.system import libc
+
+MODIFY, ATTRIB, OPEN = 0x2, 0x4, 0x20
+MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x40, 0x80, 0x100, 0x200
+OVERFLOW, IS_FOLDER = 0x4000, 0x4000_0000
+ONLY_FOLDER, NOT_AFTER_UNLINK = 0x100_0000, 0x400_0000
+
+_HEAD = struct.Struct("iIII")
+_READ_BYTES = 1 << 22  # more than a full queue of ordinary names
+
+
+class Notice(NamedTuple):
+    path: bytes  # empty for an overflow
+    mask: int
+
+
+class Inotify:
+    def __init__(self) -> None:
+        self.descriptor: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._paths: dict[int, bytes] = {}
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+    def watch(self, path: bytes, mask: int, reported_as: bytes) -> None:
+        self._paths[libc.inotify_add_watch(self.descriptor, path, mask)] = reported_as
+
+    def read(self) -> Iterator[Notice]:
+        """One batch of what is queued, which may be nothing."""
+        batch, at = b"", 0
+        with suppress(BlockingIOError):
+            batch = os.read(self.descriptor, _READ_BYTES)
+        while at < len(batch):
+            watch, mask, _, length = _HEAD.unpack_from(batch, at)
+            at += _HEAD.size + length
+            path, name = self._paths.get(watch, b""), batch[at - length : at].rstrip(b"\0")
+            yield Notice(path + b"/" + name if name else path, mask)

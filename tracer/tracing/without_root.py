@@ -1,0 +1,175 @@
+"""Contained runs with no tracer, judged by the overlay's upper layer."""
+
+import itertools
+import os
+import select
+import time
+from contextlib import ExitStack, closing
+
+from tracer import limits
+from tracer.attribution.history import RunHistory
+from tracer.attribution.lineage import Program
+from tracer.attribution.policy import Policy
+from tracer.containment import plan as planning
+from tracer.containment.snapshot import Snapshot
+from tracer.containment.stand_ins import namespace_refusal
+from tracer.containment.upper_history import HistoryBuilder
+from tracer.containment.upper_layer import UpperLayer
+from tracer.errors import Failure
+from tracer.results import Ending, Outcome, Run
+from tracer.runner.protocol import Contain, Ended, MaySpare, Setup, Supervisor, receive, send
+from tracer.runner.tree import Tree
+from tracer.system import inotify, libc, processes
+from tracer.system.stop import Stop
+from tracer.text import plain
+from tracer.tracing.conclusion import ActiveRun, conclude, wrote_pid_file
+from tracer.tracing.jobs import Job
+
+BACKEND = "overlay"
+
+_USE_ROOT = "run `sudo meshtrace check`"
+_POLL_MILLISECONDS = 50
+_GIVE_UP_SECONDS = 10.0
+
+
+class RootlessSession:
+    """One run after another. This process must have entered its own namespaces."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        policy: Policy,
+        pass_through: tuple[bytes, ...],
+        copies: bytes,
+        covered: list[bytes],
+    ) -> None:
+        """`copies` is a private folder on disk. `covered` are sudo and its like."""
+        self._setup, self._policy, self._copies, self._covered = setup, policy, copies, covered
+        self._sharing = planning.Sharing(policy, pass_through)
+        self._trees = itertools.count(1)
+        # If a test kills its supervisor, its processes come to us.
+        libc.become_subreaper()
+
+    def trace_alone(self, job: Job, stop: Stop) -> Run:
+        with ExitStack() as undo:
+            tree = next(self._trees)
+            folder = self._copies + b"/%d" % tree
+            os.mkdir(folder, 0o700)
+            undo.callback(planning.remove_copy, folder)
+            # It can't leave a user namespace, so each run has its own. It loads while we look.
+            supervisor = undo.enter_context(closing(Supervisor(tree, self._setup)))
+            snapshot = Snapshot(self._policy)
+            plan = self._contain(supervisor, snapshot, folder)
+            upper = undo.enter_context(closing(UpperLayer(plan, supervisor.pid, snapshot)))
+            sudo = undo.enter_context(closing(inotify.Inotify()))
+            for path in self._covered:
+                sudo.watch(path, inotify.OPEN, path)
+            if not upper.control_comes_back():
+                raise Failure("inotify missed the opening control", _USE_ROOT)
+            snapshot.wait_for_the_clock()
+            active = ActiveRun(job, RunHistory(tree, supervisor.pid), time.time(), True, True)
+            send(supervisor.channel, job.launch)
+            ending = self._await_end(supervisor, active, upper, snapshot, stop)
+            if any(sudo.read()):
+                active.history.blind.append(
+                    f"it tried to use sudo or su, which cannot work without root; {_USE_ROOT}"
+                )
+            return self._judge(active, ending, upper, snapshot)
+
+    def _contain(self, supervisor: Supervisor, snapshot: Snapshot, folder: bytes) -> Contain:
+        index = snapshot.index
+        layers, mounted = planning.layers_of(index.roots, snapshot.mount_points)
+        # The kernel lets no user namespace see what lies under a mount that it was given.
+        if below := [*mounted, *(layer for layer in layers if layer not in index.roots)]:
+            raise Failure(
+                f"{plain(below[0])} is a mount inside a watched folder, which only root can copy",
+                f"watch folders that have no mount in them, or {_USE_ROOT}",
+            )
+        inside = {path: state for path, state in snapshot.states.items() if index.is_inside(path)}
+        candidates = [
+            path
+            for path, state in inside.items()
+            if self._sharing.is_candidate(index.names_at(path), state.mode)
+        ]
+        inodes = planning.locked_inodes()
+        locked = [path for path, state in inside.items() if (state.device, state.inode) in inodes]
+        shared = self._sharing.shared(candidates, locked, snapshot.names_of)
+        plan = Contain(folder, layers, tuple(shared), limits.COPY_BYTES)
+        if planning.is_nearly_full(folder):
+            raise Failure(f"the disk of {plain(self._copies)} is full", "free some space")
+        if error := supervisor.ask(plan):
+            if error.startswith("cannot make a namespace"):
+                raise namespace_refusal(error.partition("(")[2].removesuffix(")"))
+            raise Failure(
+                f"the run cannot be contained: {error}",
+                "without root that needs Linux 5.11 or later, no AppArmor or SELinux rule against "
+                f"it, and a --copy-dir on ext4, xfs or btrfs; or {_USE_ROOT}",
+            )
+        return plan
+
+    def _await_end(
+        self,
+        supervisor: Supervisor,
+        active: ActiveRun,
+        upper: UpperLayer,
+        snapshot: Snapshot,
+        stop: Stop,
+    ) -> Ending:
+        poll = select.poll()
+        for descriptor in (supervisor.channel.fileno(), upper.inotify.descriptor):
+            poll.register(descriptor, select.POLLIN)
+        while True:
+            ready = dict(poll.poll(_POLL_MILLISECONDS))
+            upper.drain()
+            if stop.requested:
+                supervisor.stop()
+            if supervisor.channel.fileno() not in ready:
+                supervisor.kill_if_stopped()
+            elif isinstance(message := receive(supervisor.channel), MaySpare):
+                # These are ended at once. One that may yet write is waited for, like any process.
+                idle = [pid for pid in message.pids if not self._holds_durable(pid, snapshot)]
+                send(supervisor.channel, MaySpare(idle))
+            elif isinstance(message, Ended):
+                return message.ending
+            else:
+                _end_orphans(supervisor)
+                seconds = max(0, time.time() - active.began)
+                error = "its supervisor was killed or stopped"
+                return Ending(Outcome.ABANDONED, seconds, error=error)
+
+    def _holds_durable(self, pid: int, snapshot: Snapshot) -> bool:
+        held = processes.writable_files(pid, b"fd") | processes.writable_files(pid, b"map_files")
+        names = (name for path in held.values() for name in snapshot.names_of(path))
+        return any(map(self._policy.is_durable, names))
+
+    def _judge(
+        self, active: ActiveRun, ending: Ending, upper: UpperLayer, snapshot: Snapshot
+    ) -> Run:
+        history, launch = active.history, active.job.launch
+        if not (has_control := upper.control_comes_back()):
+            history.blind.append("inotify missed the closing control")
+        if upper.lost:
+            history.lost["inotify"] += upper.lost
+        if ending.pid and not ending.attempts:
+            history.blind.append(
+                f"no seccomp listener could be installed, so some calls were unseen; {_USE_ROOT}"
+            )
+        planning.note_size(history, ending, upper.plan)
+        try:
+            upper.read()
+        except OSError as error:
+            history.blind.append(f"its copy could not be read to the end ({error.strerror})")
+        program = Program(ending.pid or 0, active.job.tool, launch.argv, None)
+        HistoryBuilder(history, snapshot, upper, program, ending).build(active.began)
+        for file in history.files.values():
+            file.names_live_outsider = wrote_pid_file(file)
+        notes = (*history.blind, *filter(None, [ending.error]))
+        how = {"backend": BACKEND, "control": has_control, "notes": notes}
+        return conclude(active, ending, self._policy, self._setup.owner, upper, **how)[0]
+
+
+def _end_orphans(supervisor: Supervisor) -> None:
+    supervisor.close()
+    orphans, deadline = Tree(supervisor.pid, ()), time.monotonic() + _GIVE_UP_SECONDS
+    while orphans.reap() and time.monotonic() < deadline:
+        orphans.kill()
