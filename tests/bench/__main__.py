@@ -14,6 +14,7 @@ BENCHMARKS = {
         overhead.empty_tools,
         overhead.bystander,
         overhead.start_up,
+        overhead.check_start_up,
         overhead.jobs,
         storms.million_lines,
         storms.forking_writers,

@@ -92,6 +92,18 @@ def start_up(box):
     yield f"run -- true / empty program: {ratio(seconds['ours'], seconds['empty'])} s"
 
 
+def check_start_up(box):
+    """check of one small script without root, beside --help (target 3x)"""
+    script, user = box.tool("mesh-a"), box.owner.pw_name
+    box.write(box.mesh / "chat.log", "old\n")
+    seconds = rounds(
+        21,
+        ours=lambda: timed(box, box.world.meshtrace, "check", script, user=user, ok=(0,)).seconds,
+        help=lambda: timed(box, box.world.meshtrace, "--help", user=user, ok=(0,)).seconds,
+    )
+    yield f"check / --help: {ratio(seconds['ours'], seconds['help'])} s"
+
+
 def jobs(box):
     """64 tools that sleep 1 s; start-up included (target 12x)"""
     for number in range(64):

@@ -57,23 +57,29 @@ def snapshot(folder):
     }
 
 
+def prepare_table(box, table):
+    """Write each case's tool and files, and start the outsiders. Returns the flags to use."""
+    box.serve_outside()
+    config, setup = f"timeout = {100 * SLOWNESS}\nkill_after = {0.3 * SLOWNESS}\n", []
+    for name, case in table.items():
+        variables = f'L="$MESH_HOME/{name}.out"; DEEDS="{box.world.deeds}"; cd "$BOX"\n'
+        box.write(box.mesh / f"{name}.out", OLD)
+        box.tool(f"mesh-{name}", variables + case.body)
+        setup.append(variables + case.before)
+        config += f"[tool.mesh-{name}]\ntimeout = {SHORT_LIMIT}\n" if case.hangs else ""
+    prepare = box.tool("prepare", "set -e\n" + "\n".join(setup))
+    assert box.spawn(prepare, "--test", user=box.owner.pw_name, stderr=None).wait() == 0
+    os.sync()
+    box.noise("busy.out", *(f"{name}.out" for name, case in table.items() if case.busy))
+    return box.config(config)
+
+
 @contextmanager
 def swept_table(world, backend, table, *words):
     with Box(world) as box:
-        box.serve_outside()
-        config, setup = f"timeout = {100 * SLOWNESS}\nkill_after = {0.3 * SLOWNESS}\n", []
-        for name, case in table.items():
-            variables = f'L="$MESH_HOME/{name}.out"; DEEDS="{world.deeds}"; cd "$BOX"\n'
-            box.write(box.mesh / f"{name}.out", OLD)
-            box.tool(f"mesh-{name}", variables + case.body)
-            setup.append(variables + case.before)
-            config += f"[tool.mesh-{name}]\ntimeout = {SHORT_LIMIT}\n" if case.hangs else ""
-        prepare = box.tool("prepare", "set -e\n" + "\n".join(setup))
-        assert box.spawn(prepare, "--test", user=box.owner.pw_name, stderr=None).wait() == 0
-        os.sync()
-        box.noise("busy.out", *(f"{name}.out" for name, case in table.items() if case.busy))
+        config = prepare_table(box, table)
         before = snapshot(box.mesh)
-        runs = box.sweep(*box.config(config), *words, backend=backend).runs
+        runs = box.sweep(*config, *words, backend=backend).runs
         assert {run["backend"] for run in runs.values()} == {backend}
         yield Swept(
             box,
