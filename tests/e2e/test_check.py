@@ -64,6 +64,7 @@ MESH = {
     }
     | {
         "opens-as-outsider-removes": Case(f'{APPEND}; exec 9>> "$L"; {REMOVE}'),
+        "opens-after-outsider-removed": Case(f'{REMOVE}; : >> "$L"'),
         "opens-as-outsider-backdates": Case('outside "touch -d 2001-01-01 $L"; chmod 600 "$L"'),
         "sets-atime-busy": Case(f'{APPEND}; chmod 600 "$L"; touch -a "$L"'),
         "opens-in-outsiders-folder": Case(f'{FOLDER}; : >> "$L.d/a"'),
@@ -85,6 +86,8 @@ MESH = {
     }
     | {
         "backdates-busy": Case(f'{APPEND}; touch -c -d 2001-01-01 "$L"'),
+        "touches-after-outsider-removed": Case(f'{REMOVE}; touch "$L"'),
+        "empties-by-removal": Case('rm "$L"; : >> "$L"'),
         "hides-its-write": Case('cp -p "$L" was; printf X 1<> "$L"; touch -r was "$L"'),
         "locks-its-folder": Case('mkdir "$L.d"; echo > "$L.d/a"; chmod 0 "$L.d"'),
         "removes-in-outsiders-folder": Case(f'{FOLDER}; rm "$L.d/a"'),

@@ -99,6 +99,11 @@ class HistoryBuilder:
             self._enter_copied(path, after, seen, is_watched)
 
     def _enter_added(self, path: bytes, after: FileState, how: Op, seen: PathActivity) -> None:
+        is_only_opened = stat.S_ISREG(after.mode) and not after.size and not seen.on_new
+        is_outsiders = path in self._snapshot.states or os.path.lexists(path)
+        # Opened for append just while an outsider, who keeps this file, had removed it.
+        if is_only_opened and is_outsiders and seen.first is seen.last is Op.CREATE:
+            return
         file, activity = self._new_file(path, None, after)
         activity.reported |= seen.on_new
         self._note_names(path, file, activity, how, None)
