@@ -165,7 +165,7 @@ class RootlessSession:
             file.names_live_outsider = wrote_pid_file(file)
         notes = (*history.blind, *filter(None, [ending.error]))
         how = {"backend": BACKEND, "control": has_control, "notes": notes}
-        return conclude(active, ending, self._policy, self._setup.owner, upper, **how)[0]
+        return conclude(active, ending, self._policy, self._setup.owner, upper, **how).run
 
 
 def _end_orphans(supervisor: Supervisor) -> None:
