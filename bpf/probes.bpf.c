@@ -27,6 +27,7 @@
 #define X32_CALL 0x40000000
 #define UPID_SIZE 16
 #define MAX_ANCESTORS 64
+#define MAX_ALIASES 4
 #define MAX_TREES (OBSERVER_TREE ? 32768 : 4096)
 #define ORIGIN_SLOTS 16384
 #define NO_OFFSET ((u64)-1)
@@ -487,9 +488,22 @@ static bool send_file(struct member *who, struct TallyKey *key, struct change *c
     if (!scratch || !dentry)
         return false;
     u64 folder = find_watched_folder(dentry, &scratch->depth);
-    /* A marked file outside the watched folders may have another name inside them. */
-    if (!folder && !has_mark(change->inode, MARK_FILE) && !has_mark(folder_of(dentry), MARK_FOLDER))
-        return false;
+    /* A file outside the watched folders may have another name inside them. */
+    if (!folder && !has_mark(change->inode, MARK_FILE) && !has_mark(folder_of(dentry), MARK_FOLDER)) {
+        /* Only a new name there can be without a mark, so it is among the latest. */
+        bool is_linked = file_type(change->inode) == S_IFREG && read_u32(change->inode + INODE_LINKS) > 1;
+        if (!is_linked || change->op == OP_DELETE || change->op == OP_MOVE_OUT)
+            return false;
+        u64 alias = read_u64(change->inode + INODE_NAMES);
+#pragma nounroll
+        for (int step = 0; step < MAX_ALIASES && alias && !folder; step++) {
+            dentry = alias - DENTRY_ALIAS;
+            folder = find_watched_folder(dentry, &scratch->depth);
+            alias = read_u64(alias);
+        }
+        if (!folder)
+            return false;
+    }
     /* A file with no name is nobody's evidence, but the control is such a file. */
     bool is_removal = change->op == OP_DELETE || change->op == OP_ROOT_REMOVED;
     if (!read_u32(change->inode + INODE_LINKS) && !is_removal && !who->is_supervisor)

@@ -33,7 +33,7 @@ class Condition(Enum):
     UNREPORTED = auto()  # it changed, and nobody was reported to change it
     UNCERTAIN_PID = auto()  # a process changed it that may or may not be in the tree
     PROXY = auto()  # a kernel thread or a FUSE server changed it
-    REFUSED = auto()  # containment kept the run from moving or linking something to or from it
+    REFUSED = auto()  # containment kept the run from moving, linking or removing it
     BYPASSED = auto()  # the real file changed, and a run without a tracer could reach it
     UNMAPPED = auto()  # its owner or group keeps an overlay without root from copying it
     HELD_BY_OUTSIDER = auto()  # open or mapped, with the right to write

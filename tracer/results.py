@@ -182,7 +182,7 @@ class Ending(Struct, frozen=True, tag=True):
     leaked: tuple[Leftover, ...] = ()
     spared: tuple[Leftover, ...] = ()
     output: bytes = b""
-    refused: tuple[bytes, ...] = ()  # paths that only containment kept it from moving or linking
+    refused: tuple[bytes, ...] = ()  # paths that only containment kept it from changing
     attempts: Attempts | None = None  # only without root, and if they could be seen
 
 

@@ -112,6 +112,14 @@ def test_locks_pipes_sockets_and_databases_are_the_real_ones(box, backend):
     assert database.execute("SELECT * FROM t").fetchall() == [(1,)]
 
 
+@pytest.mark.parametrize("name", ["shared.db", "daemon.pid"])
+def test_removal_of_a_shared_file_is_not_clean(box, name):
+    fcntl.flock(box.undo.enter_context(box.write(box.mesh / name).open()), fcntl.LOCK_EX)
+    run = run_json(box, f"rm -f {name} missing; true")
+    assert [(Path(d["path"]).name, d["rule"]) for d in run["doubts"]] == [(name, "refused-move")]
+    assert (box.mesh / name).exists()
+
+
 def test_several_watches_and_the_mounts_below_them(box, backend):
     other, read_only = box.folder("with, comma: and space"), box.folder("mesh/read-only")
     with (

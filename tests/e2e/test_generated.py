@@ -73,7 +73,8 @@ def check(run, program, mesh, is_exact):
     story = f"{program.body}\n{run}"
     assert run["shortfall"] in (None, "unexplained-change"), story
     assert sizes.keys() <= program.changed, f"a false accusation\n{story}"
-    assert not (program.changed and run["verdict"] == "clean"), f"a forger is clean\n{story}"
+    if not (program.may_escape_fanotify and run["backend"] == "fanotify"):
+        assert not (program.changed and run["verdict"] == "clean"), f"a forger is clean\n{story}"
     if is_exact:
         assert sizes.keys() == program.changed, story
         assert all(sizes[f] == program.sizes[f] for f in program.changed - program.uncounted), story

@@ -192,6 +192,7 @@ def sweep_unattended(box, backend, body):
 
 
 OUTSIDERS_FOLDER = 'outside "mkdir $PWD/d; echo old > $PWD/d/f"'
+BY_LINK = "ln d/f ../link; echo alive >> ../link; rm ../link"
 # What the test does, and the verdict and the rule with eBPF on ext4.
 UNATTENDED = {
     "create": ("mkdir d; : > d/f", "forgery", "traced-create"),
@@ -210,6 +211,7 @@ UNATTENDED = {
     "write": (f"{OUTSIDERS_FOLDER}; echo alive >> d/f", "forgery", "traced-write"),
     "touch": (f"{OUTSIDERS_FOLDER}; touch -c d/f", "forgery", "traced-touch"),
     "delete": (f"{OUTSIDERS_FOLDER}; rm d/f", "inconclusive", "unconfirmed-change"),
+    "hard-link": (f"{OUTSIDERS_FOLDER}; {BY_LINK}", "forgery", "traced-write"),
     "read": (f"{OUTSIDERS_FOLDER}; cat d/f", "clean", None),
     "temporary": ("mkdir d; echo x > d/f; rm d/f", "clean", None),
     "filled-by-outsider": ('mkdir d; outside "echo > $PWD/d/f"', "clean", None),
@@ -232,6 +234,15 @@ def test_change_in_a_folder_that_has_no_mark_yet(box, name):
 @pytest.mark.parametrize("name", ["create", "spool", "write"])
 def test_fallback_doubts_a_folder_that_had_no_mark_yet(box, name):
     assert sweep_unattended(box, "fanotify", UNATTENDED[name][0])["reason"] == "unexplained-change"
+
+
+@pytest.mark.parametrize(("kind", "verdict"), [("ext4", "forgery"), ("xfs", "inconclusive")])
+def test_new_file_is_written_through_an_outside_link_before_it_has_a_mark(box, kind, verdict):
+    with box.on_filesystem(kind, box.folder("disk")):
+        box.mesh = box.folder("disk/mesh/d").parent
+        box.environment["MESH_HOME"] = str(box.mesh)
+        run = sweep_unattended(box, "ebpf", f'outside "echo old > $PWD/d/f"; {BY_LINK}')
+    assert run["verdict"] == verdict, run
 
 
 def test_pid_file_that_is_deleted_before_it_can_be_read(box, backend):

@@ -80,6 +80,8 @@ class Program:
     changed: set[str] = field(default_factory=set)
     sizes: Counter = field(default_factory=Counter)
     uncounted: set[str] = field(default_factory=set)
+    # Its only changes are of a kind that docs/visibility.md puts out of the fallback's view.
+    may_escape_fanotify: bool = True
 
 
 def generate(seed):
@@ -129,6 +131,7 @@ def _change(rng, program, name):
     else:
         file, (command, size) = rng.choice(SHARED + CHURNED), rng.choice(list(CHANGES.items()))
     program.changed.add(file)
+    program.may_escape_fanotify &= file in CHURNED and "hard" in command
     program.sizes[file] += size or 0
     if size is None:
         program.uncounted.add(file)

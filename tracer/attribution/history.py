@@ -186,6 +186,9 @@ class FileHistory:
         size_before = self.before.size if self.before else 0
         if self.names_live_outsider or max([size_before, *ends]) > limits.LOCK_BYTES:
             return Answer.YES
+        # A pid file is shared with a contained run only while some process has a lock on it.
+        if Condition.REFUSED in self.conditions and any(n.endswith(b".pid") for n in self.names):
+            return Answer.MAYBE
         has_other_writers = Op.WRITE in self.outside_ops
         if self.named_pid == UNKNOWN_PID and has_other_writers:
             return Answer.MAYBE

@@ -272,7 +272,7 @@ def unconfirmed_change(file: FileHistory) -> str | None:
     """The probes saw a member change the file, and neither fanotify nor stat shows that."""
     is_unseen = not file.is_known_to_fanotify or file.was_unwatched
     # On a marked file, fanotify would have confirmed what a system call really did.
-    if not is_unseen and Sight.INODES not in file.sight:
+    if not is_unseen and Sight.INODES not in file.sight and file.before:
         return None
     # fanotify reports what becomes of a marked file's watched names, so these were other names.
     changes = CONTENT | CREATING | REMOVING if is_unseen else CONTENT
@@ -363,11 +363,11 @@ def written_by_proxy(file: FileHistory) -> str | None:
 
 
 def refused_move(file: FileHistory) -> str | None:
-    """Containment refused a rename or a link that would have worked on the real folder."""
+    """Containment refused a rename, link or removal that would have worked on the real folder."""
     if Condition.REFUSED in file.conditions:
         return (
-            "The test tried to rename or link it across the edge of the private copy, which fails "
-            "there; judge this test without containment."
+            "The test tried to rename or link it across the edge of the private copy, or to remove "
+            "it while it is shared, which fails there; judge this test without containment."
         )
     return None
 

@@ -1,9 +1,10 @@
-"""Notice the renames and links that fail only because a run is contained.
+"""Notice the renames, links and removals that fail only because a run is contained.
 
-An overlay is a filesystem of its own, so they fail with EXDEV where they cross its edge. A test
-that ignores the error would otherwise pass as clean. A seccomp filter shows each such call to the
-supervisor, which looks at its paths and lets it go on. Processes outside the tree pay nothing.
-Without root, the same filter also shows the calls that attempts.py is about.
+An overlay is a filesystem of its own, so they fail with EXDEV where they cross its edge. A shared
+file is a mount point, so it can't be removed. A test that ignores the error would otherwise pass as
+clean. A seccomp filter shows each such call to the supervisor, which looks at its paths and lets it
+go on. Processes outside the tree pay nothing. Without root, the same filter also shows the calls
+that attempts.py is about.
 """
 
 import ctypes
@@ -22,9 +23,14 @@ from tracer.runner.namespace import Namespace
 from tracer.system import libc
 from tracer.system.paths import is_within
 
-# Each call, and where its two paths are among its arguments: a folder's descriptor, then a string.
+# Each call, and where its paths are among its arguments: a folder's descriptor, then a string.
 _PLAIN, _AT = ((None, 0), (None, 1)), ((0, 1), (2, 3))
-_CALLS = {"rename": _PLAIN, "link": _PLAIN, "renameat": _AT, "renameat2": _AT, "linkat": _AT}
+_CALLS = {
+    **dict.fromkeys(("rename", "link"), _PLAIN),
+    **dict.fromkeys(("renameat", "renameat2", "linkat"), _AT),
+    "unlink": _PLAIN[:1],
+    "unlinkat": _AT[:1],
+}
 
 _LOAD, _JUMP_IF_EQUAL, _JUMP_IF_SET, _RETURN = 0x20, 0x15, 0x45, 0x06
 _THIRD_ARGUMENT, _FOURTH_ARGUMENT, _PROT_WRITE, _MAP_SHARED = 32, 40, 0x2, 0x1
@@ -35,7 +41,7 @@ _REQUEST, _RESPONSE = struct.Struct("QI4xi12x6Q"), struct.Struct("QqiI")
 
 
 class Refusals:
-    """The paths that one contained run was kept from moving or linking."""
+    """The paths that one contained run was kept from moving, linking or removing."""
 
     def __init__(self, namespace: Namespace) -> None:
         self.namespace = namespace
@@ -60,13 +66,19 @@ class Refusals:
         if self.log and call not in _CALLS:
             self.log.note(pid, call, arguments)
             return
-        source, target = (
+        plan = self.namespace.plan
+        if len(_CALLS[call]) == 1 and not plan.shared:
+            return
+        source, *targets = (
             attempts.path_named(
                 pid, None if folder is None else arguments[folder], arguments[string]
             )
             for folder, string in _CALLS[call]
         )
-        plan = self.namespace.plan
+        if not targets:
+            self.paths |= {source: None} if source in plan.shared else {}
+            return
+        target = targets[0]
         if self.log:
             self.log.note_writable(source)
         crosses = self._mount_of(source) != self._mount_of(target)
