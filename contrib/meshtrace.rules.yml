@@ -1,5 +1,5 @@
-# Prometheus alerts on the metrics that `meshtrace sweep --textfile FILE` writes.
-# The file changes only during a pass, so ages are taken from timestamps and time().
+# Prometheus alerts on the metrics that `sweep` and `observe` write with --textfile.
+# The file changes only while one of them runs, so ages are taken from timestamps and time().
 groups:
   - name: meshtrace
     rules:
@@ -77,3 +77,24 @@ groups:
         annotations:
           summary: "meshtrace traces without eBPF on {{ $labels.instance }}"
           description: More runs will be inconclusive. `sudo meshtrace doctor` says how to get eBPF.
+
+      - alert: MeshtraceFileForged
+        expr: meshtrace_file_liveness_info{state="forged"}
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.path }} on {{ $labels.instance }} is fresh only through dry runs"
+          description: Its service is probably dead. `meshtrace liveness` names the tests that hide it.
+
+      # An observer that was killed leaves its last file behind, which says that it is up.
+      - alert: MeshtraceObserverDown
+        expr: |
+          meshtrace_observer_expected == 1
+          and
+          (meshtrace_observer_up == 0 or time() - meshtrace_observer_heartbeat_timestamp_seconds > 300)
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The observer on {{ $labels.instance }} is down or blind"
+          description: Dry runs go unjudged. Run `meshtrace status` and `systemctl status meshtrace-observe`.

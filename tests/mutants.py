@@ -137,7 +137,7 @@ MUTANTS = {
     ),
     "a failed hook counted as told": (
         "e2e/test_findings.py::test_what_a_failed_hook_or_a_kill_left_goes_out_at_the_next_start",
-        ("outlets/notify.py", "            return False\n", ""),
+        ("outlets/notify.py", "if problem := self.hook.problem:", "if problem := None:"),
     ),
     "an inconclusive run closing a finding": (
         "e2e/test_findings.py::test_life_of_a_finding",
@@ -145,7 +145,7 @@ MUTANTS = {
     ),
     "blame without verifying": (
         "e2e/test_findings.py::test_blame_among_other_writers_and_after_rotation",
-        ("report/blame.py", "== span.digest", "is not None"),
+        ("report/spans.py", "== span.digest", "is not None"),
     ),
     "a header-only WAL read without its index": (
         "e2e/test_crashes.py::test_kill_at_each_call",

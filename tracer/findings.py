@@ -9,8 +9,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from scheduler.capacity import DAY
-from tracer.results import Op, Run, Write
-from tracer.store.entries import Channel, Finding, FindingState
+from tracer.corpus.source import digest_of
+from tracer.results import Fingerprint, Op, Run, RunSource, Write
+from tracer.store.entries import Channel, Finding, FindingState, RunKind, Sighting
+from tracer.store.writer import Writer
+from tracer.system.paths import is_within
 
 _QUIET_AFTER_REOPENING = 7 * DAY
 FORGOTTEN_AFTER = 30 * DAY
@@ -32,17 +35,50 @@ def after_run(
     created = {write.path for write in run.writes if write.op is Op.CREATE}
     _follow_new_names(by_path, run, created)
     for path, write in forged.items():
-        by_path[path] = _seen(by_path.get(path), run, write, path in created)
+        before = by_path.get(path)
+        is_the_tools = before and before.is_open and before.seen_by[0].kind.copy is None
+        if not (run.is_copy and is_the_tools):
+            by_path[path] = _seen(before, run, write, path in created)
     # An incomplete run may never have reached the write.
     if run.shortfall is None:
         for path, finding in by_path.items():
             if finding.is_open and path not in forged and is_watched(path):
-                edited = finding.digest != run.digest or any(
-                    digest_now(script) != digest for script, digest in finding.scripts.items()
-                )
-                state = FindingState.FIXED if edited else FindingState.NOT_REPRODUCED
-                by_path[path] = replace(finding, state=state, closed_at=run.started)
+                by_path[path] = _not_seen(finding, run, digest_now)
     return list(by_path.values())
+
+
+def _not_seen(finding: Finding, run: Run, digest_now: Callable[[bytes], str | None]) -> Finding:
+    """A finding stays open until each kind of run that made the write has stopped, or is edited."""
+    kind = RunKind.of(run)
+
+    def is_edited(seen: Sighting) -> bool:
+        is_same_script = seen.kind.copy in (kind.copy, run.argv[0])
+        return (is_same_script and seen.digest != run.digest) or any(
+            digest_now(script) != digest for script, digest in seen.scripts.items()
+        )
+
+    if run.is_copy and finding.seen_by[0].kind.copy != kind.copy:
+        return finding
+    unedited = [seen for seen in finding.seen_by if not is_edited(seen)]
+    if left := tuple(seen for seen in unedited if seen.kind != kind):
+        return replace(finding, sightings=left)
+    state = FindingState.NOT_REPRODUCED if unedited else FindingState.FIXED
+    return replace(finding, state=state, closed_at=run.started)
+
+
+def record_run(
+    store: Writer, run: Run, fingerprints: Iterable[Fingerprint], watch: Iterable[bytes]
+) -> Run:
+    """Store a run and what it does to its tool's findings. Returns the run with its id."""
+
+    def is_watched(path: bytes) -> bool:
+        return any(is_within(path, watched) for watched in watch)
+
+    run = store.add_run(run, fingerprints)
+    findings = after_run(store.findings(run.tool), run, is_watched, digest_of)
+    store.replace_findings(run.tool, findings)
+    store.prune_runs_of(run.tool)
+    return run
 
 
 def _follow_new_names(by_path: dict[bytes, Finding], run: Run, created: Container[bytes]) -> None:
@@ -69,16 +105,23 @@ def _follow_new_names(by_path: dict[bytes, Finding], run: Run, created: Containe
 
 
 def close_for_removed_tools(
-    known: Iterable[Finding], present: Container[bytes], now: float
+    known: Iterable[Finding], present: Container[bytes], now: float, observable: Container[bytes]
 ) -> Iterator[Finding]:
+    """`observable` tools may be left out of passes, and still be run by other programs."""
     for finding in known:
-        if finding.is_open and finding.tool not in present:
+        is_observed = finding.tool in observable and any(
+            seen.kind.source is RunSource.OBSERVED for seen in finding.seen_by
+        )
+        if finding.is_open and finding.tool not in present and not is_observed:
             yield replace(finding, state=FindingState.GONE, closed_at=now)
 
 
 def _seen(before: Finding | None, run: Run, write: Write, is_created: bool) -> Finding:
     assert run.id is not None
     chain = run.chain(write)
+    scripts = {step.script: run.scripts[step.script] for step in chain if step.script}
+    kind, earlier = RunKind.of(run), before.seen_by if before and before.is_open else ()
+    others = [seen for seen in earlier if seen.kind != kind and seen.kind.copy is None]
     finding = Finding(
         tool=run.tool,
         path=write.path,
@@ -90,11 +133,12 @@ def _seen(before: Finding | None, run: Run, write: Write, is_created: bool) -> F
         comm=chain[-1].comm,
         author=run.author(write),
         digest=run.digest,
-        scripts={step.script: run.scripts[step.script] for step in chain if step.script},
+        scripts=scripts,
         run=run.id,
         first_seen=run.started,
         last_seen=run.started,
         unsent=frozenset(Channel),
+        sightings=(*others, Sighting(kind, run.digest, scripts)),
     )
     if before is None:
         return finding

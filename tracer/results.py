@@ -186,6 +186,15 @@ class Ending(Struct, frozen=True, tag=True):
     attempts: Attempts | None = None  # only without root, and if they could be seen
 
 
+class Anchor(Struct, frozen=True, array_like=True):
+    """What finds a written range again after the start of its log was cut off."""
+
+    inode: int
+    head: bytes  # its first bytes
+    digest: bytes  # of its content alone
+    windows: tuple[tuple[int, bytes], ...]  # length and digest of the 1, 2, 4, ... lines before it
+
+
 class Fingerprint(Struct, frozen=True):
     """A written range as it stood when the run ended, for `blame`."""
 
@@ -194,6 +203,7 @@ class Fingerprint(Struct, frozen=True):
     start: int
     end: int
     digest: bytes
+    anchor: Anchor | None = None
 
 
 class MtimeChange(Struct, frozen=True):
@@ -238,6 +248,7 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     repeat: tuple[bytes, ...] = ()
     source: RunSource = RunSource.SWEEP
     caller: Leftover | None = None  # the process that started an observed run
+    is_copy: bool = False  # of a script elsewhere, with the tool's name and other content
     contained: bool = False
     diff: bytes | None = None  # what it would have changed, if that was asked for
 

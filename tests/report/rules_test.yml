@@ -110,3 +110,34 @@ tests:
         expr: *firing
         exp_samples:
           - {labels: '{alertname="MeshtraceFallbackBackend", instance="ill"}', value: 1}
+
+  - name: a forged file, and no other state
+    input_series:
+      - {series: 'meshtrace_file_liveness_info{instance="ill", path="/m/a", state="forged"}', values: "1"}
+      - {series: 'meshtrace_file_liveness_info{instance="well", path="/m/a", state="unknown"}', values: "1"}
+    promql_expr_test:
+      - eval_time: 0m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="MeshtraceFileForged", instance="ill"}', value: 1}
+
+  - name: an observer that was killed or stopped, but not one that restarted or was removed
+    interval: 5m
+    input_series:
+      - {series: 'meshtrace_observer_expected{instance="killed"}', values: "1+0x4"}
+      - {series: 'meshtrace_observer_up{instance="killed"}', values: "1+0x4"}
+      - {series: 'meshtrace_observer_heartbeat_timestamp_seconds{instance="killed"}', values: "0+0x4"}
+      - {series: 'meshtrace_observer_expected{instance="blind"}', values: "1+0x4"}
+      - {series: 'meshtrace_observer_up{instance="blind"}', values: "0+0x4"}
+      - {series: 'meshtrace_observer_heartbeat_timestamp_seconds{instance="blind"}', values: "0+300x4"}
+      - {series: 'meshtrace_observer_expected{instance="restarting"}', values: "1+0x4"}
+      - {series: 'meshtrace_observer_up{instance="restarting"}', values: "1 1 1 1 0"}
+      - {series: 'meshtrace_observer_heartbeat_timestamp_seconds{instance="restarting"}', values: "0+300x4"}
+      - {series: 'meshtrace_observer_expected{instance="removed"}', values: "0+0x4"}
+      - {series: 'meshtrace_observer_up{instance="removed"}', values: "0+0x4"}
+    promql_expr_test:
+      - eval_time: 20m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="MeshtraceObserverDown", instance="killed"}', value: 1}
+          - {labels: '{alertname="MeshtraceObserverDown", instance="blind"}', value: 1}

@@ -1,23 +1,31 @@
-"""The commands that only read the store: dump, blame, status, plan, forecast and report."""
+"""The commands that only read the store: dump, blame, liveness, status, plan, forecast and report."""
 
 import logging
 import os
-from contextlib import suppress
+import time
+from contextlib import ExitStack, suppress
 from typing import Annotated
 
 from typer import Argument, Option
 
 from tracer.cli.app import command
-from tracer.config.options import WHAT_IF, Values
+from tracer.config.options import WHAT_IF, Options, Values
+from tracer.config.parsing import TIME
 from tracer.corpus.scan import Corpus, scan
-from tracer.errors import Failure, os_errors
+from tracer.errors import Failure, Status, os_errors
 from tracer.findings import by_cause
+from tracer.report.liveness import (
+    ages_asked_for,
+    liveness_document,
+    liveness_lines,
+    liveness_status,
+)
 from tracer.report.overview import StoreView, open_store
 from tracer.report.runs import cause_document, cause_lines, dump_lines, run_document
 from tracer.report.status import status_document, status_lines
 from tracer.report.sweeps import quarantine_lines
-from tracer.report.terminal import show, show_either, show_json
-from tracer.system.paths import publish
+from tracer.report.terminal import show, show_either, show_json, show_raw
+from tracer.system.paths import absolute_path, publish
 from tracer.text import plain
 
 log = logging.getLogger(__name__)
@@ -70,22 +78,68 @@ def _show_causes(stored: StoreView, tool: bytes | None) -> None:
 
 
 @command()
-def blame(flags: Values, file: Annotated[str, Argument(metavar="FILE")]) -> None:
+def blame(
+    flags: Values,
+    file: Annotated[str, Argument(metavar="FILE")],
+    real: Annotated[bool, Option("--real", help="Print the log without those lines.")] = False,
+) -> None:
     """Show the lines of a log that traced dry runs wrote.
 
     Examples:
       meshtrace blame chat.log
       meshtrace blame ~/.mesh/chat.log.1 --json
+      meshtrace blame --real chat.log | tail
     """
-    from tracer.report.blame import blame_document, blame_file, blame_lines
+    from tracer.report.blame import blame_document, blame_file, blame_lines, open_log, real_lines
 
+    with ExitStack() as undo:
+        with open_store(flags, os.environ) as stored:
+            store, path = stored.store, _in_watch(file, stored.options)
+            opened = undo.enter_context(open_log(path))
+            found = blame_file(store, path, opened)
+        kept = real_lines(found, opened)
+        if not real:
+            show_either(stored.options.json, blame_document(found), blame_lines(found))
+        elif stored.options.json:
+            lines = ({"line": number, "text": text.removesuffix(b"\n")} for number, text in kept)
+            show_json(blame_document(found) | {"real_lines": lines})
+        else:
+            show_raw(text for _, text in kept)
+            if found.unverified or found.without_ranges:
+                log.warning("some writes of dry runs were not found, and may be among these lines")
+
+
+def _in_watch(file: str, options: Options) -> bytes:
+    """The absolute path. A name that is not in the current folder is looked for in the watch."""
+    name = os.fsencode(file)
+    places = [os.path.join(folder, name) for folder in (b"", *options.watch)]
+    return absolute_path(next(filter(os.path.lexists, places), name))
+
+
+@command()
+def liveness(
+    flags: Values,
+    files: Annotated[list[str] | None, Argument(metavar="[FILE]...")] = None,
+    max_age: Annotated[
+        str | None, Option(metavar="TIME", help="How old a file may be. [its declared TTL]")
+    ] = None,
+) -> Status:
+    """Say whether files are fresh through real runs, or only through dry runs.
+
+    With no file, it takes each that a tool declares with `# doctor-artifact: PATH TTL`.
+    Exits 0 if all are alive, 1 if one is forged or stale, and otherwise 2.
+
+    Examples:
+      meshtrace liveness
+      meshtrace liveness --max-age 15m ~/.mesh/heartbeat.log
+    """
+    age = None if max_age is None else TIME.parse_flag(max_age, "--max-age")
     with open_store(flags, os.environ) as stored:
-        name = os.fsencode(file)
-        places = [os.path.join(folder, name) for folder in (b"", *stored.options.watch)]
-        found = blame_file(
-            stored.store, os.path.abspath(next(filter(os.path.lexists, places), name))
-        )
-    show_either(stored.options.json, blame_document(found), blame_lines(found))
+        named = [_in_watch(file, stored.options) for file in files or ()]
+        found = [stored.liveness(*each) for each in ages_asked_for(named, age, stored.options)]
+    document = {"files": [liveness_document(each) for each in found]}
+    show_either(stored.options.json, document, liveness_lines(found, time.time()))
+    return liveness_status(found)
 
 
 @command()

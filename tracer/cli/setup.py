@@ -46,6 +46,9 @@ def install(
     drop_in: Annotated[
         bool, Option("--drop-in", help="Replace mesh-test-forgery, and add no schedule.")
     ] = False,
+    observe: Annotated[
+        bool, Option("--observe", help="Also run the observer, as a systemd service.")
+    ] = False,
     printing: Annotated[bool, Option("--print", help="Print the drop-in script.")] = False,
     dry_run: DryRun = False,
     root: Root = None,
@@ -57,6 +60,7 @@ def install(
 
     Examples:
       sudo meshtrace install --budget 45m --notify 'mail -s meshtrace root'
+      sudo meshtrace install --observe
       sudo meshtrace install --cron --dry-run
       sudo meshtrace install --drop-in
     """
@@ -79,6 +83,10 @@ def install(
         )
     else:
         changes = plans.drop_in_changes(options, staging)
+    if observe:
+        changes += plans.observer_changes(options, staging)
+        if not (staging or plans.systemd_is_running()):
+            log.warning("systemd is not running; have your init system run `meshtrace observe`")
     return _change(changes, options, dry_run, staging)
 
 
@@ -90,8 +98,9 @@ def uninstall(
     # Accepted so that an install command can be undone by changing its verb.
     cron: Annotated[bool, Option("--cron", hidden=True)] = False,
     drop_in: Annotated[bool, Option("--drop-in", hidden=True)] = False,
+    observe: Annotated[bool, Option("--observe", hidden=True)] = False,
 ) -> Status:
-    """Remove the schedule and the drop-in. The store stays.
+    """Remove the schedule, the observer's service and the drop-in. The store stays.
 
     Examples:
       sudo meshtrace uninstall --dry-run

@@ -204,6 +204,19 @@ class Options:
 
 OPTIONS, _TOOL_OPTIONS = _declarations(Options), _declarations(ToolOptions)
 _NO_TOOL_OPTIONS = ToolOptions()
+# The options of a pass that also bear on runs that other programs start.
+OBSERVER_KEYS = (
+    "match",
+    "notify",
+    "textfile",
+    "guard_root",
+    "timeout",
+    "rules",
+    "strict",
+    "exempt",
+    "ok_exit",
+    "control_dir",
+)
 
 
 def flag_of(key: str) -> str:
@@ -330,9 +343,9 @@ def _outermost(folders: Iterable[bytes]) -> tuple[bytes, ...]:
     )
 
 
-def pinned_flags(options: Options) -> list[bytes]:
-    """The flags of a scheduled pass. What the file sets is left out, so that edits apply."""
-    flagged = [k for k in keys_in(PASS, TRACING) if k in options.flagged and k != "guard_root"]
+def pinned_flags(options: Options, keys: Iterable[str]) -> list[bytes]:
+    """The flags of a scheduled command. What the file sets is left out, so that edits apply."""
+    flagged = [k for k in keys if k in options.flagged and k != "guard_root"]
     guard = [b"--guard-root"] if options.guards_root else []
     return _as_flags(options, ["user", "watch", "tools", "state", "config", *flagged]) + guard
 

@@ -40,6 +40,13 @@ class ValueType(NamedTuple):
     flag_type: type = str
     hint: str = "correct the value"
 
+    def parse_flag(self, value: object, name: str) -> Any:
+        """For a flag of one command, which is no key of the config."""
+        try:
+            return self.parse(value)
+        except ValueError as error:
+            raise UsageError(f"{name}: {error}", self.hint) from None
+
 
 class Accepted(Struct, frozen=True, forbid_unknown_fields=True):
     """A known finding that the config accepts."""

@@ -49,6 +49,9 @@ class Corpus:
     unreadable: list[bytes] = field(default_factory=list)
     declared: set[bytes] = field(default_factory=set)
     own_logs: set[bytes] = field(default_factory=set)
+    ttls: dict[bytes, list[bytes]] = field(default_factory=dict)  # of doctor-artifacts, as written
+    # For each tool that has any, even a skipped one: the ways in which a dry run's arguments begin.
+    dry_runs: dict[bytes, frozenset[tuple[bytes, ...]]] = field(default_factory=dict)
 
     def untested(self) -> list[bytes]:
         return [name for name, why in self.omitted.items() if why in _UNTESTED]
@@ -56,9 +59,11 @@ class Corpus:
     def note_files_of(self, name: bytes, source: Source, options: Options) -> None:
         """Record a tool's own log and declared files, which are durable even if it has no test."""
         self.own_logs.add(name.removeprefix(b"mesh-") + b".log")
-        for written in source.declared:
-            path = os.path.join(options.watch[0], options.expand(written))
-            self.declared.add(os.path.normpath(path))
+        for written, ttl in source.declared:
+            path = os.path.normpath(os.path.join(options.watch[0], options.expand(written)))
+            self.declared.add(path)
+            if ttl is not None:
+                self.ttls.setdefault(path, []).append(ttl)
 
     def require_some(self, options: Options) -> None:
         if not self.scripts:
@@ -91,7 +96,7 @@ def scan(options: Options, environment: Environment | None = None) -> Corpus:
     """`environment` is the one that the tests will get, if that is not a login's."""
     corpus, environment = Corpus(), environment or options.login_environment()
     with options.owner.acting():
-        for name in _matching_names(options):
+        for name in matching_names(options):
             try:
                 add_tool(corpus, name, options, environment)
             except OSError as error:
@@ -113,7 +118,7 @@ def reread(script: Script, options: Options, environment: Environment) -> tuple[
     return now.scripts[script.name], None
 
 
-def _matching_names(options: Options) -> list[bytes]:
+def matching_names(options: Options) -> list[bytes]:
     folder = os.fsdecode(options.tools)
     hint = "name the folder with --tools, and its owner with --user"
     with os_errors(f"cannot list the tool folder {folder} as {options.owner.name}", hint):
@@ -126,11 +131,23 @@ def _matching_names(options: Options) -> list[bytes]:
 def add_tool(corpus: Corpus, name: bytes, options: Options, environment: Environment) -> None:
     """Enter one file of the tool folder, as a script or as omitted. Raises OSError."""
     path = os.path.join(options.tools, name)
-    if omission := _why_no_tool(name, path):
+    if omission := why_no_tool(name, path):
         corpus.omitted[name] = omission
         return
-    source, settings = read_source(path, environment), options.of_tool(name)
+    add_source(corpus, name, read_source(path, environment), options)
+
+
+def dry_runs_of(name: bytes, source: Source, options: Options) -> frozenset[tuple[bytes, ...]]:
+    """Never an empty list of arguments, which is how a real run begins too."""
+    ways = (options.of_tool(name).args, source.args, *((flag,) for flag in source.test_flags))
+    return frozenset(filter(None, ways))
+
+
+def add_source(corpus: Corpus, name: bytes, source: Source, options: Options) -> None:
+    path, settings = os.path.join(options.tools, name), options.of_tool(name)
     corpus.note_files_of(name, source, options)
+    if ways := dry_runs_of(name, source, options):
+        corpus.dry_runs[name] = ways
     args = source.args if settings.args is None else settings.args
     if _matches_any(name, options.skip):
         corpus.omitted[name] = Omission.SKIPPED
@@ -144,7 +161,7 @@ def add_tool(corpus: Corpus, name: bytes, options: Options, environment: Environ
         )
 
 
-def _why_no_tool(name: bytes, path: bytes) -> Omission | None:
+def why_no_tool(name: bytes, path: bytes) -> Omission | None:
     if _matches_any(name, _COPIES):
         return Omission.COPY
     try:

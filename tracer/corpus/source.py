@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -17,8 +17,10 @@ _MOST_WRAPPERS = 8
 _WRAPPER_BYTES = 32768
 # The literal comes first, which lets the engine skip ahead to it.
 _TEST_WORD = re.compile(rb"--test(?<![\w-]--test)(?![\w-])")
+_FAST_WORD = re.compile(rb"--test-fast(?<![\w-]--test-fast)(?![\w-])")
+_FAST_HEADER = re.compile(rb"^[ \t]*#[ \t]*test-fast:[ \t]*yes\b", re.M)
 _OPT_IN = re.compile(rb"[ \t]*#[ \t]*meshtrace:[ \t]*(\S.*)")
-_DECLARATION = re.compile(rb"#[ \t]*(?:reflex-state|doctor-artifact):[ \t]*(\S.*)")
+_DECLARATION = re.compile(rb"#[ \t]*(reflex-state|doctor-artifact):[ \t]*(\S.*)")
 _WITH_DEFAULT = re.compile(rb"^\$\{(HOME|MESH_HOME):-[^}]*\}")
 
 # By interpreter, a pattern for its comments. Group 1 matches quoted text, where none can start.
@@ -37,25 +39,41 @@ _SHELL_COMMENTS = (
 )
 
 
+TEST, TEST_FAST = b"--test", b"--test-fast"
+
+
+class Declared(NamedTuple):
+    """A file that a tool's comment names, as written: not yet expanded or parsed."""
+
+    path: bytes
+    ttl: bytes | None  # how old it may get. Only `doctor-artifact` has one; empty if left out.
+
+
 class Source(NamedTuple):
     digest: str  # of all its files
     args: tuple[bytes, ...] | None
-    declared: list[bytes]  # as written: not yet expanded
+    declared: list[Declared]
     files: tuple[bytes, ...]  # itself, and those that it wraps
     mentions_test: bool  # true also if only a comment does
+    test_flags: frozenset[bytes]  # which of --test and --test-fast it takes
 
 
 def read_source(path: bytes, environment: Mapping[bytes, bytes], depth: int = 0) -> Source:
     """A wrapper with no test of its own has that of its target. `environment` is the test's."""
     content = _content(path)
     declared = [
-        _WITH_DEFAULT.sub(rb"$\1", words[0])
+        Declared(
+            _WITH_DEFAULT.sub(rb"$\1", words[0]),
+            b"".join(words[1:2]) if found[1] == b"doctor-artifact" else None,
+        )
         for found in _DECLARATION.finditer(content)
         if not content[content.rfind(b"\n", 0, found.start()) + 1 : found.start()].strip()
-        and (words := _words(found[1]))
+        and (words := _words(found[2]))
     ]
     mentions_test = bool(_TEST_WORD.search(content))
-    own = Source(_digest(content), _dry_run_args(content), declared, (path,), mentions_test)
+    flags = frozenset(_test_flags(content))
+    args = _header_args(content) or ((TEST,) if TEST in flags else None)
+    own = Source(_digest(content), args, declared, (path,), mentions_test, flags)
     is_small_script = len(content) <= _WRAPPER_BYTES and _comment_syntax(content) == _SHELL_COMMENTS
     if own.args is not None or not is_small_script or depth == _MOST_WRAPPERS:
         return own
@@ -70,6 +88,7 @@ def read_source(path: bytes, environment: Mapping[bytes, bytes], depth: int = 0)
                 [name for each in (own, *targets) for name in each.declared],
                 tuple(file for each in (own, *targets) for file in each.files),
                 any(each.mentions_test for each in (own, *targets)),
+                flags | frozenset.intersection(*(each.test_flags for each in targets)),
             )
     return own
 
@@ -93,20 +112,29 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _dry_run_args(content: bytes) -> tuple[bytes, ...] | None:
+def _header_args(content: bytes) -> tuple[bytes, ...] | None:
     if b"meshtrace:" in content:
         for line in content.split(b"\n", _HEADER_LINES)[:_HEADER_LINES]:
             if (found := _OPT_IN.match(line)) and (words := _words(found[1])):
                 return words
-    return (b"--test",) if _TEST_WORD.search(content) and _has_test_in_code(content) else None
+    return None
 
 
-def _has_test_in_code(content: bytes) -> bool:
+def _test_flags(content: bytes) -> Iterator[bytes]:
+    if _TEST_WORD.search(content) and _is_in_code(_TEST_WORD, content):
+        yield TEST
+    if b"test-fast" in content and (
+        _FAST_HEADER.search(content) or _is_in_code(_FAST_WORD, content)
+    ):
+        yield TEST_FAST
+
+
+def _is_in_code(flag: re.Pattern[bytes], content: bytes) -> bool:
     """Reads only as far as the first use in code, which most tools have near the top."""
     syntax = _comment_syntax(content)
     spans = re.finditer(syntax, content, re.M) if syntax else iter(())
     span = next(spans, None)
-    for word in _TEST_WORD.finditer(content):
+    for word in flag.finditer(content):
         while span and span.end() <= word.start():
             span = next(spans, None)
         if span is None or span.start() > word.start() or span[1]:

@@ -11,10 +11,14 @@ from importlib.resources import files
 from itertools import count, filterfalse, takewhile
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from tracer import limits
-from tracer.config.options import Options, pinned_flags
+from tracer.config.options import OBSERVER_KEYS, PASS, TRACING, Options, keys_in, pinned_flags
 from tracer.errors import Failure, UsageError
 from tracer.store import folder
+from tracer.store.reader import store_path
+from tracer.store.writer import open_writer
 from tracer.sweep.launch import check_usage
 from tracer.system import paths
 from tracer.text import command_line, hex_escaped, plain
@@ -23,6 +27,8 @@ log = logging.getLogger(__name__)
 SERVICE = b"/etc/systemd/system/meshtrace.service"
 TIMER = b"/etc/systemd/system/meshtrace.timer"
 _ENABLED = b"/etc/systemd/system/timers.target.wants/meshtrace.timer"
+OBSERVER = b"/etc/systemd/system/meshtrace-observe.service"
+_OBSERVER_ENABLED = b"/etc/systemd/system/multi-user.target.wants/meshtrace-observe.service"
 _CRON = b"/etc/cron.d/meshtrace"
 _LONGEST_CRON_LINE = 990
 _BARE_WORD = re.compile(rb"[\w/.=:,+*-]+")
@@ -130,6 +136,13 @@ def _remove_systemd(root: bytes) -> Iterator[FileChange]:
     )
 
 
+def _remove_observer(root: bytes) -> Iterator[FileChange]:
+    if is_ours(root + OBSERVER):
+        if os.path.islink(root + _OBSERVER_ENABLED):
+            yield FileChange("remove", root + _OBSERVER_ENABLED)
+        yield FileChange("remove", root + OBSERVER)
+
+
 def _remove_cron(root: bytes) -> Iterator[FileChange]:
     if is_ours(root + _CRON):
         yield FileChange("remove", root + _CRON)
@@ -147,11 +160,12 @@ def systemctl(*words: str) -> None:
         )
 
 
-def _from_template(path: bytes, name: str, command: str, at: TimeOfDay) -> FileChange:
+def _from_template(path: bytes, name: str, command: str, at: TimeOfDay | None = None) -> FileChange:
     if os.path.lexists(path) and not is_ours(path):
         raise Failure(f"{os.fsdecode(path)} was not written by meshtrace", "move it away first")
     template = files(__package__).joinpath("templates", name).read_text()
-    return FileChange("write", path, template.format(command=command, **at._asdict()).encode())
+    text = template.format(command=command, **(at._asdict() if at else {}))
+    return FileChange("write", path, text.encode())
 
 
 def _unit_word(word: bytes) -> str:
@@ -226,14 +240,32 @@ def schedule_changes(
     options: Options, root: bytes, at: TimeOfDay, by_cron: bool
 ) -> list[FileChange]:
     """Add one kind of schedule and remove the other, so that the pass never runs twice a day."""
+    words = [
+        _checked_program(options, root),
+        b"sweep",
+        *pinned_flags(options, keys_in(PASS, TRACING)),
+    ]
+    if by_cron:
+        return [*_cron_files(root, words, at), *_remove_systemd(root)]
+    return [*_systemd_files(root, words, at), *_remove_cron(root)]
+
+
+def observer_changes(options: Options, root: bytes) -> list[FileChange]:
+    words = [_checked_program(options, root), b"observe", *pinned_flags(options, OBSERVER_KEYS)]
+    command = " ".join(map(_unit_word, words))
+    return [
+        _from_template(root + OBSERVER, "meshtrace-observe.service", command),
+        FileChange("link", root + _OBSERVER_ENABLED, b"../meshtrace-observe.service"),
+    ]
+
+
+def _checked_program(options: Options, root: bytes) -> bytes:
+    """This program's path, if it is safe for root to run with these options."""
     check_usage(options)
     folder.check_placement(options.state, options.watch)
     program = os.path.abspath(os.fsencode(sys.argv[0]))
     _check_trust(options, program, root)
-    words = [program, b"sweep", *pinned_flags(options)]
-    if by_cron:
-        return [*_cron_files(root, words, at), *_remove_systemd(root)]
-    return [*_systemd_files(root, words, at), *_remove_cron(root)]
+    return program
 
 
 def drop_in_changes(options: Options, root: bytes) -> list[FileChange]:
@@ -252,6 +284,7 @@ def uninstall_changes(options: Options, root: bytes) -> list[FileChange]:
     return [
         *_remove_systemd(root),
         *_remove_cron(root),
+        *_remove_observer(root),
         *_restore_old_script(root + installed_path(options)),
         *([FileChange("remove", receipt)] if not root and content_of(receipt) else []),
     ]
@@ -260,18 +293,30 @@ def uninstall_changes(options: Options, root: bytes) -> list[FileChange]:
 def apply(changes: list[FileChange], options: Options) -> None:
     """Make the changes, and tell systemd if its live units (not staged ones) are among them."""
     changed = [change.path for change in changes]
-    units = systemd_is_running() and {SERVICE, TIMER} & set(changed)
-    is_leaving = FileChange("remove", TIMER) in changes
+    units = {TIMER: {SERVICE, TIMER}, OBSERVER: {OBSERVER}} if systemd_is_running() else {}
+    touched = [unit for unit, its_files in units.items() if its_files & set(changed)]
+    leaving = [unit for unit in touched if FileChange("remove", unit) in changes]
     if receipt_path(options) in changed:
         folder.prepare(options.state, options.owner)
-    if units and is_leaving:
-        systemctl("stop", "meshtrace.timer")
+    for unit in leaving:
+        systemctl("stop", os.path.basename(unit).decode())
     for change in changes:
         change.apply()
-    if units:
+    if touched:
         systemctl("daemon-reload")
-    if units and not is_leaving:
-        systemctl("restart", "meshtrace.timer")
+    for unit in touched:
+        if unit not in leaving:
+            systemctl("restart", os.path.basename(unit).decode())
+    if FileChange("remove", OBSERVER) in changes:
+        expect_no_observer(options)
+
+
+def expect_no_observer(options: Options) -> None:
+    """Record that the observer was removed on purpose, so that no alert says that it is down."""
+    if _exists(store_path(options.state)):
+        with open_writer(options.state, options.owner) as store, store.transaction():
+            if record := store.observer():
+                store.save_observer(replace(record, expected=False))
 
 
 def _check_trust(options: Options, program: bytes, root: bytes) -> None:

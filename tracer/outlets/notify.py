@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from tracer.corpus.scan import acceptance, refusal_to_run
 from tracer.findings import FORGOTTEN_AFTER, by_cause
 from tracer.report.sweeps import quarantine_lines
 from tracer.store.entries import Channel, Finding, FindingState
+from tracer.store.folder import Lock, try_lock
 from tracer.store.writer import Writer
 from tracer.sweep.launch import SANDBOX, ExecContext, login_context
 from tracer.sweep.state import Listener, Progress, SweepResult
@@ -24,6 +26,8 @@ from tracer.text import counted, plain
 log = logging.getLogger(__name__)
 
 _STDERR = 2
+_POLL_SECONDS = 0.1
+_FAILED = "the --notify command failed: %s; its findings will be sent again"
 
 
 class Outbox:
@@ -55,47 +59,134 @@ class Outbox:
             )
 
 
+class Hook:
+    """A program of the owner's, started and not waited for."""
+
+    def __init__(
+        self, options: Options, context: ExecContext, argv: Sequence[bytes], text: bytes
+    ) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._deadline = time.monotonic() + limits.HOOK_SECONDS
+        self.problem = refusal_to_run(options, argv[0])  # what went wrong, once it has ended
+        if self.problem:
+            return
+        owner = options.owner
+        log.info("calling %s as %s", os.fsdecode(argv[0]), owner.name)
+        # A file, not a pipe, so that a hook that does not read cannot block us.
+        with open(os.memfd_create("digest"), "w+b") as source:
+            source.write(text)
+            source.seek(0)
+            try:
+                self._process = subprocess.Popen(
+                    argv,
+                    stdin=source,
+                    stdout=_STDERR,
+                    env={k: v for k, v in context.environment.items() if k != SANDBOX},
+                    cwd=context.folder,
+                    umask=context.umask,
+                    user=owner.uid,
+                    group=owner.gid,
+                    extra_groups=owner.groups,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                self.problem = f"it cannot be started ({error.strerror})"
+
+    def has_ended(self, patience: float = 0.0, must_end: bool = False) -> bool:
+        """Kills it if it is past its time limit, or `must_end`."""
+        if self._process is None:
+            return True
+        try:
+            status = self._process.wait(patience)
+            self.problem = f"it exited with status {status}" if status else None
+        except subprocess.TimeoutExpired:
+            if not must_end and time.monotonic() < self._deadline:
+                return False
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self.problem = f"it was ended, by a signal or after {limits.HOOK_SECONDS} s"
+        self._process = None
+        return True
+
+    def wait(self, stop: Stop, signals: int) -> None:
+        """A signal to us, beyond that many, ends it too."""
+        while not self.has_ended(_POLL_SECONDS, stop.signals != signals):
+            pass
+
+
 def call_hook(
     options: Options, stop: Stop, context: ExecContext, argv: Sequence[bytes], text: bytes = b""
 ) -> str | None:
-    """Run a program as the owner, and return what went wrong. A signal to the pass ends it too."""
-    owner, signals = options.owner, stop.signals
-    if refusal := refusal_to_run(options, argv[0]):
-        return refusal
-    log.info("calling %s as %s", os.fsdecode(argv[0]), owner.name)
-    # A file, not a pipe, so that a hook that does not read cannot block us.
-    with open(os.memfd_create("digest"), "w+b") as source:
-        source.write(text)
-        source.seek(0)
-        try:
-            hook = subprocess.Popen(
-                argv,
-                stdin=source,
-                stdout=_STDERR,
-                env={k: v for k, v in context.environment.items() if k != SANDBOX},
-                cwd=context.folder,
-                umask=context.umask,
-                user=owner.uid,
-                group=owner.gid,
-                extra_groups=owner.groups,
-                start_new_session=True,
-            )
-        except OSError as error:
-            return f"it cannot be started ({error.strerror})"
-    deadline = time.monotonic() + limits.HOOK_SECONDS
-    while time.monotonic() < deadline and stop.signals == signals:
-        try:
-            status = hook.wait(0.1)
-        except subprocess.TimeoutExpired:
-            continue
-        return f"it exited with status {status}" if status else None
-    os.killpg(hook.pid, signal.SIGKILL)
-    hook.wait()
-    return f"it was ended, by a signal or after {limits.HOOK_SECONDS} s"
+    """Run a program as the owner, and return what went wrong."""
+    signals, hook = stop.signals, Hook(options, context, argv, text)
+    hook.wait(stop, signals)
+    return hook.problem
+
+
+class Announcer:
+    """Sends digests to the --notify command, without log content or argv.
+
+    A lock is held from reading the unsent findings until they are marked as sent, so that a pass
+    and an observer never announce the same one.
+    """
+
+    def __init__(self, command: bytes, options: Options, store: Writer) -> None:
+        self._command, self._options, self._outbox = command, options, Outbox(store, options)
+        self._lock = ExitStack()
+        self._batch: list[Finding] = []
+        self.hook: Hook | None = None  # set from `start` until `settle`
+
+    def waiting(self) -> list[Finding]:
+        """The unsent findings, also those that have closed meanwhile, unless that was long ago."""
+        recently = time.time() - FORGOTTEN_AFTER
+        unsent = self._outbox.unsent(Channel.NOTIFY)
+        return [finding for finding in unsent if (finding.closed_at or recently) >= recently]
+
+    def start(self, backend: str, quarantined: list[bytes]) -> bool:
+        """Start the hook if anything is waiting. False if another process is announcing."""
+        options, context = self._options, login_context(self._options)
+        with ExitStack() as undo:
+            if not undo.enter_context(try_lock(options.state, options.owner, Lock.NOTIFY)):
+                return False
+            program = context.find(self._command.split()[0])
+            if not (waiting := self.waiting()):
+                return True
+            if refusal := program and refusal_to_run(options, program):
+                log.warning(_FAILED, refusal)
+                return True
+            self._batch = waiting[: limits.DIGEST_FINDINGS]
+            lines = _digest(self._batch, len(waiting) - len(self._batch), backend, quarantined)
+            text = "".join(f"{line}\n" for line in lines).encode()
+            self.hook = Hook(options, context, [b"/bin/sh", b"-c", self._command], text)
+            self._lock = undo.pop_all()
+        return True
+
+    def settle(self) -> bool:
+        """Record how the hook ended, and say if it succeeded. If the store fails, call it again."""
+        assert self.hook
+        if problem := self.hook.problem:
+            log.warning(_FAILED, problem)
+        else:
+            self._outbox.mark_sent(Channel.NOTIFY, self._batch)
+        self.hook = None
+        self._lock.close()
+        return not problem
+
+    def send(self, stop: Stop, backend: str, quarantined: list[bytes]) -> bool:
+        """Wait for our turn and for the hook, and say whether a digest went out."""
+        signals, deadline = stop.signals, time.monotonic() + 2 * limits.HOOK_SECONDS
+        while not self.hook and not self.start(backend, quarantined):
+            if stop.signals != signals or time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        if not self.hook:
+            return False
+        self.hook.wait(stop, signals)
+        return self.settle()
 
 
 class Notifier(Listener):
-    """--notify: sends a digest of new and reopened findings, without log content or argv."""
+    """--notify in a pass: announces new and reopened findings at its start and its end."""
 
     def __init__(self, command: bytes, options: Options, stop: Stop) -> None:
         self._command, self._options, self._stop = command, options, stop
@@ -103,39 +194,21 @@ class Notifier(Listener):
 
     def opened(self, sweep: Progress, store: Writer) -> None:
         # Most passes are killed before their end, so what earlier ones left goes out first.
-        self._outbox = Outbox(store, self._options)
-        waiting = self._waiting()
-        if waiting and self._send(sweep, waiting):
+        self._announcer = Announcer(self._command, self._options, store)
+        waiting = self._announcer.waiting()
+        if waiting and self._announcer.send(self._stop, sweep.backend, sweep.quarantined):
             self._held_back = {(f.tool, f.path) for f in waiting[limits.DIGEST_FINDINGS :]}
 
     def closed(self, sweep: SweepResult) -> None:
-        waiting = self._waiting()
+        waiting = self._announcer.waiting()
         # What the cap held back at the start is for the next pass, unless there is news as well.
         if any((finding.tool, finding.path) not in self._held_back for finding in waiting):
-            self._send(sweep, waiting)
-
-    def _waiting(self) -> list[Finding]:
-        """The unsent findings, also those that have closed meanwhile, unless that was long ago."""
-        recently = time.time() - FORGOTTEN_AFTER
-        unsent = self._outbox.unsent(Channel.NOTIFY)
-        return [finding for finding in unsent if (finding.closed_at or recently) >= recently]
-
-    def _send(self, sweep: Progress, waiting: list[Finding]) -> bool:
-        batch = waiting[: limits.DIGEST_FINDINGS]
-        text = "".join(f"{line}\n" for line in _digest(sweep, batch, len(waiting) - len(batch)))
-        context = login_context(self._options)
-        program = context.find(self._command.split()[0])
-        problem = (program and refusal_to_run(self._options, program)) or call_hook(
-            self._options, self._stop, context, [b"/bin/sh", b"-c", self._command], text.encode()
-        )
-        if problem:
-            log.warning("the --notify command failed: %s; its findings will be sent again", problem)
-            return False
-        self._outbox.mark_sent(Channel.NOTIFY, batch)
-        return True
+            self._announcer.send(self._stop, sweep.backend, sweep.quarantined)
 
 
-def _digest(sweep: Progress, batch: list[Finding], held_back: int) -> Iterator[str]:
+def _digest(
+    batch: list[Finding], held_back: int, backend: str, quarantined: list[bytes]
+) -> Iterator[str]:
     host = plain(os.uname().nodename)
     yield f"meshtrace on {host}: {counted(len(batch), 'new or reopened finding')}"
     for cause in by_cause(batch):
@@ -146,6 +219,6 @@ def _digest(sweep: Progress, batch: list[Finding], held_back: int) -> Iterator[s
             yield f"  {state}: {plain(finding.tool)} -> {plain(finding.path)} ({finding.op})"
     yield ""
     if held_back:
-        yield f"{held_back:,} more will follow with later passes."
-    yield from quarantine_lines(sweep.quarantined)
-    yield f"Traced with {sweep.backend}. For the proof, run: meshtrace dump TOOL"
+        yield f"{held_back:,} more will follow later."
+    yield from quarantine_lines(quarantined)
+    yield f"Traced with {backend}. For the proof, run: meshtrace dump TOOL"

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from scheduler.steps import seconds_left
 from tracer.config.options import Options
+from tracer.corpus.scan import Corpus
 from tracer.outlets.notify import Notifier
-from tracer.report.overview import build_overview
+from tracer.report.overview import StoreView
 from tracer.report.runs import verdict_words
 from tracer.report.sweeps import sweep_document, sweep_lines
 from tracer.report.terminal import say, show_either
@@ -100,12 +101,31 @@ class Summary(Listener):
         show_either(options.json, sweep_document(sweep, options), sweep_lines(sweep, options))
 
 
-class Textfile(Listener):
-    """--textfile: keeps the metrics current, since the pass may be killed at any moment."""
+class MetricsFile:
+    """The file for node_exporter. If it cannot be written, that is said once."""
 
     def __init__(self, path: bytes, options: Options) -> None:
         self._path, self._options = path, options
         self._has_warned = False
+
+    def write(self, store: Writer, corpus: Corpus) -> None:
+        from tracer.report.metrics import render_metrics  # prometheus_client is slow to load.
+
+        content = render_metrics(StoreView(self._options, store).overview(corpus))
+        try:
+            publish(self._path, content, 0o644)
+        except OSError as error:
+            if not self._has_warned:
+                path = os.fsdecode(self._path)
+                log.warning("cannot write %s (%s); check --textfile", path, error.strerror)
+            self._has_warned = True
+
+
+class Textfile(Listener):
+    """--textfile: keeps the metrics current, since the pass may be killed at any moment."""
+
+    def __init__(self, path: bytes, options: Options) -> None:
+        self._file = MetricsFile(path, options)
         self._forgeries = self._results_written = 0
         self._written_at = 0.0
 
@@ -128,17 +148,7 @@ class Textfile(Listener):
         self._write(sweep)
 
     def _write(self, sweep: Progress) -> None:
-        from tracer.report.metrics import render_metrics  # prometheus_client is slow to load.
-
-        overview = build_overview(self._options, sweep.corpus, self._store.snapshot(), time.time())
-        content = render_metrics(overview)
-        try:
-            publish(self._path, content, 0o644)
-        except OSError as error:
-            if not self._has_warned:
-                path = os.fsdecode(self._path)
-                log.warning("cannot write %s (%s); check --textfile", path, error.strerror)
-            self._has_warned = True
+        self._file.write(self._store, sweep.corpus)
         self._results_written, self._written_at = sweep.finished, sweep.now.elapsed
 
 

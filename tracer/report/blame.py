@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import BinaryIO, NamedTuple
 
 from tracer.errors import os_errors
+from tracer.report.spans import SpanFinder
 from tracer.report.terminal import Document, doubtful, faint
 from tracer.store.entries import Span
 from tracer.store.reader import Reader
-from tracer.system.libc import file_handle
 from tracer.system.paths import open_regular
 from tracer.text import counted, plain, timestamp
-from tracer.tracing.evidence import range_digest
 
 _SHOWN_BYTES = 4096
 
@@ -37,23 +38,32 @@ class Blame:
         return len({line.number for line in self.lines})
 
 
-def blame_file(store: Reader, path: bytes) -> Blame:
+@contextmanager
+def open_log(path: bytes) -> Iterator[BinaryIO]:
     cause, hint = f"cannot read {os.fsdecode(path)}", "name a file in a watched folder"
     with os_errors(cause, hint), open(open_regular(path), "rb") as file:
-        handle = file_handle(file.fileno())
-        recorded = store.spans(handle, path)
-        verified = [
-            span
-            for span in recorded
-            if span.file == handle
-            and range_digest(file.fileno(), span.start, span.end) == span.digest
-        ]
-        lines, total = _blame_lines(file, verified)
+        yield file
+
+
+def blame_file(store: Reader, path: bytes, file: BinaryIO) -> Blame:
+    finder = SpanFinder(path, file.fileno())
+    recorded = store.spans(finder.handle, path)
+    verified = [found for span in recorded if (found := finder.find(span))]
+    lines, total = _blame_lines(file, verified)
     accused = {
         finding.tool for finding in store.findings() if finding.path == path and finding.landed
     }
     silent = sorted(accused - {span.tool for span in recorded})
     return Blame(path, lines, total, len(recorded) - len(verified), silent)
+
+
+def real_lines(found: Blame, file: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    """The lines that were examined, with their numbers, but for those that a dry run wrote whole."""
+    forged = {line.number for line in found.lines if line.is_whole}
+    file.seek(0)
+    for number, line in enumerate(islice(file, found.total_lines), 1):
+        if number not in forged:
+            yield number, line
 
 
 def _blame_lines(file: BinaryIO, spans: list[Span]) -> tuple[list[BlamedLine], int]:
@@ -105,7 +115,7 @@ def blame_lines(found: Blame) -> Iterator[str]:
     if found.unverified:
         yield doubtful(
             f"{counted(found.unverified, 'recorded write')} can no longer be verified here, "
-            "as after a rotation or rewrite. Try the rotated file."
+            "as after a rotation, trim or rewrite. Try the rotated file."
         )
     if found.without_ranges:
         yield doubtful(

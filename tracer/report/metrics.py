@@ -6,7 +6,7 @@ from statistics import fmean
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from scheduler.capacity import capacity, real_window
+from scheduler.capacity import DAY, capacity, real_window
 from tracer.report.overview import Overview
 from tracer.text import plain
 
@@ -19,7 +19,7 @@ def render_metrics(view: Overview) -> bytes:
     registry = CollectorRegistry()
     # One box may have a file for each owner, and node_exporter refuses repeated series.
     owner = {"owner": plain(view.options.owner.name)}
-    for group in (_findings, _coverage, _capacity, _last_pass):
+    for group in (_findings, _coverage, _capacity, _last_pass, _observer, _liveness):
         for name, meaning, value in group(view):
             series = value if isinstance(value, Sequence) else [({}, value)]
             keys = owner | (series[0][0] if series else {})
@@ -88,3 +88,22 @@ def _last_pass(view: Overview) -> Metrics:
     yield "last_pass_closed", "0 while it runs, or if it was killed.", int(last.closed)
     yield "last_pass_events_lost", "Events that its witnesses lost.", last.events_lost
     yield "last_pass_blind_runs", "Its runs that were blind or lost events.", last.blind_runs
+
+
+def _observer(view: Overview) -> Metrics:
+    if (observer := view.observer) is None:
+        return
+    is_up = observer.state == "observing"
+    day_began = view.now - DAY
+    unseen = sum(max(0, (g.until or view.now) - max(g.since, day_began)) for g in observer.gaps)
+    yield "observer_up", "1 while the observer runs and sees.", int(is_up)
+    yield "observer_expected", "0 if it ended at --for or was uninstalled.", int(observer.expected)
+    yield "observer_heartbeat_timestamp_seconds", "When it last reported.", observer.heartbeat
+    yield "observer_gap_seconds", "The length of its gaps in the last day.", min(unseen, DAY)
+
+
+def _liveness(view: Overview) -> Metrics:
+    states = {plain(file.path): str(file.state) for file in view.files}
+    series = [({"path": path, "state": state}, 1) for path, state in states.items()]
+    yield "files_forged", "Declared files that only dry runs keep fresh.", len(view.forged_files)
+    yield "file_liveness_info", "One series for each file declared with a TTL.", series

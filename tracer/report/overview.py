@@ -3,11 +3,11 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from statistics import median_high
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from scheduler.capacity import PassSample, family
 from scheduler.opening import open_pass
@@ -16,9 +16,10 @@ from scheduler.steps import swept_in_lap
 from tracer.config.options import Options, Values, resolve
 from tracer.corpus.scan import Corpus, acceptance, scan
 from tracer.errors import Failure
+from tracer.report.liveness import FileLife, Liveness, declared_ages, judge_file
 from tracer.results import Run
-from tracer.store.entries import Finding, Pass, Snapshot, ToolStatus
-from tracer.store.folder import lock_holder
+from tracer.store.entries import Finding, Gap, GapCause, MtimeRecord, Pass, Snapshot, ToolStatus
+from tracer.store.folder import Lock, lock_holder
 from tracer.store.reader import Reader, open_reader, store_path
 from tracer.system.owner import find_owner
 from tracer.text import plain, span
@@ -26,6 +27,7 @@ from tracer.text import plain, span
 _SAME_OPENINGS = 3
 _LATE_AFTER_CADENCES = 1.5
 _USUAL_OF_LAST = 14
+_STALLED_AFTER_SECONDS = 120
 
 
 class ToolRow(NamedTuple):
@@ -41,6 +43,31 @@ class BlindSpot(NamedTuple):
     tools: int
 
 
+class ObserverView(NamedTuple):
+    state: Literal["observing", "blind", "stalled", "stopped", "killed"]
+    pid: int
+    since: float
+    heartbeat: float
+    expected: bool
+    gaps: tuple[Gap, ...]  # oldest first
+
+    @property
+    def is_running(self) -> bool:
+        return self.state not in ("stopped", "killed")
+
+
+def _observer_view(options: Options, snapshot: Snapshot, now: float) -> ObserverView | None:
+    if (record := snapshot.observer) is None:
+        return None
+    facts = record.pid, record.since, record.heartbeat, record.expected
+    if record.stopped or lock_holder(options.state, Lock.OBSERVER) != record.pid:
+        return ObserverView("stopped" if record.stopped else "killed", *facts, record.ended().gaps)
+    if now - record.heartbeat > _STALLED_AFTER_SECONDS:
+        return ObserverView("stalled", *facts, record.gaps)
+    is_blind = record.has_open_gap(GapCause.BLIND)
+    return ObserverView("blind" if is_blind else "observing", *facts, record.gaps)
+
+
 @dataclass(frozen=True)
 class Overview:
     now: float
@@ -52,6 +79,12 @@ class Overview:
     passes: list[Pass]  # oldest first, the running one included
     running: Pass | None
     findings: list[Finding]  # open and closed
+    observer: ObserverView | None = None  # None if there has never been one
+    files: Sequence[Liveness] = ()  # those that tools declare with a TTL
+
+    @property
+    def forged_files(self) -> list[Liveness]:
+        return [file for file in self.files if file.state is FileLife.FORGED]
 
     @property
     def budget(self) -> float:
@@ -110,6 +143,11 @@ class Overview:
             f"{plain(name)} is not swept: {self.corpus.omitted[name]}"
             for name in self.corpus.unreadable
         ]
+        if self.observer and self.observer.expected and self.observer.state != "observing":
+            found.append(
+                f"the observer is {self.observer.state}, so other programs' dry runs go unjudged; "
+                "see `systemctl status meshtrace-observe`"
+            )
         if not self.passes:
             return [*found, "no pass has run yet; start one with `sudo meshtrace sweep`"]
         last, recent = self.passes[-1], self.passes[-_SAME_OPENINGS:]
@@ -147,7 +185,16 @@ def build_overview(options: Options, corpus: Corpus, snapshot: Snapshot, now: fl
         rows.append(ToolRow(name, record, status, swept_in_lap(ledger, record)))
     host = os.uname().nodename
     return Overview(
-        now, host, options, corpus, ledger, rows, snapshot.passes, running, snapshot.findings
+        now,
+        host,
+        options,
+        corpus,
+        ledger,
+        rows,
+        snapshot.passes,
+        running,
+        snapshot.findings,
+        _observer_view(options, snapshot, now),
     )
 
 
@@ -169,7 +216,22 @@ class StoreView:
 
     def overview(self, corpus: Corpus | None = None) -> Overview:
         snapshot = self._store.snapshot() if self._store else Snapshot()
-        return build_overview(self.options, corpus or scan(self.options), snapshot, time.time())
+        view = build_overview(self.options, corpus or scan(self.options), snapshot, time.time())
+        ages = declared_ages(view.corpus).items()
+        return replace(view, files=[self.liveness(path, age) for path, age in ages if age])
+
+    def liveness(self, path: bytes, max_age: float | None) -> Liveness:
+        # The mtime is read first, so that the record is at least as recent.
+        real, mtime, problem = os.path.realpath(path), None, None
+        try:
+            with self.options.owner.acting():
+                mtime = os.stat(path).st_mtime_ns
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            problem = error.strerror
+        record = self._store.mtime_record(real) if self._store else MtimeRecord()
+        return judge_file(path, mtime, record, max_age, time.time(), problem)
 
     def load_run(self, run_id: int) -> Run | None:
         return self._store.run(run_id) if self._store else None

@@ -13,7 +13,7 @@ from tracer.config.options import Options
 from tracer.corpus.scan import acceptance
 from tracer.findings import Cause
 from tracer.report.terminal import Document, bad, doubtful, faint, good, heading, section, some
-from tracer.results import Category, Leftover, Op, Process, Reason, Run, Verdict, Write
+from tracer.results import Category, Leftover, Op, Process, Reason, Run, RunSource, Verdict, Write
 from tracer.text import command_line, counted, plain, span, timestamp
 
 _TREE_LINES, _LIST_LINES, _OUTPUT_LINES, _FIRST_LINES, _ARGV_WIDTH = 40, 8, 10, 3, 240
@@ -205,6 +205,11 @@ def _header(run: Run) -> Iterator[str]:
     digest = run.digest[:16] if run.digest else "unknown"
     backend = run.backend + (", contained" if run.contained else "")
     yield f"  sha256 {digest}, host {plain(run.host)}, backend {backend}, {control}"
+    if run.source is RunSource.OBSERVED:
+        callers = _leftover_rows([run.caller] if run.caller else [])
+        yield f"  Observed; started by {' '.join(callers[0]) if callers else 'another program'}"
+    if run.is_copy:
+        yield doubtful(f"  {plain(run.argv[0])} differs from the tool, so this is no verdict on it")
     if run.shortfall and not run.reason:
         yield doubtful(f"  The run was incomplete ({run.shortfall}); the finding stands")
     if run.timed_out:
@@ -330,6 +335,9 @@ def run_document(run: Run, options: Options) -> Document:
         "notes": run.notes,
         "exit_code": run.exit_code,
         "backend": run.backend,
+        "source": run.source,
+        "caller": run.caller and _process_document(run.caller),
+        "is_copy": run.is_copy,
         "contained": run.contained,
         "diff": run.diff,
         "control": run.control,

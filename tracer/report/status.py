@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tracer.report.overview import Overview, ToolRow
+from tracer.report.liveness import liveness_row
+from tracer.report.overview import ObserverView, Overview, ToolRow
 from tracer.report.sweeps import window_words
 from tracer.report.terminal import Document, bad, columns, doubtful, good, heading, section, some
-from tracer.store.entries import Finding, Pass
+from tracer.store.entries import Finding, Gap, Pass
 from tracer.text import counted, date, plain, span, time_of, timestamp
 
 _ROWS, _FINDINGS, _CLOSED, _NAMES = 15, 100, 5, 12
@@ -21,6 +22,8 @@ def status_lines(view: Overview) -> Iterator[str]:
     found = view.open_findings
     yield bad(counted(len(found), "open finding")) if found else good("No open findings")
     yield from some(list(columns([_finding_row(view, each) for each in found])), _FINDINGS)
+    forged = [liveness_row(file, view.now)[1:] for file in view.forged_files]
+    yield from section("Fresh only through dry runs", forged, _ROWS)
     closed = sorted((f for f in view.findings if f.closed_at), key=lambda f: -(f.closed_at or 0))
     yield from section("Lately closed", [_finding_row(view, each) for each in closed], _CLOSED)
     spots = [(f"{plain(s.family)}: {s.swept:,} of {s.tools:,}",) for s in view.blind_spots]
@@ -34,6 +37,17 @@ def pass_words(entry: Pass, is_running: bool) -> str:
     window = window_words(sample.swept, sample.tools, entry.first, sample.wrapped)
     ending = " TRUNCATED" if entry.truncated else "" if entry.closed or is_running else " KILLED"
     return f"{window} backend={entry.backend}{ending}"
+
+
+def observer_words(observer: ObserverView) -> str:
+    if observer.state == "observing":
+        return f"observing since {timestamp(observer.since)}, as pid {observer.pid}"
+    return f"{observer.state}; pid {observer.pid} last reported {timestamp(observer.heartbeat)}"
+
+
+def gap_words(gap: Gap) -> str:
+    length = "until now" if gap.until is None else f"for {span(max(0, gap.until - gap.since))}"
+    return f"from {timestamp(gap.since)} {length} ({gap.cause})"
 
 
 def _facts(view: Overview) -> Iterator[tuple[str, str]]:
@@ -55,6 +69,10 @@ def _facts(view: Overview) -> Iterator[tuple[str, str]]:
             "This pass" if view.running else "Last pass",
             f"{timestamp(last.sample.started)} {words}",
         )
+    if view.observer:
+        yield "Observer", observer_words(view.observer)
+        for gap in view.observer.gaps[-1:]:
+            yield "Last gap", gap_words(gap)
     verdicts = Counter(row.status.verdict for row in view.tools if row.status.verdict)
     if verdicts:
         yield "Last runs", ", ".join(f"{n:,} {verdict}" for verdict, n in sorted(verdicts.items()))
@@ -98,6 +116,8 @@ def status_document(view: Overview) -> Document:
         "cursor": ledger.cursor,
         "running": running and running | {"now": view.running_tools},
         "last_pass": _pass_document(view.passes[-1]) if view.passes else None,
+        "observer": view.observer and _observer_document(view.observer),
+        "forged_files": [file.path for file in view.forged_files],
         "warnings": view.warnings,
         "never_swept": view.never_swept,
         "quarantined": view.quarantined,
@@ -127,12 +147,27 @@ def _finding_document(view: Overview, finding: Finding) -> Document:
         "path": finding.path,
         "state": finding.state,
         "accepted": view.accepted(finding),
+        "sources": sorted({seen.kind.source for seen in finding.seen_by}),
         "op": finding.op,
         "script": finding.author,
         "run": finding.run,
         "first_seen": timestamp(finding.first_seen),
         "last_seen": timestamp(finding.last_seen),
         "closed": time_of(finding.closed_at),
+    }
+
+
+def _observer_document(observer: ObserverView) -> Document:
+    return {
+        "running": observer.is_running,
+        "state": observer.state,
+        "pid": observer.pid,
+        "since": timestamp(observer.since),
+        "heartbeat": timestamp(observer.heartbeat),
+        "gaps": [
+            {"from": timestamp(gap.since), "to": time_of(gap.until), "cause": gap.cause}
+            for gap in observer.gaps
+        ],
     }
 
 

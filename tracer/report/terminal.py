@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, TextIO
 
 import typer
@@ -38,6 +39,16 @@ def show(lines: Iterable[str]) -> None:
         _write(sys.stdout, line + "\n", colour and os.environ.get("TERM") != "dumb")
 
 
+def show_raw(lines: Iterable[bytes]) -> None:
+    """Byte for byte into a file or a pipe, and as inert text on a terminal."""
+    if os.isatty(1):
+        show(plain(line.removesuffix(b"\n")) for line in lines)
+        return
+    rest = iter(lines)
+    while chunk := b"".join(islice(rest, 1000)):
+        _write(sys.stdout, chunk)
+
+
 def say(line: str) -> None:
     if sys.stderr:
         _write(sys.stderr, line + "\n")
@@ -58,7 +69,7 @@ def show_json(members: Mapping[str, object]) -> None:
     _write(sys.stdout, "}\n")
 
 
-def _write(stream: TextIO | None, text: str, colour: bool = False) -> None:
+def _write(stream: TextIO | None, text: str | bytes, colour: bool = False) -> None:
     if stream is None:
         raise Failure("standard output is closed", "redirect it to /dev/null instead")
     try:

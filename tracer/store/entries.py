@@ -6,6 +6,7 @@ Entries are stored by field name, so a new field needs a default, and a renamed 
 import zlib
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import islice
 
 import msgspec
 from msgspec import Struct
@@ -14,7 +15,8 @@ from msgspec.structs import replace
 
 from scheduler.capacity import PassSample
 from scheduler.state import Ledger, ToolRecord
-from tracer.results import Category, Op, Reason, Run, Verdict
+from tracer import limits
+from tracer.results import Anchor, Category, MtimeChange, Op, Reason, Run, RunSource, Verdict
 
 
 class ToolStatus(Struct, frozen=True, omit_defaults=True):
@@ -67,6 +69,28 @@ class Channel(StrEnum):
     TASK = "task"
 
 
+class RunKind(Struct, frozen=True):
+    """A way of running a tool's test. A test may forge in one and be honest in another."""
+
+    source: RunSource = RunSource.SWEEP
+    word: bytes = b""  # an observed run's first argument, such as --test or --test-fast
+    copy: bytes | None = None  # the script, if it only has the tool's name
+
+    @classmethod
+    def of(cls, run: Run) -> "RunKind":
+        if run.source is RunSource.SWEEP:
+            return cls()
+        return cls(run.source, b"".join(run.argv[1:2]), run.argv[0] if run.is_copy else None)
+
+
+class Sighting(Struct, frozen=True):
+    """A kind of run that makes a finding's write, and the code that it last did so with."""
+
+    kind: RunKind
+    digest: str | None
+    scripts: dict[bytes, str]
+
+
 class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A durable path that a tool's test has changed."""
 
@@ -87,6 +111,11 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     closed_at: float | None = None
     reannounced_at: float | None = None
     unsent: frozenset[Channel] = msgspec.field(default=frozenset(), name="untold")
+    sightings: tuple[Sighting, ...] = ()  # format 1 has none
+
+    @property
+    def seen_by(self) -> tuple[Sighting, ...]:
+        return self.sightings or (Sighting(RunKind(), self.digest, self.scripts),)
 
     @property
     def is_open(self) -> bool:
@@ -103,6 +132,75 @@ class Span(Struct, frozen=True):
     tool: bytes
     run: int
     at: float
+    anchor: Anchor | None = None
+
+
+class MtimeRecord(Struct, frozen=True, omit_defaults=True):
+    """Who has moved a file's mtime. Times are nanoseconds."""
+
+    mtime: int | None = None  # the last that these fields account for
+    last_real: int | None = None
+    last_unknown: int | None = None  # the latest mtime that nobody was seen to set
+    forged: dict[bytes, int] = {}  # by tool, the latest first
+
+    def after(self, change: MtimeChange) -> "MtimeRecord":
+        unknown = self.last_unknown
+        if change.before is not None and (self.mtime is None or change.before > self.mtime):
+            unknown = change.before
+        if change.is_uncertain or not (change.tools or change.real_at):
+            unknown = change.after
+        forged = dict.fromkeys(change.tools, change.after)
+        forged |= {tool: at for tool, at in self.forged.items() if tool not in forged}
+        kept = dict(islice(forged.items(), limits.FORGERS_OF_A_FILE))
+        return MtimeRecord(change.after, change.real_at or self.last_real, unknown, kept)
+
+
+class GapCause(StrEnum):
+    STOPPED = "stopped"
+    KILLED = "killed"
+    BLIND = "blind"
+    UNSTORED = "store-unwritable"
+
+
+class Gap(Struct, frozen=True):
+    """A time of which the observer has no full record."""
+
+    cause: GapCause
+    since: float
+    until: float | None = None  # None while it lasts
+
+
+class ObserverRecord(Struct, frozen=True, omit_defaults=True):
+    """The store's latest observer, and the gaps of all so far."""
+
+    pid: int
+    since: float
+    heartbeat: float
+    stopped: bool = False  # it ended in good order
+    expected: bool = True  # False once --for has run out, or its service was removed
+    gaps: tuple[Gap, ...] = ()  # oldest first
+
+    def with_gap(self, cause: GapCause, since: float) -> "ObserverRecord":
+        """With an open gap of that cause, unless it has one."""
+        if self.has_open_gap(cause):
+            return self
+        return replace(self, gaps=(*self.gaps, Gap(cause, since))[-limits.GAPS :])
+
+    def with_gap_closed(self, cause: GapCause, until: float) -> "ObserverRecord":
+        gaps = (
+            replace(gap, until=until) if gap.cause is cause and gap.until is None else gap
+            for gap in self.gaps
+        )
+        return replace(self, gaps=tuple(gaps))
+
+    def has_open_gap(self, cause: GapCause) -> bool:
+        return any(gap.cause is cause and gap.until is None for gap in self.gaps)
+
+    def ended(self) -> "ObserverRecord":
+        """Given that its process is gone: one open gap, from its last heartbeat."""
+        gaps = tuple(replace(gap, until=gap.until or self.heartbeat) for gap in self.gaps)
+        cause = GapCause.STOPPED if self.stopped else GapCause.KILLED
+        return replace(self, gaps=gaps).with_gap(cause, self.heartbeat)
 
 
 @dataclass
@@ -114,6 +212,7 @@ class Snapshot:
     statuses: dict[bytes, ToolStatus] = field(default_factory=dict)
     passes: list[Pass] = field(default_factory=list)  # oldest first
     findings: list[Finding] = field(default_factory=list)
+    observer: ObserverRecord | None = None
 
 
 def pack_run(run: Run) -> bytes:

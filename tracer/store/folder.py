@@ -1,10 +1,11 @@
-"""The state folder: where it may be, which corpus it belongs to, and the pass lock in it."""
+"""The state folder: where it may be, which corpus it belongs to, and the locks in it."""
 
 import fcntl
 import os
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from enum import Enum
 
 from tracer.config.options import Binding
 from tracer.errors import Failure, Locked, UsageError
@@ -62,14 +63,22 @@ def prepare(folder: bytes, owner: Owner) -> None:
         os.umask(umask)
 
 
-def lock_path(folder: bytes) -> bytes:
-    return os.path.join(folder, b"pass.lock")
+class Lock(Enum):
+    """What only one process may do at a time, and the file that it holds meanwhile."""
+
+    PASS = b"pass.lock"
+    OBSERVER = b"observer.lock"
+    NOTIFY = b"notify.lock"
 
 
-def lock_holder(folder: bytes) -> int | None:
-    """The pid of the running pass: 0 if it has not written that yet, None if there is none."""
+def lock_path(folder: bytes, lock: Lock = Lock.PASS) -> bytes:
+    return os.path.join(folder, lock.value)
+
+
+def lock_holder(folder: bytes, lock: Lock = Lock.PASS) -> int | None:
+    """The holder's pid: 0 if it has not written that yet, None if there is none."""
     # An open file description lock, unlike flock, can be tested without being taken.
-    path = lock_path(folder)
+    path = lock_path(folder, lock)
     try:
         with as_controller(path), open(open_regular(path), "rb") as file:
             if _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE))[0] == fcntl.F_UNLCK:
@@ -94,19 +103,29 @@ def lock_refusal(folder: bytes, snapshot: Snapshot) -> Locked:
 
 
 @contextmanager
-def pass_lock(folder: bytes, owner: Owner) -> Iterator[None]:
+def try_lock(folder: bytes, owner: Owner, lock: Lock) -> Iterator[bool]:
+    """Hold the lock if it is free, and say whether it was."""
     with explained(store_path(folder)), owner.acting():
-        descriptor = open_regular(lock_path(folder), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    try:
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        descriptor = open_regular(lock_path(folder, lock), flags, 0o600)
+    with open(descriptor, "r+b", buffering=0) as file:
+        is_held = False
+        with suppress(BlockingIOError, PermissionError):
+            fcntl.fcntl(file, fcntl.F_OFD_SETLK, _WHOLE_FILE)
+            is_held = True
+        if is_held:
+            with explained(store_path(folder)):
+                file.write(b"%-19d\n" % os.getpid())
         try:
-            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _WHOLE_FILE)
-        except (BlockingIOError, PermissionError):
-            raise lock_refusal(folder, Snapshot()) from None
-        with explained(store_path(folder)):
-            os.pwrite(descriptor, b"%-19d\n" % os.getpid(), 0)
-        try:
-            yield
+            yield is_held
         finally:
-            os.ftruncate(descriptor, 0)
-    finally:
-        os.close(descriptor)
+            if is_held:
+                file.truncate(0)
+
+
+@contextmanager
+def pass_lock(folder: bytes, owner: Owner) -> Iterator[None]:
+    with try_lock(folder, owner, Lock.PASS) as is_held:
+        if not is_held:
+            raise lock_refusal(folder, Snapshot())
+        yield

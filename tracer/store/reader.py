@@ -16,8 +16,17 @@ from msgspec.structs import replace
 from scheduler.state import Ledger, ToolRecord
 from tracer.config.options import Binding
 from tracer.errors import Failure
-from tracer.results import Run
-from tracer.store.entries import Finding, Pass, Snapshot, Span, ToolStatus, unpack_run
+from tracer.results import Anchor, Run
+from tracer.store.entries import (
+    Finding,
+    MtimeRecord,
+    ObserverRecord,
+    Pass,
+    Snapshot,
+    Span,
+    ToolStatus,
+    unpack_run,
+)
 from tracer.system.paths import as_controller
 
 APPLICATION_ID = 0x4D545243
@@ -43,6 +52,13 @@ STEPS = (
         digest BLOB NOT NULL, tool BLOB NOT NULL, run INTEGER NOT NULL, at REAL NOT NULL
     );
     """,
+    # A pass of the release before may still be running, and its statements must go on working.
+    """
+    ALTER TABLE runs ADD COLUMN quota INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX runs_by_quota ON runs (tool, quota, id);
+    CREATE TABLE anchors (id INTEGER PRIMARY KEY, body BLOB NOT NULL);
+    CREATE TABLE mtimes (path BLOB PRIMARY KEY, at REAL NOT NULL, body BLOB NOT NULL) WITHOUT ROWID;
+    """,
 )
 _BUSY_SECONDS = 60
 _WAL_HEADER_BYTES = 32
@@ -50,6 +66,10 @@ _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 Stored = TypeVar("Stored")
 Rights = Callable[[], AbstractContextManager[None]]
+
+
+class Busy(Failure):
+    """Another writer has held the store for longer than we would wait."""
 
 
 def version_of(connection: sqlite3.Connection) -> int:
@@ -60,11 +80,15 @@ def version_of(connection: sqlite3.Connection) -> int:
 
 
 def migrate(connection: sqlite3.Connection) -> None:
-    for version in range(version_of(connection), len(STEPS)):
-        connection.executescript(
-            f"BEGIN IMMEDIATE; {STEPS[version]} PRAGMA application_id = {APPLICATION_ID};"
-            f" PRAGMA user_version = {version + 1}; COMMIT;"
-        )
+    if version_of(connection) == len(STEPS):
+        return
+    with connection:
+        # The version is read again under the lock: a pass and an observer may start together.
+        connection.execute("BEGIN IMMEDIATE")
+        for statement in "".join(STEPS[version_of(connection) :]).split(";"):
+            connection.execute(statement)
+        connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        connection.execute(f"PRAGMA user_version = {len(STEPS)}")
 
 
 def store_path(folder: bytes) -> bytes:
@@ -124,14 +148,16 @@ def explained(path: bytes) -> Iterator[None]:
     except (msgspec.DecodeError, zlib.error) as error:
         raise damaged(path, error) from None
     except (sqlite3.DatabaseError, OSError) as error:
-        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in _DAMAGE:
             raise damaged(path, error) from None
         detail = error.strerror if isinstance(error, OSError) else error
         if isinstance(error, PermissionError):
             hint = "run as root or the tools' owner, or give --state a folder the owner can reach"
         else:
             hint = "check that its disk is writable and not full; what was stored is kept"
-        raise Failure(f"the store {os.fsdecode(path)} cannot be used ({detail})", hint) from None
+        kind = Busy if code == sqlite3.SQLITE_BUSY else Failure
+        raise kind(f"the store {os.fsdecode(path)} cannot be used ({detail})", hint) from None
 
 
 class Reader:
@@ -170,7 +196,22 @@ class Reader:
                 statuses={name: decode(body, type=ToolStatus) for name, _, body in tools if body},
                 passes=[replace(decode(body, type=Pass), id=number) for number, body in passes],
                 findings=self.findings(),
+                observer=self.observer(),
             )
+
+    def observer(self) -> ObserverRecord | None:
+        found = self._decoded(ObserverRecord, "SELECT body FROM facts WHERE key = 'observer'")
+        return found[0] if found else None
+
+    def mtime_record(self, real_path: bytes) -> MtimeRecord:
+        query = "SELECT body FROM mtimes WHERE path = ?"
+        with self._transaction():
+            found = [] if self._is_format_1() else self._decoded(MtimeRecord, query, real_path)
+        return found[0] if found else MtimeRecord()
+
+    def _is_format_1(self) -> bool:
+        """Only a writer migrates a store, so a reader may meet one without the later tables."""
+        return version_of(self._db) == 1
 
     def tool_record(self, tool: bytes) -> ToolRecord | None:
         found = self._decoded(ToolRecord, "SELECT record FROM tools WHERE name = ?", tool)
@@ -200,9 +241,15 @@ class Reader:
 
     def spans(self, file: bytes, path: bytes) -> list[Span]:
         """What was written to that file, or to any file under that path. The latest first."""
-        query = """SELECT file, start, end, digest, tool, run, at FROM spans
-                   WHERE file = ? OR path = ? ORDER BY id DESC"""
-        return [Span(*row) for row in self._rows(query, file, path)]
+        with self._transaction():
+            anchor = "(SELECT body FROM anchors WHERE anchors.id = spans.id)"
+            query = f"""SELECT file, start, end, digest, tool, run, at,
+                        {"NULL" if self._is_format_1() else anchor}
+                        FROM spans WHERE file = ? OR path = ? ORDER BY id DESC"""
+            return [
+                replace(Span(*row), anchor=decode(body, type=Anchor) if body else None)
+                for *row, body in self._rows(query, file, path)
+            ]
 
     def _runs(self, condition: str, *values: object) -> list[Run]:
         with self._transaction():

@@ -4,21 +4,39 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
+from enum import IntEnum
 
-from msgspec.msgpack import encode
+from msgspec.msgpack import decode, encode
 from msgspec.structs import replace
 
 from scheduler.capacity import DAY
 from scheduler.state import Ledger, ToolRecord
 from tracer import limits
 from tracer.errors import Failure
-from tracer.results import Fingerprint, Run
+from tracer.results import Fingerprint, MtimeChange, Run, RunSource, Verdict
 from tracer.store import reader
-from tracer.store.entries import Finding, Pass, ToolStatus, pack_run
+from tracer.store.entries import Finding, MtimeRecord, ObserverRecord, Pass, ToolStatus, pack_run
 from tracer.store.reader import Reader, Rights, connect, explained, store_path
 from tracer.system.owner import Owner
 
 _WRITES_KEPT_OF_A_HUGE_RUN = 1000
+
+
+class _Quota(IntEnum):
+    """Runs that share a tool's allowance of history, and so push only each other out of it."""
+
+    SWEPT = 0
+    OBSERVED = 1
+    OBSERVED_FORGERY = 2
+    COPY = 3
+
+
+def _quota(run: Run) -> _Quota:
+    if run.source is RunSource.SWEEP:
+        return _Quota.SWEPT
+    if run.verdict is Verdict.FORGERY:
+        return _Quota.OBSERVED_FORGERY
+    return _Quota.COPY if run.is_copy else _Quota.OBSERVED
 
 
 class Writer(Reader):
@@ -31,12 +49,19 @@ class Writer(Reader):
         """The methods below belong inside one."""
         with self._transaction("IMMEDIATE"):
             yield
-        # SQLite goes on writing to files that have been deleted.
-        if self._files() != self._opened_files:
+        if self.is_replaced():
             raise Failure(
                 f"the store {os.fsdecode(self._path)} was removed or replaced during the pass",
                 "find what did that, perhaps the test that ran last, and sweep again",
             )
+
+    def is_replaced(self) -> bool:
+        """SQLite goes on writing to files that have been deleted."""
+        return self._files() != self._opened_files
+
+    def wait_at_most(self, seconds: float) -> None:
+        """How long a transaction waits for another writer before it raises `Busy`."""
+        self._db.execute(f"PRAGMA busy_timeout = {seconds * 1000:.0f}")
 
     def _files(self) -> list[int] | None:
         with suppress(OSError):
@@ -68,16 +93,18 @@ class Writer(Reader):
 
     def add_run(self, run: Run, fingerprints: Iterable[Fingerprint]) -> Run:
         """Returns the run with its id."""
-        query = "INSERT INTO runs (tool, started, body) VALUES (?, ?, ?)"
-        number = self._db.execute(query, (run.tool, run.started, _bounded(run))).lastrowid
-        self._save_tool(run.tool, "standing", self.tool_status(run.tool).after(run))
-        self._db.executemany(
-            "INSERT INTO spans VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (
-                (f.file, f.path, f.start, f.end, f.digest, run.tool, number, run.started)
-                for f in fingerprints
-            ),
-        )
+        query = "INSERT INTO runs (tool, started, body, quota) VALUES (?, ?, ?, ?)"
+        values = (run.tool, run.started, _bounded(run), _quota(run))
+        number = self._db.execute(query, values).lastrowid
+        status = self.tool_status(run.tool)
+        self._save_tool(run.tool, "standing", status if run.is_copy else status.after(run))
+        for f in fingerprints:
+            span = self._db.execute(
+                "INSERT INTO spans VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (f.file, f.path, f.start, f.end, f.digest, run.tool, number, run.started),
+            ).lastrowid
+            if f.anchor:
+                self._db.execute("INSERT INTO anchors VALUES (?, ?)", (span, encode(f.anchor)))
         return replace(run, id=number)
 
     def replace_run(self, run: Run, before: ToolStatus) -> None:
@@ -91,16 +118,38 @@ class Writer(Reader):
             ((f.tool, f.path, f.run, f.closed_at, encode(f)) for f in findings),
         )
 
+    def add_changes(self, changes: Iterable[MtimeChange], now: float) -> None:
+        records: dict[bytes, MtimeRecord] = {}
+        query = "SELECT body FROM mtimes WHERE path = ?"
+        for change in changes:
+            if (record := records.get(change.path)) is None:
+                row = self._db.execute(query, (change.path,)).fetchone()
+                record = decode(row[0], type=MtimeRecord) if row else MtimeRecord()
+            records[change.path] = record.after(change)
+        self._db.executemany(
+            "REPLACE INTO mtimes VALUES (?, ?, ?)",
+            ((path, now, encode(record)) for path, record in records.items()),
+        )
+
+    def save_observer(self, record: ObserverRecord) -> None:
+        self.save_fact("observer", record)
+
+    def forget_unswept_tools(self, names: Iterable[bytes]) -> None:
+        """Those that a pass knows are left for the next pass to forget."""
+        query = "DELETE FROM tools WHERE name = ? AND record IS NULL"
+        self._db.executemany(query, ((name,) for name in names))
+
     def prune_runs_of(self, tool: bytes) -> None:
         """The run behind an open finding is its proof, so it stays."""
-        self._db.execute(
-            """DELETE FROM runs WHERE tool = :tool
-               AND id <= (SELECT id FROM runs WHERE tool = :tool
+        self._db.executemany(
+            """DELETE FROM runs WHERE tool = :tool AND quota = :quota
+               AND id <= (SELECT id FROM runs WHERE tool = :tool AND quota = :quota
                           ORDER BY id DESC LIMIT 1 OFFSET :kept)
                AND id NOT IN (SELECT run FROM findings WHERE tool = :tool AND closed_at IS NULL)""",
-            {"tool": tool, "kept": limits.RUNS_PER_TOOL},
+            ({"tool": tool, "quota": quota, "kept": limits.RUNS_PER_TOOL} for quota in _Quota),
         )
         self._keep_newest("spans", limits.STORED_RANGES)
+        self._db.execute("DELETE FROM anchors WHERE id < (SELECT min(id) FROM spans)")
 
     def prune(self, now: float) -> None:
         self._keep_newest("passes", limits.PASSES)
@@ -112,6 +161,11 @@ class Writer(Reader):
             """DELETE FROM findings WHERE rowid IN (SELECT rowid FROM findings
                WHERE closed_at IS NOT NULL ORDER BY closed_at DESC LIMIT -1 OFFSET ?)""",
             (limits.CLOSED_FINDINGS,),
+        )
+        self._db.execute(
+            """DELETE FROM mtimes WHERE path IN
+               (SELECT path FROM mtimes ORDER BY at DESC LIMIT -1 OFFSET ?)""",
+            (limits.STORED_MTIMES,),
         )
 
     def _keep_newest(self, table: str, count: int) -> None:

@@ -15,9 +15,8 @@ from scheduler.state import Moment, PassSettings, PassState, ToolRecord
 from scheduler.steps import Claimed, Close, Finished, Interrupted, Start, apply, next_step
 from tracer.config.options import Options, repeat_command
 from tracer.corpus.scan import Corpus, policy_for, refusal_to_run, reread, scan
-from tracer.corpus.source import digest_of
 from tracer.errors import Failure, as_failure
-from tracer.findings import after_run, close_for_removed_tools
+from tracer.findings import close_for_removed_tools, record_run
 from tracer.results import Doubt, Reason, Run
 from tracer.store import folder
 from tracer.store.entries import Pass, Snapshot, ToolStatus, pack_run, unpack_run
@@ -25,7 +24,6 @@ from tracer.store.reader import open_reader
 from tracer.store.writer import Writer, open_writer
 from tracer.sweep import launch
 from tracer.sweep.state import UNSEEN, Listener, Progress, SweepResult
-from tracer.system.paths import is_within
 from tracer.system.stop import Stop
 from tracer.text import counted
 from tracer.tracing.conclusion import RunResult
@@ -227,7 +225,9 @@ class _Driver:
                 store.replace_records(state.records)
                 present = {*self._corpus.scripts, *self._corpus.unreadable}
                 store.save_findings(
-                    close_for_removed_tools(store.findings(), present, self._started)
+                    close_for_removed_tools(
+                        store.findings(), present, self._started, self._corpus.dry_runs
+                    )
                 )
                 self._save_pass()
                 store.prune(self._started)
@@ -266,19 +266,16 @@ class _Driver:
         )
 
     def _add(self, traced: RunResult) -> Run:
-        def is_watched(path: bytes) -> bool:
-            return any(is_within(path, watched) for watched in self._options.watch)
-
         store = self._store
         if traced.compared is None:
             self._uncompared.append((len(self._runs), store.tool_status(traced.run.tool)))
         else:
             self._apply_comparison(traced.compared)
-        run = store.add_run(traced.run, traced.fingerprints)
+        run = record_run(store, traced.run, traced.fingerprints, self._options.watch)
         self._runs.append((pack_run(run), run.id))
-        findings = after_run(store.findings(run.tool), run, is_watched, digest_of)
-        store.replace_findings(run.tool, findings)
-        store.prune_runs_of(run.tool)
+        # An observer sees the same changes, and knows more of who else made them.
+        if traced.changes and folder.lock_holder(self._options.state, folder.Lock.OBSERVER) is None:
+            store.add_changes(traced.changes, time.time())
         return run
 
     def _apply_comparison(self, doubts: tuple[Doubt, ...]) -> None:

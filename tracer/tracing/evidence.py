@@ -12,13 +12,16 @@ from msgspec.structs import replace
 from tracer import limits
 from tracer.attribution.verdict import merged
 from tracer.corpus.source import digest_of
-from tracer.results import Fingerprint, Process, Write
+from tracer.results import Anchor, Fingerprint, Process, Write
 from tracer.system.libc import file_handle
 from tracer.system.paths import open_regular
 
 _FIRST_LINES_BYTES = 512
 # What precedes a range is hashed with it, since logs repeat the same lines after a rewrite.
 _CONTEXT_BYTES = 256
+_HEAD_BYTES = 32
+_WINDOW_LINES = [2**power for power in range(11)]
+_WINDOW_BYTES = 32 * 1024
 
 
 def range_digest(descriptor: int, start: int, end: int) -> bytes | None:
@@ -31,6 +34,24 @@ def range_digest(descriptor: int, start: int, end: int) -> bytes | None:
         digest.update(chunk)
         at += len(chunk)
     return digest.digest()[:16]
+
+
+def short_digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:8]
+
+
+def _anchor(descriptor: int, inode: int, start: int, end: int) -> Anchor:
+    begin = max(0, start - _WINDOW_BYTES)
+    data = os.pread(descriptor, end - begin, begin)
+    before, content = data[: start - begin], data[start - begin :]
+    *lines, unfinished = before.split(b"\n")
+    if begin:
+        del lines[:1]  # the read began somewhere inside it
+    windows = []
+    for count in sorted({min(count, len(lines)) for count in _WINDOW_LINES} - {0}):
+        window = b"\n".join([*lines[-count:], unfinished])
+        windows.append((len(window), short_digest(window)))
+    return Anchor(inode, content[:_HEAD_BYTES], short_digest(content), tuple(windows))
 
 
 def examine_writes(
@@ -63,7 +84,9 @@ def examine_writes(
             for start, end in islice(spans, limits.RANGES - len(fingerprints)):
                 if end - start <= allowance and (digest := range_digest(descriptor, start, end)):
                     allowance -= end - start
-                    fingerprints.append(Fingerprint(handle, path, start, end, digest))
+                    fits = len(fingerprints) < limits.ANCHORS and end - start <= limits.MIB
+                    anchor = _anchor(descriptor, inode, start, end) if fits else None
+                    fingerprints.append(Fingerprint(handle, path, start, end, digest, anchor))
     return (
         tuple(
             replace(write, sample=b"") if place >= limits.SAMPLED_WRITES else write

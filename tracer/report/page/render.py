@@ -14,10 +14,11 @@ from markupsafe import Markup
 from scheduler.forecast import PROVISIONAL_DAYS
 from tracer.findings import Cause, by_cause
 from tracer.report import forecast as outlook
+from tracer.report.liveness import liveness_row
 from tracer.report.overview import Overview
 from tracer.report.page.charts import cost_chart, draw_windows, range_chart
 from tracer.report.runs import chain_words, change_words, dump_lines
-from tracer.report.status import pass_words
+from tracer.report.status import gap_words, observer_words, pass_words
 from tracer.results import Run
 from tracer.store.entries import Finding
 from tracer.text import counted, date, plain, span, timestamp
@@ -29,7 +30,7 @@ _MOST_DUMPS = 1000
 _STATES = ("open", "accepted", "closed")
 _STYLING = re.compile(r"\x1b\[[0-9;]*m")
 _PACKAGE = "tracer.report.page"
-_WORDS = (counted, date, pass_words, span, timestamp)
+_WORDS = (counted, date, gap_words, liveness_row, observer_words, pass_words, span, timestamp)
 _FORECAST_WORDS = (outlook.advice, outlook.days_words, outlook.earlier_words)
 
 

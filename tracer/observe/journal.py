@@ -1,0 +1,135 @@
+"""What the observer stores: results in batches, its heartbeat and gaps, and routine pruning."""
+
+import logging
+import math
+import os
+import time
+from collections.abc import Iterable
+
+from msgspec.msgpack import decode, encode
+from msgspec.structs import replace
+
+from tracer import limits
+from tracer.config.options import Options
+from tracer.corpus.scan import Corpus
+from tracer.errors import Failure
+from tracer.findings import close_for_removed_tools, record_run
+from tracer.results import Fingerprint, MtimeChange, Run
+from tracer.store.entries import GapCause, ObserverRecord
+from tracer.store.reader import Busy
+from tracer.store.writer import Writer
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_SECONDS = 10.0
+_COMMIT_SECONDS = 0.25
+_RETRY_SECONDS = 1.0
+_PRUNE_SECONDS = 600.0
+_RUNS_IN_A_COMMIT = 1000
+
+
+class Journal:
+    """Holds results until the store takes them. What does not fit is dropped, as a gap."""
+
+    def __init__(self, store: Writer, options: Options) -> None:
+        self._store, self._options = store, options
+        self._runs: list[bytes] = []  # encoded with their fingerprints, so that they have a size
+        self._run_bytes = 0
+        self._changes: list[MtimeChange] = []
+        self._absent: set[bytes] = set()
+        self._committed_at = self._pruned_at = time.monotonic()
+        self._next_try = -math.inf
+        now = time.time()
+        with store.transaction():
+            earlier = store.observer()
+            gaps = earlier.ended().gaps if earlier else ()
+            gaps = tuple(replace(gap, until=gap.until or now) for gap in gaps)
+            self._record = self._stored = ObserverRecord(os.getpid(), now, now, gaps=gaps)
+            store.save_fact("binding", options.binding)
+            store.save_observer(self._record)
+            store.prune(now)
+
+    def add(
+        self, runs: Iterable[tuple[Run, list[Fingerprint]]], changes: list[MtimeChange], sees: bool
+    ) -> None:
+        for result in runs:
+            if self._run_bytes < limits.UNSTORED_BYTES:
+                self._runs.append(encode(result))
+                self._run_bytes += len(self._runs[-1])
+            else:
+                self._open_gap(GapCause.UNSTORED)
+        # Dropping a change is safe: the next one of that file then starts from an unknown mtime.
+        room = limits.UNSTORED_CHANGES - len(self._changes)
+        self._changes += changes[:room]
+        if len(changes) > room:
+            self._open_gap(GapCause.UNSTORED)
+        if not sees:
+            self._record = self._record.with_gap(GapCause.BLIND, time.time())
+        elif self._record.has_open_gap(GapCause.BLIND):
+            self._record = self._record.with_gap_closed(GapCause.BLIND, time.time())
+
+    def commit_if_due(self, corpus: Corpus) -> bool:
+        """Returns whether it stored a run, or a change of the observer's state."""
+        now, has_news = time.monotonic(), bool(self._runs) or self._record != self._stored
+        is_wanted = has_news or self._changes or now >= self._committed_at + _HEARTBEAT_SECONDS
+        if not is_wanted or now < self._next_try:
+            return False
+        try:
+            self._commit(corpus if now >= self._pruned_at + _PRUNE_SECONDS else None)
+        except Busy:
+            return False
+        except Failure as failure:
+            if self._store.is_replaced():
+                raise Failure(
+                    f"the store in {os.fsdecode(self._options.state)} was removed or replaced",
+                    "start the observer again",
+                ) from None
+            if not self._record.has_open_gap(GapCause.UNSTORED):
+                log.warning("%s; results are held until it can", failure.cause)
+            self._open_gap(GapCause.UNSTORED)
+            self._next_try = now + _RETRY_SECONDS
+            return False
+        self._next_try = now + _COMMIT_SECONDS
+        return has_news
+
+    def close(self, is_expected_back: bool) -> None:
+        self._record = replace(self._record, stopped=True, expected=is_expected_back)
+        self._commit(None)
+        while self._runs:
+            self._commit(None)
+
+    def _open_gap(self, cause: GapCause) -> None:
+        self._record = self._record.with_gap(cause, self._stored.heartbeat)
+
+    def _commit(self, prune_for: Corpus | None) -> None:
+        store, now, batch = self._store, time.time(), self._runs[:_RUNS_IN_A_COMMIT]
+        record = replace(self._record.with_gap_closed(GapCause.UNSTORED, now), heartbeat=now)
+        with store.transaction():
+            for encoded in batch:
+                run, fingerprints = decode(encoded, type=tuple[Run, list[Fingerprint]])
+                record_run(store, run, fingerprints, self._options.watch)
+            store.add_changes(self._changes, now)
+            store.save_observer(record)
+            if prune_for:
+                self._prune(prune_for, now)
+        del self._runs[: len(batch)]
+        self._run_bytes -= sum(map(len, batch))
+        self._changes, self._committed_at = [], time.monotonic()
+        self._record = self._stored = record
+
+    def _prune(self, corpus: Corpus, now: float) -> None:
+        """As a pass does when it opens, since there may be none."""
+        store, findings = self._store, self._store.findings()
+        known = {*store.tool_names(), *(finding.tool for finding in findings if finding.is_open)}
+        folder = self._options.tools
+        absent = {
+            name
+            for name in known - corpus.dry_runs.keys()
+            if not os.path.lexists(os.path.join(folder, name))
+        }
+        # A deployment may take a tool away for a moment, so it must be missed twice.
+        gone, self._absent = absent & self._absent, absent
+        store.save_findings(close_for_removed_tools(findings, known - gone, now, ()))
+        store.forget_unswept_tools(gone)
+        store.prune(now)
+        self._pruned_at = time.monotonic()

@@ -1,0 +1,123 @@
+"""Finding the bytes that a run wrote in a log as it is now, also after its start was cut off.
+
+A real run may write the same text, so a span is placed only where the text before it is the same
+too, and is unlikely to have been written twice.
+"""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+
+from msgspec.structs import replace
+
+from tracer import limits
+from tracer.results import Anchor
+from tracer.store.entries import Span
+from tracer.system.libc import file_handle
+from tracer.system.paths import open_regular
+from tracer.tracing.evidence import range_digest, short_digest
+
+_DISTINCT_LINES = 4
+_TIMESTAMP = re.compile(rb"\d[T ]\d\d:\d\d:\d\d|\b[12]\d{9}")
+
+
+class SpanFinder:
+    """Places recorded spans in one open file. Give it the latest first, since its work is bounded."""
+
+    def __init__(self, path: bytes, descriptor: int) -> None:
+        self._path, self._descriptor = path, descriptor
+        self.handle = file_handle(descriptor)
+        self._allowance = limits.SEARCHED_BYTES
+        self._places: dict[tuple[bytes, int], dict[bytes | None, list[int]]] = {}
+
+    def find(self, span: Span) -> Span | None:
+        """The span with the offsets that it has now."""
+        anchor = span.anchor
+        if span.file == self.handle:
+            is_intact = range_digest(self._descriptor, span.start, span.end) == span.digest
+            if is_intact and (anchor is None or self._has_widest_window(anchor, span.start)):
+                return span
+        elif anchor and self._was_rotated(span.file, anchor.inode):
+            return None
+        if anchor is None or (start := self._moved_to(span, anchor)) is None:
+            return None
+        return replace(span, start=start, end=start + span.end - span.start)
+
+    def _has_widest_window(self, anchor: Anchor, start: int) -> bool:
+        return all(
+            short_digest(os.pread(self._descriptor, length, start - length)) == digest
+            for length, digest in anchor.windows[-1:]
+        )
+
+    def _was_rotated(self, handle: bytes, inode: int) -> bool:
+        """Whether the file that was written lives on beside this one, which is then no trim of it."""
+        with suppress(OSError, KeyError), open(open_regular(self._siblings[inode]), "rb") as file:
+            return file_handle(file.fileno()) == handle
+        return False
+
+    @cached_property
+    def _siblings(self) -> dict[int, bytes]:
+        with os.scandir(os.path.dirname(os.path.realpath(self._path))) as entries:
+            return {entry.inode(): entry.path for entry in entries}
+
+    @cached_property
+    def _data(self) -> bytes:
+        return os.pread(self._descriptor, limits.TRIMMED_LOG_BYTES, 0)
+
+    def _moved_to(self, span: Span, anchor: Anchor) -> int | None:
+        size = span.end - span.start
+        # Past what was read there could be a second match.
+        if min(span.end, os.fstat(self._descriptor).st_size) > limits.TRIMMED_LOG_BYTES:
+            return None
+        matches = list(islice(self._matches(span, anchor), 2))
+        if len(matches) != 1:
+            return None
+        ((start, before),) = matches
+        content = self._data[start : start + size]
+        distinct = set(before.splitlines()) - set(content.splitlines())
+        is_unique = len(distinct) >= _DISTINCT_LINES or _TIMESTAMP.search(before + content)
+        return start if is_unique else None
+
+    def _matches(self, span: Span, anchor: Anchor) -> Iterator[tuple[int, bytes]]:
+        """Each offset where every window that fits is the same, with the widest one's text."""
+        if not anchor.windows:
+            if span.start == 0 and short_digest(self._data[: span.end]) == anchor.digest:
+                yield 0, b""
+            return
+        for start in self._candidates(anchor, span.end - span.start):
+            if start > span.start:  # A trim moves nothing towards the end.
+                return
+            length, digest = max(window for window in anchor.windows if window[0] <= start)
+            before = self._lines_before(start, length)
+            self._allowance -= length
+            if before and short_digest(before) == digest:
+                yield start, before
+
+    def _candidates(self, anchor: Anchor, size: int) -> list[int]:
+        """The offsets, in order, with the span's content after the same one line."""
+        if self._allowance <= 0:
+            return []
+        length, digest = anchor.windows[0]
+        # A test writes the same text again and again, so one search serves many spans.
+        if (places := self._places.get((anchor.digest, length))) is None:
+            places = self._places[anchor.digest, length] = defaultdict(list)
+            self._allowance -= len(self._data)
+            start = -1
+            while (start := self._data.find(anchor.head, start + 1)) >= 0:
+                self._allowance -= size + length
+                if self._allowance <= 0:
+                    return []
+                if short_digest(self._data[start : start + size]) == anchor.digest:
+                    before = self._lines_before(start, length)
+                    places[before and short_digest(before)].append(start)
+        return places.get(digest, [])
+
+    def _lines_before(self, start: int, length: int) -> bytes | None:
+        """That many bytes before the offset, if they begin with a line."""
+        begin = start - length
+        is_whole = begin == 0 or (begin > 0 and self._data[begin - 1 : begin] == b"\n")
+        return self._data[begin:start] if is_whole else None
