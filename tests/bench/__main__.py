@@ -21,6 +21,7 @@ BENCHMARKS = {
         storms.noisy_outsiders,
         growth.tenfold,
         growth.year_of_history,
+        growth.liveness,
         growth.leaks,
     )
 }

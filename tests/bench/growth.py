@@ -13,6 +13,8 @@ from tests.support.box import Box, finish
 from tests.support.sabotage import borrowed_descriptor
 from tests.support.samples import sample_run
 from tests.support.world import sh
+from tracer import limits
+from tracer.results import MtimeChange
 from tracer.store.entries import Pass
 from tracer.store.writer import open_writer
 from tracer.system.owner import find_owner
@@ -76,6 +78,24 @@ def year_of_history(box):
                 day=lambda command=command: timed(young, *command).seconds,
             )
             yield f"{words[0]}: {ratio(seconds['year'], seconds['day'])} s"
+
+
+def liveness(box):
+    """liveness of one file after a year of history, beside --help (target 1.5x)"""
+    populate(box, 700)
+    fresh_sweep(box)
+    add_a_year(box)
+    with open_writer(bytes(box.state), find_owner(box.owner.pw_name)) as store, store.transaction():
+        paths = (b"%s/%d.log" % (bytes(box.mesh), n) for n in range(limits.STORED_MTIMES))
+        store.add_changes((MtimeChange(path, 1, 2, real_at=2) for path in paths), time.time())
+    log, program = box.mesh / "chat.log", box.world.meshtrace
+    for age in (["--max-age", "1h"], []):
+        seconds = rounds(
+            11,
+            ours=lambda age=age: timed(box, program, "liveness", *age, log, ok=(1, 2)).seconds,
+            help=lambda: timed(box, program, "--help").seconds,
+        )
+        yield f"{' '.join(age) or 'no --max-age'}: {ratio(seconds['ours'], seconds['help'])} s"
 
 
 def holdings(pid):

@@ -1,5 +1,7 @@
 """A gate for anybody's dry runs, and what `run` hands on."""
 
+import re
+
 import pytest
 
 from tests.support.box import finish
@@ -110,6 +112,9 @@ def test_demo_names_exactly_the_forgers(box):
     assert named == {tool.name for tool in tools if "Forger:" in tool.read_text()}
     assert "Other writers" in result.out
     assert "Days per lap" in result.out
+    assert re.search(
+        r"^forged .*heartbeat.log .*by mesh-heartbeat.*\nalive .*chat.log", result.out, re.M
+    )
 
 
 def sudo_run(box, *words, before=(), env=None):

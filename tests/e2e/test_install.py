@@ -21,7 +21,7 @@ def stage(box):
     return box.root / "stage"
 
 
-@pytest.mark.parametrize("kind", [[], ["--cron"]])
+@pytest.mark.parametrize("kind", [[], ["--cron"], ["--observe"], ["--cron", "--observe"]])
 def test_dry_run_install_repeat_and_uninstall(box, stage, kind):
     words = ("install", *kind, "--root", stage, "--budget", "45m")
     dry = box.meshtrace(*words, "--dry-run")
@@ -57,6 +57,20 @@ def test_units_pass_systemd_analyze(box, stage):
     assert command.endswith(
         r'''"cat > \x22$$MESH_HOME/../100%% it's \x5c\x5c done\x22\x0a: \xc3\xa9"'''
     )
+
+
+def test_observer_unit_is_valid_and_its_command_runs(box, stage):
+    box.meshtrace("install", "--observe", "--root", stage, "--budget", "1h", "--exempt", "x")
+    unit = stage / "etc/systemd/system/meshtrace-observe.service"
+    verified = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    assert (verified.returncode, "meshtrace" in verified.stderr) == (0, False)
+    settings = dict(line.split("=", 1) for line in unit.read_text().splitlines() if "=" in line)
+    assert settings["Restart"] == "on-failure"
+    assert settings["ExecStart"].endswith("--exempt x")
+    result = finish(box.spawn(*settings["ExecStart"].split(), "--for", "1ms"))
+    assert (result.code, "observing" in result.err) == (0, True), result.err
+    box.meshtrace("install", "--drop-in", "--root", stage)
+    assert unit.exists()
 
 
 def test_cron_entry_runs_as_written(box, stage):

@@ -12,9 +12,19 @@ from scheduler.steps import Claimed, Finished, Start, apply, next_step
 from tracer.config.options import ToolOptions, resolve
 from tracer.config.parsing import Accepted
 from tracer.corpus.scan import Corpus, Omission, Script
-from tracer.report.overview import build_overview
+from tracer.report.liveness import judge_file
+from tracer.report.overview import ObserverView, build_overview
 from tracer.results import Category, Op, Process, Reason, Run, Verdict, Write
-from tracer.store.entries import Finding, FindingState, Pass, Snapshot, ToolStatus
+from tracer.store.entries import (
+    Finding,
+    FindingState,
+    Gap,
+    GapCause,
+    MtimeRecord,
+    Pass,
+    Snapshot,
+    ToolStatus,
+)
 
 MIDNIGHT = 20_700 * DAY
 NOW = MIDNIGHT + 9 * 3600
@@ -173,7 +183,19 @@ def busy_box():
         state=FindingState.FIXED,
     )
     quarantine(snapshot, b"mesh-power-drain")
-    return overview(NAMES, snapshot, {b"mesh-dns-ping": ("dns.cache", "only a cache")}), runs
+    view = overview(NAMES, snapshot, {b"mesh-dns-ping": ("dns.cache", "only a cache")})
+    return observed(view, b"events.log", b"mesh-cam-probe"), runs
+
+
+def observed(view, name, forger):
+    """With an observer that was killed once, and one forged file."""
+    gap = Gap(GapCause.KILLED, NOW - 7500, NOW - 7200)
+    observer = ObserverView("observing", 4242, NOW - 7200, NOW, True, (gap,))
+    mtime = int(NOW - 60) * 10**9
+    file = judge_file(
+        MESH + b"/" + name, mtime, MtimeRecord(mtime, forged={forger: mtime}), 900, NOW
+    )
+    return replace(view, observer=observer, files=[file])
 
 
 def hostile_box():
@@ -188,4 +210,4 @@ def hostile_box():
     view = overview([forger, poison, long, b"mesh-z"], snapshot, {long: ("x.log", reason)})
     view.corpus.omitted[HOSTILE] = "Permission denied"
     view.corpus.unreadable.append(HOSTILE)
-    return replace(view, host=reason), runs
+    return observed(replace(view, host=reason), HOSTILE, forger), runs

@@ -15,11 +15,11 @@ from tests.support.samples import sample_run
 from tracer import limits
 from tracer.corpus.scan import Corpus, Script
 from tracer.errors import Failure
-from tracer.findings import after_run
+from tracer.findings import after_run, close_for_removed_tools
 from tracer.report.overview import build_overview
-from tracer.results import Process
+from tracer.results import Anchor, Fingerprint, MtimeChange, Process, RunSource
 from tracer.store import folder
-from tracer.store.entries import Pass, Snapshot
+from tracer.store.entries import MtimeRecord, Pass, Snapshot
 from tracer.store.reader import STEPS, open_reader
 from tracer.store.writer import open_writer
 
@@ -48,6 +48,74 @@ def test_history_is_bounded_and_keeps_the_proof_of_open_findings(store):
     assert len(store.runs_of(b"mesh-a", 1000)) == limits.RUNS_PER_TOOL + 1
     assert store.run(store.findings()[0].run).verdict == "forgery"
     assert len(store.snapshot().passes) == limits.PASSES
+
+
+def observed(word=b"--test", script=b"mesh-a", digest="hash", **how):
+    return replace(
+        sample_run(**how),
+        source=RunSource.OBSERVED,
+        argv=(script, word),
+        digest=digest,
+        is_copy=script != b"mesh-a",
+    )
+
+
+def test_hourly_runs_push_neither_forgeries_nor_sweeps_out_of_the_history(store):
+    record(store, sample_run())
+    record(store, observed(forges=True))
+    for _ in range(3 * limits.RUNS_PER_TOOL):
+        record(store, observed())
+    kept = [(run.source, run.verdict) for run in store.runs_of(b"mesh-a", 1000)]
+    clean = [("observed", "clean")] * limits.RUNS_PER_TOOL
+    assert kept == [*clean, ("observed", "forgery"), ("sweep", "clean")]
+
+
+def test_mtimes_and_anchors_are_bounded(store, monkeypatch):
+    monkeypatch.setattr(limits, "STORED_MTIMES", 3)
+    monkeypatch.setattr(limits, "STORED_RANGES", 3)
+    for number in range(9):
+        store.add_changes([MtimeChange(b"/%d" % number, None, 1, real_at=1)], number)
+        store.add_run(observed(), [Fingerprint(b"f", b"/f", 0, 1, b"", Anchor(1, b"", b"", ()))])
+    store.prune_runs_of(b"mesh-a")
+    store.prune(9)
+    assert [n for n in range(9) if store.mtime_record(b"/%d" % n).last_real] == [6, 7, 8]
+    assert store._rows("SELECT count(*) FROM anchors") == [(3,)]
+
+
+SWEPT, SEEN, FAST = sample_run(), observed(), observed(b"--test-fast")
+COPY = observed(script=b"/checkout/mesh-a", digest="other")
+
+
+@pytest.mark.parametrize(
+    ("forgers", "leave_open", "closer", "state"),
+    [
+        ([SWEPT], [SEEN, COPY], SWEPT, "not-reproduced"),
+        ([SEEN], [SWEPT, FAST, COPY], SEEN, "not-reproduced"),
+        ([SWEPT, SEEN], [SWEPT, SWEPT], SEEN, "not-reproduced"),
+        ([SEEN, FAST], [FAST], SEEN, "not-reproduced"),
+        ([SEEN, FAST], [COPY], replace(SWEPT, digest="new"), "fixed"),
+        ([COPY], [SWEPT, SEEN], replace(COPY, digest="new"), "fixed"),
+        ([COPY], [], replace(COPY, digest="hash", is_copy=False), "fixed"),
+        ([SEEN, COPY], [COPY], SEEN, "not-reproduced"),
+    ],
+)
+def test_finding_closes_through_the_kinds_of_run_that_made_it(
+    store, forgers, leave_open, closer, state
+):
+    forgery = sample_run(forges=True)
+    for run in forgers:
+        record(store, replace(run, verdict=forgery.verdict, writes=forgery.writes))
+    for run in leave_open:
+        record(store, run)
+        assert [finding.state for finding in store.findings()] == ["open"]
+    record(store, closer)
+    assert [finding.state for finding in store.findings()] == [state]
+
+
+def test_pass_keeps_the_observed_finding_of_a_tool_that_it_skips(store):
+    record(store, observed(forges=True))
+    assert not list(close_for_removed_tools(store.findings(), (), 1, {b"mesh-a"}))
+    assert [f.state for f in close_for_removed_tools(store.findings(), (), 1, ())] == ["gone"]
 
 
 def test_huge_run_is_stored_in_part_and_says_so(store):
@@ -82,6 +150,7 @@ def test_store_of_each_released_format_opens_whole(options_with, version):
         connection.executescript(Path(__file__).with_name(f"store-{version}.sql").read_text())
     with open_reader(options.state) as reader:
         snapshot, (run,) = reader.snapshot(), reader.runs_of(b"mesh-a", 5)
+        assert reader.mtime_record(b"/srv/mesh/other") == MtimeRecord()
         assert len(reader.spans(b"", run.writes[-1].path)) == 1
         assert (snapshot.ledger.cursor, reader.binding().match) == (b"mesh-b", b"mesh-*")
     assert (run.writes[-1].size, snapshot.findings[0].run, snapshot.passes[0].sample.swept) == (
@@ -91,6 +160,11 @@ def test_store_of_each_released_format_opens_whole(options_with, version):
     )
     with open_writer(options.state, options.owner) as writer:
         assert writer.snapshot() == snapshot
+        with writer.transaction():
+            writer.add_changes([MtimeChange(b"/new", None, 5, real_at=5)], 0)
+            record(writer, observed())
+        assert writer.mtime_record(b"/new").last_real == 5
+        assert writer.runs_of(b"mesh-a", 5)[1:] == [run]
 
 
 def test_newer_format_is_refused(options_with):

@@ -1,4 +1,4 @@
-"""The commands that only read the store: dump, blame, liveness, status, plan, forecast and report."""
+"""The commands that only read: dump, blame, liveness, status, plan, forecast and report."""
 
 import logging
 import os
@@ -25,6 +25,8 @@ from tracer.report.runs import cause_document, cause_lines, dump_lines, run_docu
 from tracer.report.status import status_document, status_lines
 from tracer.report.sweeps import quarantine_lines
 from tracer.report.terminal import show, show_either, show_json, show_raw
+from tracer.results import Run
+from tracer.store.entries import RunKind
 from tracer.system.paths import absolute_path, publish
 from tracer.text import plain
 
@@ -64,6 +66,16 @@ def dump(
         else:
             for place, run in enumerate(found):
                 show([*([""] if place else []), *dump_lines(run, options)])
+            for run in _proofs_behind(stored, name, runs) if name else ():
+                show(["", "An open finding rests on this earlier run:", *dump_lines(run, options)])
+
+
+def _proofs_behind(stored: StoreView, tool: bytes, shown: int) -> list[Run]:
+    """The runs behind a tool's open findings, if a run of another kind has come since."""
+    latest = stored.store.runs_of(tool, shown)
+    numbers = {finding.run for finding in stored.store.findings(tool) if finding.is_open}
+    proofs = map(stored.load_run, sorted(numbers - {run.id for run in latest}, reverse=True))
+    return [run for run in proofs if run and RunKind.of(run) != RunKind.of(latest[0])]
 
 
 def _show_causes(stored: StoreView, tool: bytes | None) -> None:

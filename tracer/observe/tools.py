@@ -106,7 +106,8 @@ class ToolIndex:
         names = dict.fromkeys(map(os.path.basename, passed))
         named = [name for name in names if fnmatchcase(name, self._options.match)]
         for name in named:
-            self._update(name)
+            # A wrapper with no test gains one when its target appears, which no version shows.
+            self._update(name, must_read=name not in self.corpus.dry_runs)
             if name in self._entries and self._entries[name].real_files[0] == real:
                 yield name, True
         self._follow_folder(False)
@@ -148,9 +149,9 @@ class ToolIndex:
         self._names = names
         self._folder, self._polled_at, self._is_listable = version, time.monotonic(), True
 
-    def _update(self, name: bytes) -> None:
+    def _update(self, name: bytes, must_read: bool = False) -> None:
         old = self._entries.get(name)
-        if old and old.version and old.version == _version(old.source.files):
+        if old and not must_read and old.version and old.version == _version(old.source.files):
             return
         path = os.path.join(self._options.tools, name)
         files = old.source.files if old else (path,)

@@ -58,7 +58,7 @@ def blame_file(store: Reader, path: bytes, file: BinaryIO) -> Blame:
 
 
 def real_lines(found: Blame, file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """The lines that were examined, with their numbers, but for those that a dry run wrote whole."""
+    """The lines that were examined and that no dry run wrote whole, with their numbers."""
     forged = {line.number for line in found.lines if line.is_whole}
     file.seek(0)
     for number, line in enumerate(islice(file, found.total_lines), 1):

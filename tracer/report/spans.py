@@ -26,7 +26,7 @@ _TIMESTAMP = re.compile(rb"\d[T ]\d\d:\d\d:\d\d|\b[12]\d{9}")
 
 
 class SpanFinder:
-    """Places recorded spans in one open file. Give it the latest first, since its work is bounded."""
+    """Places recorded spans in one open file. Its work is bounded, so ask for the latest first."""
 
     def __init__(self, path: bytes, descriptor: int) -> None:
         self._path, self._descriptor = path, descriptor
@@ -54,7 +54,7 @@ class SpanFinder:
         )
 
     def _was_rotated(self, handle: bytes, inode: int) -> bool:
-        """Whether the file that was written lives on beside this one, which is then no trim of it."""
+        """Whether the file that was written is still beside this one, as after a rotation."""
         with suppress(OSError, KeyError), open(open_regular(self._siblings[inode]), "rb") as file:
             return file_handle(file.fileno()) == handle
         return False

@@ -1,0 +1,112 @@
+"""`liveness`, from an observer and from passes alone, and `blame` in logs that get trimmed."""
+
+import os
+import re
+
+import pytest
+
+from tests.support.box import until
+from tests.support.observing import judged, shell, start_observer, stop_observer, stored
+from tests.support.world import CHECKOUT
+
+(WATCHDOG,) = re.findall(r"^.*restart_service$", (CHECKOUT / "docs/observer.md").read_text(), re.M)
+
+
+def old_log(box, name):
+    log = box.write(box.mesh / name, "old\n")
+    os.utime(log, (1e9, 1e9))
+    return log
+
+
+def states(box, *words):
+    result = box.meshtrace("liveness", "--json", *words, user=box.owner.pw_name)
+    return result.code, [file["state"] for file in result.json["files"]]
+
+
+def is_restarted(box, log):
+    functions = f'meshtrace() {{ {box.world.meshtrace} "$@"; }}; restart_service() {{ echo yes; }}'
+    return shell(box, f"set -e; {functions}; log={log}; {WATCHDOG}").out == "yes\n"
+
+
+def test_observer_tells_a_dead_service_from_a_live_one(box):
+    dead, live, _ = (old_log(box, name) for name in ("dead.log", "live.log", "idle.log"))
+    unseen = box.write(box.mesh / "unseen.log", "just now\n")
+    declared = "# doctor-artifact: dead.log 1h\n# doctor-artifact: $MESH_HOME/live.log 3600\n"
+    box.tool("mesh-a", declared + f"touch {dead}; echo x >> {live}; echo x >> {unseen}")
+    metrics = box.root / "metrics.prom"
+    observer = start_observer(box, "--textfile", metrics)
+    shell(box, f"echo real >> {live}")
+    until(lambda: stored(box, lambda store: store.mtime_record(bytes(live)).last_real), "the write")
+    judged(box, "mesh-a")
+    stop_observer(observer)
+
+    assert states(box) == (1, ["forged", "alive"])
+    assert states(box, "live.log") == (0, ["alive"])
+    assert states(box, "--max-age", "1h", unseen, live) == (2, ["unknown", "alive"])
+    assert states(box, "--max-age", "1h", "idle.log", "missing.log") == (1, ["stale", "stale"])
+    (file,) = box.meshtrace("liveness", "--json", dead).json["files"]
+    assert (file["path"], file["forged_by"], file["last_real"]) == (str(dead), ["mesh-a"], None)
+    assert [is_restarted(box, log) for log in (dead, live, unseen)] == [True, False, False]
+    assert f'path="{dead}",state="forged"' in metrics.read_text()
+    assert box.read("status")["forged_files"] == [str(dead)]
+
+    shell(box, f"echo unobserved >> {dead}")
+    assert states(box, dead) == (2, ["unknown"])
+
+
+def test_passes_alone_expose_only_what_they_made_fresh(box):
+    log = old_log(box, "chat.log")
+    box.forger("mesh-a")
+    box.sweep("--contain")
+    assert states(box, "--max-age", "1h", log) == (1, ["stale"])
+    box.sweep()
+    assert states(box, "--max-age", "1h", log) == (1, ["forged"])
+    shell(box, f"echo real >> {log}")
+    box.sweep()
+    assert states(box, "--max-age", "1h", log) == (2, ["unknown"])
+    assert states(box, log) == (1, ["forged"])
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "said"), [([], 2, "doctor-artifact"), (["--max-age", "soon"], 64, "duration")]
+)
+def test_liveness_with_nothing_to_go_by(box, words, code, said):
+    result = box.meshtrace("liveness", *words)
+    assert (result.code, said in result.err) == (code, True)
+
+
+@pytest.mark.parametrize("put_back", ["mv tmp $L", "cat tmp > $L"])
+def test_blame_follows_trims_and_spares_real_lines_with_the_same_text(box, put_back):
+    def real(first, last):
+        return "".join(f"event {n}\nalive\n" for n in range(first, last)) + "beat\n"
+
+    log = box.write(box.mesh / "chat.log", real(0, 600))
+    box.forger("mesh-a")
+    box.sweep()
+
+    def blamed_after(appended, kept):
+        with open(log, "a") as file:
+            file.write(appended)
+        shell(box, f"L={log}; tail -n {kept} $L > tmp; {put_back}")
+        return [line["line"] for line in box.read("blame", log)["lines"]]
+
+    assert blamed_after("", 5000) == [1202]
+    assert blamed_after(real(600, 700) + "alive\n", 1000) == [798]
+    assert blamed_after(real(700, 800), 1000) == [597]
+    lines = log.read_text().splitlines(keepends=True)
+    assert box.meshtrace("blame", "--real", log).out == "".join(lines[:596] + lines[597:])
+    # The forged line is gone, and the file begins with a real one after the same line.
+    assert blamed_after("", 203) == []
+    assert log.read_text().startswith("beat\nalive\n")
+    result = box.meshtrace("blame", "--real", log)
+    assert (result.out, "not found" in result.err) == (log.read_text(), True)
+
+
+def test_blame_names_nothing_where_a_trimmed_log_repeats_itself(box):
+    cycle = "a\nb\nc\nd\ne\n"
+    log = box.write(box.mesh / "chat.log", (cycle + "alive\n") * 9 + cycle)
+    box.forger("mesh-a")
+    box.sweep()
+    shell(box, f"printf '{cycle}alive\n' >> {log}; tail -n 30 {log} > tmp; mv tmp {log}")
+    found = box.read("blame", log)
+    assert (found["lines"], found["unverified_writes"]) == ([], 1)

@@ -1,0 +1,43 @@
+"""An observer on a scratch box, and the other programs that start dry runs beside it."""
+
+from tests.support.box import finish, until
+from tracer.store.reader import open_reader
+
+
+def start_observer(box, *words):
+    """Returns once it is armed. Its stderr is in the file `process.log`."""
+    log = box.root / f"observer-{len(list(box.root.glob('observer-*')))}.log"
+    with open(log, "wb") as file:
+        process = box.start("observe", *words, stderr=file)
+    process.log = log
+    until(lambda: "observing" in log.read_text() or process.poll() is not None, "the observer")
+    assert process.poll() is None, log.read_text()
+    return process
+
+
+def stop_observer(process):
+    process.terminate()
+    assert finish(process).code == 0, process.log.read_text()
+
+
+def shell(box, code, **options):
+    """Run shell code as the owner, with the tools on PATH."""
+    env = {"PATH": f"{box.bin}:/usr/bin:/bin"}
+    return finish(box.spawn("bash", "-c", code, user=box.owner.pw_name, env=env, **options))
+
+
+def stored(box, query):
+    """What `query` makes of the store. Cheaper to wait on than a command."""
+    with open_reader(bytes(box.state)) as store:
+        return query(store)
+
+
+def last_run(box, tool):
+    return next(iter(stored(box, lambda store: store.runs_of(tool.encode(), 1))), None)
+
+
+def judged(box, tool, code=None):
+    """Start a dry run as another program would, and wait for its stored result."""
+    before = last_run(box, tool)
+    shell(box, f"{code or tool + ' --test'}; true")
+    return until(lambda: (run := last_run(box, tool)) != before and run, f"a run of {tool}")
