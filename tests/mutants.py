@@ -145,7 +145,7 @@ MUTANTS = {
     ),
     "blame without verifying": (
         "e2e/test_findings.py::test_blame_among_other_writers_and_after_rotation",
-        ("report/spans.py", "== span.digest", "is not None"),
+        ("report/spans.py", "if is_intact and (", "if True or ("),
     ),
     "a header-only WAL read without its index": (
         "e2e/test_crashes.py::test_kill_at_each_call",
@@ -186,6 +186,34 @@ MUTANTS = {
     "the proof of an open finding pruned": (
         "tracer/test_store.py::test_history_is_bounded_and_keeps_the_proof_of_open_findings",
         ("store/writer.py", "tool = :tool AND closed_at IS NULL", "0"),
+    ),
+    "observed runs pushing sweeps out of the history": (
+        "tracer/test_store.py::test_hourly_runs_push_neither_forgeries_nor_sweeps_out_of_the_history",
+        ("store/writer.py", "_bounded(run), _quota(run))", "_bounded(run), 0)"),
+    ),
+    "an observed finding closed by any kind of run": (
+        "tracer/test_store.py::test_finding_closes_through_the_kinds_of_run_that_made_it",
+        ("findings.py", "in unedited if seen.kind != kind", "in unedited if False"),
+    ),
+    "an observed real run judged": (
+        "tracer/test_recognise.py::test_exec",
+        ("observe/tools.py", "args[: len(way)] == way", "way[0] in args"),
+    ),
+    "an observed finding announced twice": (
+        "e2e/test_observe.py::test_beside_a_pass_a_finding_neither_flaps_nor_is_announced_twice",
+        ("outlets/notify.py", "self._lock = undo.pop_all()", "pass"),
+    ),
+    "an observed file called forged after an unseen change": (
+        "e2e/test_liveness.py::test_observer_tells_a_dead_service_from_a_live_one",
+        ("store/entries.py", "unknown = change.before", "pass"),
+    ),
+    "a real line blamed after a trim": (
+        "e2e/test_liveness.py::test_blame_follows_trims_and_spares_real_lines_with_the_same_text",
+        ("report/spans.py", "start if is_unique else None", "start"),
+    ),
+    "the first of two matches blamed after a trim": (
+        "e2e/test_liveness.py::test_blame_names_nothing_where_a_trimmed_log_repeats_itself",
+        ("report/spans.py", "self._matches(span, anchor), 2)", "self._matches(span, anchor), 1)"),
     ),
 }
 

@@ -16,7 +16,9 @@ from tracer import limits
 from tracer.corpus.scan import Corpus, Script
 from tracer.errors import Failure
 from tracer.findings import after_run, close_for_removed_tools
-from tracer.report.overview import build_overview
+from tracer.install.plans import expect_no_observer
+from tracer.observe import journal
+from tracer.report.overview import StoreView, build_overview
 from tracer.results import Anchor, Fingerprint, MtimeChange, Process, RunSource
 from tracer.store import folder
 from tracer.store.entries import MtimeRecord, Pass, Snapshot
@@ -116,6 +118,46 @@ def test_pass_keeps_the_observed_finding_of_a_tool_that_it_skips(store):
     record(store, observed(forges=True))
     assert not list(close_for_removed_tools(store.findings(), (), 1, {b"mesh-a"}))
     assert [f.state for f in close_for_removed_tools(store.findings(), (), 1, ())] == ["gone"]
+
+
+def test_observer_alone_forgets_a_tool_that_stays_away(store, options_with, monkeypatch):
+    for name in ("_PRUNE_SECONDS", "_COMMIT_SECONDS", "_HEARTBEAT_SECONDS"):
+        monkeypatch.setattr(journal, name, 0)
+    kept = journal.Journal(store, options_with())
+    kept.add([(observed(forges=True), [])], [], True)
+    states = []
+    for _ in range(2):
+        kept.commit_if_due(Corpus())
+        states.append((store.findings()[0].state, store.tool_names()))
+    assert states == [("open", [b"mesh-a"]), ("gone", [])]
+
+
+def test_results_beyond_the_buffer_are_dropped_as_a_gap(store, options_with, monkeypatch):
+    monkeypatch.setattr(limits, "UNSTORED_BYTES", 1)
+    kept = journal.Journal(store, options_with())
+    kept.add([(observed(), [])] * 3, [], False)
+    kept.close(True)
+    assert len(store.runs_of(b"mesh-a", 5)) == 1
+    gaps = store.observer().ended().gaps
+    assert [(gap.cause, gap.until is None) for gap in gaps] == [
+        ("store-unwritable", False),
+        ("blind", False),
+        ("stopped", True),
+    ]
+
+
+def test_observer_that_was_uninstalled_is_not_missed(options_with):
+    def is_missed():
+        with open_reader(options.state) as reader:
+            return "the observer is" in " ".join(StoreView(options, reader).overview().warnings)
+
+    options = options_with()
+    folder.prepare(options.state, options.owner)
+    with open_writer(options.state, options.owner) as writer:
+        journal.Journal(writer, options).close(is_expected_back=True)
+    assert is_missed()
+    expect_no_observer(options)
+    assert not is_missed()
 
 
 def test_huge_run_is_stored_in_part_and_says_so(store):

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 10.0
 _COMMIT_SECONDS = 0.25
+_CHANGES_SECONDS = 0.9  # busy logs change all the time, so they alone get fewer commits
 _RETRY_SECONDS = 1.0
 _PRUNE_SECONDS = 600.0
 _RUNS_IN_A_COMMIT = 1000
@@ -71,8 +72,8 @@ class Journal:
     def commit_if_due(self, corpus: Corpus) -> bool:
         """Returns whether it stored a run, or a change of the observer's state."""
         now, has_news = time.monotonic(), bool(self._runs) or self._record != self._stored
-        is_wanted = has_news or self._changes or now >= self._committed_at + _HEARTBEAT_SECONDS
-        if not is_wanted or now < self._next_try:
+        pause = 0 if has_news else _CHANGES_SECONDS if self._changes else _HEARTBEAT_SECONDS
+        if now < max(self._committed_at + pause, self._next_try):
             return False
         try:
             self._commit(corpus if now >= self._pruned_at + _PRUNE_SECONDS else None)
