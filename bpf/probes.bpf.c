@@ -488,11 +488,12 @@ static bool send_file(struct member *who, struct TallyKey *key, struct change *c
     if (!scratch || !dentry)
         return false;
     u64 folder = find_watched_folder(dentry, &scratch->depth);
+    bool is_marked = has_mark(change->inode, MARK_FILE) || has_mark(folder_of(dentry), MARK_FOLDER);
     /* A file outside the watched folders may have another name inside them. */
-    if (!folder && !has_mark(change->inode, MARK_FILE) && !has_mark(folder_of(dentry), MARK_FOLDER)) {
+    if (!folder && !is_marked && change->op != OP_ROOT_CREATED) {
         /* Only a new name there can be without a mark, so it is among the latest. */
-        bool is_linked = file_type(change->inode) == S_IFREG && read_u32(change->inode + INODE_LINKS) > 1;
-        if (!is_linked || change->op == OP_DELETE || change->op == OP_MOVE_OUT)
+        if (file_type(change->inode) != S_IFREG || read_u32(change->inode + INODE_LINKS) < 2 ||
+            change->op == OP_DELETE || change->op == OP_MOVE_OUT)
             return false;
         u64 alias = read_u64(change->inode + INODE_NAMES);
 #pragma nounroll

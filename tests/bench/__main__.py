@@ -3,7 +3,7 @@
 import os
 import sys
 
-from tests.bench import growth, overhead, storms
+from tests.bench import growth, observing, overhead, storms
 from tests.support.box import Box
 from tests.support.world import enter_world
 
@@ -15,6 +15,7 @@ BENCHMARKS = {
         overhead.bystander,
         overhead.start_up,
         overhead.check_start_up,
+        overhead.containment,
         overhead.jobs,
         storms.million_lines,
         storms.forking_writers,
@@ -23,6 +24,10 @@ BENCHMARKS = {
         growth.year_of_history,
         growth.liveness,
         growth.leaks,
+        observing.all_at_once,
+        observing.beside_observer,
+        observing.idle_observer,
+        observing.observer_leaks,
     )
 }
 

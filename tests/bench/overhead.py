@@ -4,7 +4,7 @@ import sys
 
 from tests.bench.measure import bare_loop, fresh_sweep, ratio, rounds, spread, timed
 from tests.support.box import finish
-from tests.support.world import CHECKOUT
+from tests.support.world import CHECKOUT, sh
 
 SHELL_WORK = """
 scratch=$(mktemp -d)
@@ -55,6 +55,25 @@ def empty_tools(box):
     )
     extra = [((w - s) / 699 - b / 700) * 1000 for w, s, b in zip(*seconds.values(), strict=True)]
     yield f"added for each tool: {spread(extra, ' ms')}"
+
+
+def containment(box):
+    """what --contain adds to a run, with 10,000 and 100,000 watched files (target 5 ms)"""
+    for number in range(400):
+        box.tool(f"mesh-{number:04}", 'echo alive >> "$MESH_HOME/chat.log"' * (number % 20 == 0))
+
+    def milliseconds_a_run(*words):
+        start_up = fresh_sweep(box, *words, "--budget", "1ms", ok=(1, 4)).seconds
+        return (fresh_sweep(box, *words).seconds - start_up) / 399 * 1000
+
+    for folders in (range(100), range(100, 1000)):
+        for number in folders:
+            sh(box.world.deeds, "files", box.folder(f"mesh/{number}") / "file", 100)
+        costs = rounds(
+            3, contained=lambda: milliseconds_a_run("--contain"), plain=milliseconds_a_run
+        )
+        extra = [a - b for a, b in zip(costs["contained"], costs["plain"], strict=True)]
+        yield f"{folders.stop * 100:,} files: {spread(extra, ' ms')}"
 
 
 def bystander(box):

@@ -163,6 +163,25 @@ def test_empty_wal_is_not_called_gone(swept):
     assert (wal["rule"], Path(wal["path"]).exists()) == ("empty-wal", True)
 
 
+def test_temporary_link_stays_temporary_while_other_runs_start(box, backend):
+    gate, log = box.gate(), box.write(box.mesh / "test.log")
+    box.tool(
+        "mesh-a",
+        f"ln -s {log} {box.mesh}/new; outside true; sleep 0.05; echo >> {log}; {gate.code}; rm {box.mesh}/new",
+    )
+    later = box.gate("later")
+    box.tool("mesh-b", later.code)
+    box.tool("mesh-c", later.code)
+    box.serve_outside()
+    sweep = box.start("sweep", "--json", "--jobs", "2", "--backend", backend)
+    gate.reached()
+    for _ in range(2):
+        later.reached()
+        later.open()
+    gate.open()
+    assert finish(sweep).runs["mesh-a"]["verdict"] == "clean"
+
+
 def test_control_leaves_the_folder_as_it_was(box, backend):
     box.tool("mesh-a")
     before = box.mesh.stat()

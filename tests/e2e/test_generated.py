@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from tests.support import generator
+from tests.support.observing import observed_runs, start_observer
 from tests.support.world import SLOWNESS
 
 pytestmark = pytest.mark.kernel
@@ -19,15 +20,40 @@ BATCH, BATCHES = (250, 40) if IS_SOAK else (60, 1)
 
 @pytest.fixture(scope="module")
 def tally(backend):
+    yield from printed_tally(backend)
+
+
+@pytest.fixture(scope="module")
+def observed_tally():
+    yield from printed_tally("observed")
+
+
+def printed_tally(title):
     counts = Counter()
     yield counts
-    print(f"\n{backend}, {sum(n for key, n in counts.items() if len(key) == 2):,} runs")
+    print(f"\n{title}, {sum(n for key, n in counts.items() if len(key) == 2):,} runs")
     for key, count in sorted(counts.items()):
         print(f"{count:8,} {' '.join(key)}")
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_verdicts_match_what_was_done(box, backend, batch, tally):
+    programs = set_up(box, batch)
+    jobs = 1 if batch % 2 else 4
+    runs = box.sweep("--jobs", str(jobs), "--timeout", str(100 * SLOWNESS), backend=backend).runs
+    check_all(box, backend, programs, runs, tally)
+
+
+@pytest.mark.parametrize("batch", range(max(1, BATCHES // 5)))
+def test_observed_verdicts_match_what_was_done(box, batch, observed_tally):
+    programs = set_up(box, batch)
+    start_observer(box, "--timeout", str(100 * SLOWNESS))
+    runs = observed_runs(box, programs, jobs=1 if batch % 2 else 4)
+    check_all(box, "ebpf", programs, runs, observed_tally)
+
+
+def set_up(box, batch):
+    """Write a batch of programs, and start the outsiders."""
     first = FIRST_SEED + batch * BATCH
     programs = {f"mesh-{seed}": generator.generate(seed) for seed in range(first, first + BATCH)}
     prelude = f'export BOX DEEDS="{box.world.deeds}"\n'
@@ -45,9 +71,10 @@ def test_verdicts_match_what_was_done(box, backend, batch, tally):
     box.spawn(box.world.deeds, "keep-storing", box.mesh / generator.MAPPED)
     for _ in range(os.cpu_count() * IS_SOAK):
         box.spawn("nice", "sh", "-c", "while :; do :; done")
+    return programs
 
-    jobs = 1 if batch % 2 else 4
-    runs = box.sweep("--jobs", str(jobs), "--timeout", str(100 * SLOWNESS), backend=backend).runs
+
+def check_all(box, backend, programs, runs, tally):
     # A kernel that skips probes may leave doubt, or count too few bytes.
     is_exact = backend == "ebpf" and box.filesystem == "ext4" and not box.world.skips_probes
     for name, program in programs.items():

@@ -4,11 +4,11 @@ from tests.support.box import finish, until
 from tracer.store.reader import open_reader
 
 
-def start_observer(box, *words):
+def start_observer(box, *words, **options):
     """Returns once it is armed. Its stderr is in the file `process.log`."""
     log = box.root / f"observer-{len(list(box.root.glob('observer-*')))}.log"
     with open(log, "wb") as file:
-        process = box.start("observe", *words, stderr=file)
+        process = box.start("observe", *words, stderr=file, **options)
     process.log = log
     until(lambda: "observing" in log.read_text() or process.poll() is not None, "the observer")
     assert process.poll() is None, log.read_text()
@@ -34,6 +34,26 @@ def stored(box, query):
 
 def last_run(box, tool):
     return next(iter(stored(box, lambda store: store.runs_of(tool.encode(), 1))), None)
+
+
+def observed_runs(box, tools, jobs=1):
+    """Start these tools' dry runs, so many at a time. Returns each one's run as JSON."""
+    listing = box.write("to-run", "\n".join(tools))
+    each = "setsid -w bash -c '% --test; true'"  # A test may signal its whole group.
+    shell(box, f"xargs -a {listing} -P {jobs} -I % {each} &>/dev/null")
+    return all_runs(box, tools)
+
+
+def all_runs(box, tools):
+    waiting = list(tools)
+
+    def has_all():
+        while waiting and last_run(box, waiting[-1]):
+            waiting.pop()
+        return not waiting
+
+    until(has_all, "every run")
+    return {run["tool"]: run for run in box.read("dump")["runs"]}
 
 
 def judged(box, tool, code=None):

@@ -133,6 +133,10 @@ class Index:
     def set_target(self, link: bytes, target: bytes | None) -> None:
         if (former := self.targets.get(link)) == target:
             return
+        # Their names are about to change.
+        for top in filter(None, (former, target)) if self._baselines else ():
+            for path in self.walk(top):
+                self._remember(self.by_path[path])
         if former:
             del self.targets[link]
             self.links_to[former].discard(link)
