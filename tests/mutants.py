@@ -59,8 +59,9 @@ MUTANTS = {
         "e2e/test_clean.py",
         (
             "attribution/recorder.py",
-            "            if not own:",
-            "            own = candidates = own or [run.root] * bool(run.root)\n            if not own:",
+            "        candidates = self._candidates(report, batch)",
+            "        roots = [run.root for run in self._runs.values() if run.root]\n"
+            "        candidates = self._candidates(report, batch) or roots",
         ),
     ),
     "writes not summed in the kernel": (
@@ -89,7 +90,31 @@ MUTANTS = {
     ),
     "a daemon spared with a log open": (
         "e2e/test_inconclusive.py",
-        ("tracing/session.py", "if durable.isdisjoint(held[pid])", ""),
+        ("tracing/monitor.py", "if durable.isdisjoint(held[pid])", ""),
+    ),
+    "a new file's other names ignored": (
+        "e2e/test_hidden_writes.py::test_new_file_is_written_through_an_outside_link_before_it_has_a_mark",
+        ("../bpf/probes.bpf.c", "MAX_ALIASES 4", "MAX_ALIASES 0"),
+    ),
+    "a new link among the names at the start": (
+        "e2e/test_clean.py::test_temporary_link_stays_temporary_while_other_runs_start",
+        ("watch/index.py", "(former, target)) if self._baselines else ()", "())"),
+    ),
+    "a refused removal called clean": (
+        "e2e/test_containment.py::test_removal_of_a_shared_file_is_not_clean",
+        ("runner/refusals.py", "if source in plan.shared", "if False"),
+    ),
+    "observed: a write before the exec charged to the test": (
+        "e2e/test_observed_cases.py::test_only_what_follows_the_exec_is_the_tests[ext4]",
+        ("attribution/exec_boundary.py", "root.after_exec(report) if root else ", ""),
+    ),
+    "observed: a redirection taken for a real change": (
+        "e2e/test_liveness.py::test_redirecting_a_dry_runs_output_is_no_sign_of_life",
+        ("tracing/observer.py", "in start.outputs:", "in ():"),
+    ),
+    "observed: a tree forgotten at its limit": (
+        "e2e/test_observed_cases.py::test_run_past_its_limit_is_left_alone_and_can_still_be_accused",
+        ("tracing/observer.py", "if each.ending and each.ending.leaked:", "if False:"),
     ),
     "a removal from the copy missed": (
         "e2e/test_contained_cases.py::test_net[ebpf-removes-empty-folder]",
@@ -101,7 +126,7 @@ MUTANTS = {
     ),
     "mounts shared with the machine": (
         "e2e/test_containment.py::test_no_mount_leaks_even_where_mounts_are_shared",
-        ("runner/namespace.py", "_RECURSIVE | _SLAVE", "_RECURSIVE | 0x10_0000"),
+        ("runner/namespace.py", "RECURSIVE | _SLAVE", "RECURSIVE | 0x10_0000"),
     ),
     "a refused rename called clean": (
         "e2e/test_containment.py::test_refused_rename_is_not_clean_and_one_that_mv_works_around_is_judged",

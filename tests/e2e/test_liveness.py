@@ -54,6 +54,17 @@ def test_observer_tells_a_dead_service_from_a_live_one(box):
     assert states(box, dead) == (2, ["unknown"])
 
 
+def test_redirecting_a_dry_runs_output_is_no_sign_of_life(box):
+    logs = [old_log(box, "emptied.log"), box.mesh / "new.log"]
+    box.tool("mesh-a", "echo ok")
+    observer = start_observer(box)
+    judged(box, "mesh-a", f"mesh-a --test > {logs[0]}")
+    judged(box, "mesh-a", f"timeout 600 mesh-a --test >> {logs[1]}")
+    shell(box, ": > $MESH_HOME/beat")
+    stop_observer(observer)
+    assert states(box, "--max-age", "1h", *logs, "beat") == (1, ["forged", "forged", "alive"])
+
+
 def test_passes_alone_expose_only_what_they_made_fresh(box):
     log = old_log(box, "chat.log")
     box.forger("mesh-a")

@@ -3,16 +3,19 @@
 import os
 import stat
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tracer.attribution.changes import ProvenChange
 from tracer.attribution.history import ADDING, READING
 from tracer.attribution.policy import Policy
-from tracer.events import FileId, Reported
+from tracer.events import FileId, FileState, Reported
 from tracer.results import MtimeChange, Op
 from tracer.watch.index import Index
 
 _CHANGING = ADDING | {Op.WRITE}
+# A shell creates or empties a redirected file before the exec that shows it to be a dry run's.
+_REDIRECT_NANOSECONDS = 300_000_000
 
 
 @dataclass(slots=True)
@@ -20,16 +23,20 @@ class _Actors:
     """What each kind of process did to one file."""
 
     dry: dict[bytes, set[Op]] = field(default_factory=dict)  # by tool
-    real: set[Op] = field(default_factory=set)
+    real: dict[int, set[Op]] = field(default_factory=dict)  # by pid
     unknown: set[Op] = field(default_factory=set)
+    held_since: int | None = None
+    before: FileState | None = None
+    replaced: FileState | None = None  # what had its name before, if another file
 
 
 class MtimeLog:
-    """The reports since the index last read the files' states."""
+    """The reports that have not yet been turned into changes."""
 
     def __init__(self, index: Index) -> None:
         self._index = index
         self._files: dict[FileId, _Actors] = {}
+        self._redirects: list[tuple[FileId, Collection[int], bytes]] = []
 
     def add(self, report: Reported, tool: bytes | None, is_certain: bool) -> None:
         """`tool` is None for a process outside every dry run."""
@@ -38,40 +45,63 @@ class MtimeLog:
         if not is_certain:
             actors.unknown |= report.ops
         elif tool is None:
-            actors.real |= report.ops
+            actors.real.setdefault(report.pid, set()).update(report.ops)
         else:
             actors.dry.setdefault(tool, set()).update(report.ops)
 
-    def take(self, baseline: int, policy: Policy) -> list[MtimeChange]:
+    def add_redirect(self, file: FileId, pids: Collection[int], tool: bytes) -> None:
+        """What these processes have just done to the file was to set up a dry run's output."""
+        self._redirects.append((file, pids, tool))
+
+    def take(self, baseline: int, policy: Policy, is_last: bool = False) -> list[MtimeChange]:
         """The changes since that baseline. The index must have been refreshed."""
-        index, files, self._files = self._index, self._files, {}
+        for file, pids, tool in self._redirects:
+            actors = self._files.get(file, _Actors())
+            for pid in actors.real.keys() & pids:
+                actors.dry.setdefault(tool, set()).update(actors.real.pop(pid))
+        index, files, self._files, self._redirects = self._index, self._files, {}, []
         earlier = {file: index.at_start(baseline, file) for file in files}
         by_name = {name: state for state, names in earlier.values() for name in names}
-        changes, now = [], time.time_ns()
+        changes, now = [], time.monotonic_ns()
         for file, actors in files.items():
             node = index.by_id.get(file)
             if not node or not (after := node.state) or node.type != stat.S_IFREG:
                 continue
-            own = earlier[file][0]
-            has_moved = own is None or own.mtime != after.mtime
-            # fanotify reports touch just as it does chmod, but touch sets the atime too.
-            is_touched = has_moved and after.atime == after.mtime
-            counted = _CHANGING | {Op.METADATA, Op.OPEN_WRITABLE} if has_moved else _CHANGING
-            tools = tuple(tool for tool, ops in actors.dry.items() if ops & counted)
-            is_real = bool(actors.real & _CHANGING) or (
-                Op.METADATA in actors.real and is_touched and not (tools or actors.unknown)
-            )
-            is_uncertain = bool(actors.unknown & counted) or (
-                has_moved and Op.METADATA in actors.real and not is_real
-            )
-            for path in node.paths if tools or is_real or is_uncertain else ():
-                names = index.names_at(path)
-                if any(policy.is_durable(name, after.size) for name in names):
-                    before = by_name.get(names[0])
-                    real_at = min(now, after.mtime) if is_real else None
-                    times = (before.mtime if before else None, after.mtime)
-                    changes.append(MtimeChange(path, *times, tools, real_at, is_uncertain))
+            paths = [
+                path
+                for path in node.paths
+                if any(policy.is_durable(name, after.size) for name in index.names_at(path))
+            ]
+            if not paths:
+                continue
+            if actors.held_since is None:
+                actors.held_since, actors.before = now, earlier[file][0]
+                actors.replaced = by_name.get(index.names_at(paths[0])[0])
+            has_grown = actors.before and after.size > actors.before.size
+            is_recent = now - actors.held_since < _REDIRECT_NANOSECONDS and not is_last
+            if actors.real and is_recent and not has_grown:
+                self._files[file] = actors
+            else:
+                changes += _changes(paths, after, actors)
         return changes
+
+
+def _changes(paths: list[bytes], after: FileState, actors: _Actors) -> list[MtimeChange]:
+    real = set[Op]().union(*actors.real.values())
+    has_moved = actors.before is None or actors.before.mtime != after.mtime
+    counted = _CHANGING | {Op.METADATA, Op.OPEN_WRITABLE} if has_moved else _CHANGING
+    tools = tuple(tool for tool, ops in actors.dry.items() if ops & counted)
+    # fanotify reports touch just as it does chmod, but touch sets the atime too.
+    may_be_touched = has_moved and Op.METADATA in real
+    is_touched = may_be_touched and after.atime == after.mtime and not (tools or actors.unknown)
+    is_real = bool(real & _CHANGING) or is_touched
+    is_uncertain = bool(actors.unknown & counted) or (may_be_touched and not is_real)
+    if not (tools or is_real or is_uncertain):
+        return []
+    before = actors.replaced or actors.before
+    real_at = min(time.time_ns(), after.mtime) if is_real else None
+    times = (before.mtime if before else None, after.mtime)
+    return [MtimeChange(path, *times, tools, real_at, is_uncertain) for path in paths]
 
 
 def landed_changes(tool: bytes, changes: list[ProvenChange]) -> list[MtimeChange]:

@@ -183,7 +183,8 @@ class Observer:
         for each in self._followed.values():
             if not each.ending:
                 each.ending, each.is_overrun = self._ending(each, Outcome.INTERRUPTED), True
-        return self._observed(self._judge(list(self._followed.values()), float("inf")))
+        runs = self._judge(list(self._followed.values()), float("inf"))
+        return self._observed(runs, is_last=True)
 
     def check_sight(self) -> str | None:
         """Plant a control, after marking the folders again if need be. Returns what is wrong."""
@@ -237,9 +238,14 @@ class Observer:
             history.lost["ring"] += 1
         self._index.share_baseline(start.tree, checkpoint.baseline)
         root = self._roots[start.pid] = Root(start.tree, start.at, start.outputs)
+        tool = dry_run.tool if dry_run else os.path.basename(start.program)
+        wrappers = itertools.takewhile(lambda caller: caller[1] in _WRAPPERS, start.callers)
+        openers = [start.pid, *(pid for pid, _ in wrappers)]
+        for output in start.outputs:
+            self._mtimes.add_redirect(output, openers, tool)
         self._followed[start.tree] = self._by_root[start.pid] = _Followed(
             start,
-            dry_run.tool if dry_run else os.path.basename(start.program),
+            tool,
             None if start.is_supervised else dry_run,
             root,
             _caller(start),
@@ -267,19 +273,19 @@ class Observer:
                 is_certain = not others and (knows_all or followed is not None)
                 self._mtimes.add(report, followed.tool if followed else None, is_certain)
 
-    def _checkpoint(self) -> None:
+    def _checkpoint(self, is_last: bool = False) -> None:
         baseline, checkpoints = next(self._baselines), self._checkpoints
         self._index.open_baseline(baseline)
         if checkpoints:
-            self._changes += self._mtimes.take(checkpoints[-1].baseline, self._policy)
+            self._changes += self._mtimes.take(checkpoints[-1].baseline, self._policy, is_last)
         checkpoints.append(_Checkpoint(time.monotonic_ns(), baseline, self._recorder.position))
         # A start that the last drain did not give is later than the checkpoint before that drain.
         while len(checkpoints) > 3:
             self._index.close_baseline(checkpoints.popleft().baseline)
         self._recorder.trim(checkpoints[0].position)
 
-    def _observed(self, runs: list[tuple[DryRun, RunResult]]) -> Observed:
-        self._checkpoint()
+    def _observed(self, runs: list[tuple[DryRun, RunResult]], is_last: bool = False) -> Observed:
+        self._checkpoint(is_last)
         observed = Observed(runs, self._changes, not (self._has_missed or self._blindness))
         self._changes, self._has_missed = [], bool(self._blindness)
         return observed
