@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -61,6 +62,7 @@ STEPS = (
     """,
 )
 _BUSY_SECONDS = 60
+_SNAPSHOT_TRIES = 100
 _WAL_HEADER_BYTES = 32
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
@@ -118,6 +120,22 @@ def connect_reader(path: bytes) -> sqlite3.Connection:
     return connect(path, "mode=ro" if wal_bytes else "immutable=1")
 
 
+def _begin(connection: sqlite3.Connection, kind: str) -> None:
+    """Begin a transaction, and take its snapshot.
+
+    A reader that finds the WAL's index half updated wants to repair it, and may not.
+    """
+    connection.execute(f"BEGIN {kind}")
+    for tries_left in reversed(range(_SNAPSHOT_TRIES)):
+        try:
+            connection.execute("PRAGMA schema_version").fetchall()
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_READONLY or not tries_left:
+                raise
+            time.sleep(0.01)
+
+
 def check_version(connection: sqlite3.Connection, path: bytes) -> None:
     version = version_of(connection)
     if version == 0:
@@ -170,7 +188,7 @@ class Reader:
             yield
             return
         with explained(self._path), self._rights(), self._db:
-            self._db.execute(f"BEGIN {kind}")
+            _begin(self._db, kind)
             yield
 
     def check_integrity(self) -> None:
@@ -275,7 +293,9 @@ def open_reader(folder: bytes) -> Iterator[Reader | None]:
         with explained(path), rights():
             if _exists(path):
                 connection = connect_reader(path)
-                check_version(connection, path)
+                with connection:
+                    _begin(connection, "DEFERRED")
+                    check_version(connection, path)
         yield Reader(connection, path, rights) if connection else None
     finally:
         if connection:
