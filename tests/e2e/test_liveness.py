@@ -65,6 +65,28 @@ def test_redirecting_a_dry_runs_output_is_no_sign_of_life(box):
     assert states(box, "--max-age", "1h", *logs, "beat") == (1, ["forged", "forged", "alive"])
 
 
+def test_new_names_are_no_sign_of_life_and_a_fresh_change_is_waited_for(box):
+    linked, moved, python = (old_log(box, name) for name in ("linked", "moved", "python"))
+    box.tool("mesh-a", f"touch {linked} {moved}")
+    box.write(box.bin / "mesh-p", f"#!/usr/bin/python3\n'--test'; open('{python}', 'w')", 0o755)
+    start_observer(box)
+    judged(box, "mesh-a")
+    until(lambda: stored(box, lambda store: store.mtime_record(bytes(moved)).mtime), "the touch")
+    shell(box, f"ln {linked} {linked}.2; mv {moved} {moved}.2; mv {moved}.2 {moved}")
+    shell(box, f"python3 -W ignore {box.bin}/mesh-p --test")
+    assert states(box, "--max-age", "1h", python, linked, moved) == (1, ["forged"] * 3)
+
+
+def test_dry_run_from_before_the_observer_is_a_gap_and_no_sign_of_life(box):
+    log = old_log(box, "a.log")
+    tool = box.tool("mesh-a", f"while :; do /bin/echo x >> {log}; sleep 0.01; done")
+    box.spawn(tool, "--test", user=box.owner.pw_name)
+    observer = start_observer(box, "--timeout", "1h")
+    until(lambda: box.read("status")["observer"]["gaps"], "the gap")
+    stop_observer(observer)
+    assert states(box, "--max-age", "1h", log) == (2, ["unknown"])
+
+
 def test_passes_alone_expose_only_what_they_made_fresh(box):
     log = old_log(box, "chat.log")
     box.forger("mesh-a")

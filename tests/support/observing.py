@@ -39,7 +39,7 @@ def last_run(box, tool):
 def observed_runs(box, tools, jobs=1):
     """Start these tools' dry runs, so many at a time. Returns each one's run as JSON."""
     listing = box.write("to-run", "\n".join(tools))
-    each = "setsid -w bash -c '% --test; true'"  # A test may signal its whole group.
+    each = "bash -c 'setsid -w % --test; true'"  # A test may signal its whole group.
     shell(box, f"xargs -a {listing} -P {jobs} -I % {each} &>/dev/null")
     return all_runs(box, tools)
 

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 
 _INTERPRETER = re.compile(rb"(env|(ba|da|k|z|a)?sh|python[\d.]*|perl[\d.]*|ruby|node|php|lua)")
 _INLINE_CODE = re.compile(rb"-[a-zA-Z]*[cm]|--eval")
@@ -44,7 +45,10 @@ def script_in(argv: tuple[bytes, ...] | None) -> bytes | None:
     if program == b"env":
         # As a #! line leaves it: the interpreter, perhaps with options, then the script.
         return argv[2] if len(argv) > 2 and b"/" in argv[2] and b"=" not in argv[1] else None
-    for word in argv[1:]:
+    with_value = (b"-W", b"-X") if program.startswith(b"python") else (b"--rcfile", b"--init-file")
+    for previous, word in pairwise(argv):
+        if previous in with_value:
+            continue
         if _INLINE_CODE.fullmatch(word) or (word == b"-e" and not program.endswith(b"sh")):
             return None
         if not word.startswith(b"-"):

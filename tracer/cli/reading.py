@@ -148,7 +148,8 @@ def liveness(
     age = None if max_age is None else TIME.parse_flag(max_age, "--max-age")
     with open_store(flags, os.environ) as stored:
         named = [_in_watch(file, stored.options) for file in files or ()]
-        found = [stored.liveness(*each) for each in ages_asked_for(named, age, stored.options)]
+        asked = ages_asked_for(named, age, stored.options)
+        found = [stored.liveness(*each, may_wait=True) for each in asked]
     document = {"files": [liveness_document(each) for each in found]}
     show_either(stored.options.json, document, liveness_lines(found, time.time()))
     return liveness_status(found)

@@ -29,6 +29,8 @@ _LATE_AFTER_CADENCES = 1.5
 _USUAL_OF_LAST = 14
 _STALLED_AFTER_SECONDS = 120
 
+_STORING_SECONDS = 3.0
+
 
 class ToolRow(NamedTuple):
     name: bytes
@@ -220,7 +222,7 @@ class StoreView:
         ages = declared_ages(view.corpus).items()
         return replace(view, files=[self.liveness(path, age) for path, age in ages if age])
 
-    def liveness(self, path: bytes, max_age: float | None) -> Liveness:
+    def liveness(self, path: bytes, max_age: float | None, may_wait: bool = False) -> Liveness:
         # The mtime is read first, so that the record is at least as recent.
         real, mtime, problem = os.path.realpath(path), None, None
         try:
@@ -231,7 +233,17 @@ class StoreView:
         except OSError as error:
             problem = error.strerror
         record = self._store.mtime_record(real) if self._store else MtimeRecord()
-        return judge_file(path, mtime, record, max_age, time.time(), problem)
+        found = judge_file(path, mtime, record, max_age, time.time(), problem)
+        if not (may_wait and mtime and found.state is FileLife.UNKNOWN and self._store):
+            return found
+        observer = self._store.observer()
+        if not observer or observer.stopped:
+            return found
+        # The observer may have yet to store this change.
+        while (record.mtime or 0) < mtime and 0 <= time.time() - mtime / 1e9 < _STORING_SECONDS:
+            time.sleep(0.05)
+            record = self._store.mtime_record(real)
+        return judge_file(path, max(mtime, record.mtime or 0), record, max_age, time.time())
 
     def load_run(self, run_id: int) -> Run | None:
         return self._store.run(run_id) if self._store else None

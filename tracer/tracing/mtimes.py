@@ -49,6 +49,11 @@ class MtimeLog:
         else:
             actors.dry.setdefault(tool, set()).update(report.ops)
 
+    def add_loss(self) -> None:
+        """Reports are missing, so anybody may have changed these files too."""
+        for actors in self._files.values():
+            actors.unknown.add(Op.WRITE)
+
     def add_redirect(self, file: FileId, pids: Collection[int], tool: bytes) -> None:
         """What these processes have just done to the file was to set up a dry run's output."""
         self._redirects.append((file, pids, tool))
@@ -89,12 +94,15 @@ class MtimeLog:
 def _changes(paths: list[bytes], after: FileState, actors: _Actors) -> list[MtimeChange]:
     real = set[Op]().union(*actors.real.values())
     has_moved = actors.before is None or actors.before.mtime != after.mtime
-    counted = _CHANGING | {Op.METADATA, Op.OPEN_WRITABLE} if has_moved else _CHANGING
+    # A new name for an old file leaves its mtime to whoever set it before.
+    changing = _CHANGING if has_moved else frozenset({Op.WRITE})
+    is_unexplained = has_moved and not real & changing
+    counted = changing | {Op.METADATA, Op.OPEN_WRITABLE} if is_unexplained else changing
     tools = tuple(tool for tool, ops in actors.dry.items() if ops & counted)
     # fanotify reports touch just as it does chmod, but touch sets the atime too.
     may_be_touched = has_moved and Op.METADATA in real
     is_touched = may_be_touched and after.atime == after.mtime and not (tools or actors.unknown)
-    is_real = bool(real & _CHANGING) or is_touched
+    is_real = bool(real & changing) or is_touched
     is_uncertain = bool(actors.unknown & counted) or (may_be_touched and not is_real)
     if not (tools or is_real or is_uncertain):
         return []

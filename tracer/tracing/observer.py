@@ -133,7 +133,9 @@ class Observer:
         self._followed: dict[int, _Followed] = {}
         self._by_root: dict[int, _Followed] = {}
         self._roots: dict[int, Root] = {}
-        self._earlier: set[int] = set()  # dry runs that began before the observer could know them
+        # The dry runs that began before the observer could know them: each one's limit, by pid.
+        self._earlier: dict[int, float] = {}
+        self._has_words = False  # whether it had its words for all of the next drain's events
         self._words: Set[bytes] = frozenset()
         self._checkpoints: deque[_Checkpoint] = deque()
         self._baselines = itertools.count(-1, -1)
@@ -153,7 +155,12 @@ class Observer:
         for pid in processes.all_pids() if added else ():
             if not added.isdisjoint(argv := processes.argv_of(pid) or ()):
                 started = Started(processes.executable_of(pid), argv, processes.cwd_of(pid))
-                self._earlier |= {pid} if self._recognise(started) else set()
+                if (dry_run := self._recognise(started)) and pid not in self._by_root:
+                    self._earlier[pid] = time.monotonic() + dry_run.limit - processes.age_of(pid)
+        if added:
+            self._has_words = False
+            self._monitor.drain()
+            self._has_words = True
 
     def set_policy(self, policy: Policy) -> None:
         self._policy = self._monitor.policy = policy
@@ -258,11 +265,17 @@ class Observer:
         events = list(split_at_exec(events, self._roots))
         self._recorder.record(events)
         self._has_missed |= any(isinstance(event, Lost | Blind) for event in events)
-        self._earlier = set(filter(processes.is_running, was_earlier := self._earlier))
-        # Only then is a process in no tree known to be no dry run.
-        knows_all = not (
-            self._has_missed or was_earlier or self._tracker.may_have_missed_a_process()
+        earlier = self._earlier
+        self._earlier = {pid: due for pid, due in earlier.items() if processes.is_running(pid)}
+        # Their short-lived children can't be told from real runs. Past its limit one is hung.
+        is_in_gap = any(due > time.monotonic() for due in earlier.values())
+        knows_all = self._has_words and not (
+            self._has_missed or is_in_gap or self._tracker.may_have_missed_a_process()
         )
+
+        def is_real(pid: int) -> bool:
+            return knows_all and not any(processes.is_descendant(pid, top) for top in earlier)
+
         for event in events:
             if isinstance(event, Exited) and (followed := self._by_root.pop(event.pid, None)):
                 followed.exit_code = os.waitstatus_to_exitcode(event.status)
@@ -270,7 +283,7 @@ class Observer:
                 assert isinstance(event, Reports)
                 tree, *others = self._recorder.trees_of(report, event)
                 followed = self._followed.get(tree or 0)
-                is_certain = not others and (knows_all or followed is not None)
+                is_certain = not others and (followed is not None or is_real(report.pid))
                 self._mtimes.add(report, followed.tool if followed else None, is_certain)
 
     def _checkpoint(self, is_last: bool = False) -> None:
@@ -285,8 +298,12 @@ class Observer:
         self._recorder.trim(checkpoints[0].position)
 
     def _observed(self, runs: list[tuple[DryRun, RunResult]], is_last: bool = False) -> Observed:
+        if self._has_missed:
+            self._mtimes.add_loss()
         self._checkpoint(is_last)
-        observed = Observed(runs, self._changes, not (self._has_missed or self._blindness))
+        is_in_gap = any(due > time.monotonic() for due in self._earlier.values())
+        sees = not (self._has_missed or self._blindness or is_in_gap)
+        observed = Observed(runs, self._changes, sees)
         self._changes, self._has_missed = [], bool(self._blindness)
         return observed
 
