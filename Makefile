@@ -21,7 +21,7 @@ lint: setup-dev
 	$(BIN)/lint-imports --no-cache
 
 test: lint
-	$(ROOT) $(BIN)/pytest -q $(ARGS)
+	$(ROOT) $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-kernels: setup-dev
 	$(BIN)/python -m tests.kernels $(ARGS)

@@ -45,9 +45,11 @@ def os_errors(cause: str, hint: str, kind: type[Failure] = Failure) -> Iterator[
 
 
 def as_shortage(text: str) -> Failure | None:
-    """The failure, if an error's text says that memory or descriptors ran out."""
+    """The failure, if an error's text says that memory, threads or descriptors ran out."""
     if re.search("MemoryError|failed to map|allocate memory", text):
         return Failure(f"out of memory ({text})", "raise the memory limit")
+    if "can't start new thread" in text:
+        return Failure(f"out of memory or processes ({text})", "raise the limit on both")
     if "Too many open files" in text:
         return Failure(text, "raise the limit on open files (ulimit -n)")
     return None
