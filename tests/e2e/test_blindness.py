@@ -113,13 +113,16 @@ def test_overflow_is_counted_for_that_run(box, kind, stage, flood):
 
 
 def test_full_map_is_counted(box):
-    """Sums are kept for each thread until its process ends, so enough threads fill the table."""
+    """Sums are kept for each thread until its process ends, so enough threads fill the table.
+
+    It takes 164. The rest make up for the records that a full ring turns away.
+    """
     box.write(box.mesh / "x.lock")
     threads = (
         "import os, threading\n"
         "def write(fd): os.write(fd, b'x'); os.ftruncate(fd, 1); os.utime(fd); os.posix_fallocate(fd, 0, 1)\n"
         "fds = [os.open(os.environ['MESH_HOME'] + f'/{n}.lock', os.O_RDWR | os.O_CREAT) for n in range(100)]\n"
-        "for _ in range(170):\n"
+        "for _ in range(500):\n"
         "    t = threading.Thread(target=lambda: [write(fd) for fd in fds]); t.start(); t.join()\n"
     )
     box.tool("mesh-a", f"python3 {box.write('threads.py', threads)}")
