@@ -33,6 +33,7 @@ STORED_BYTES = 8 * MIB
 
 # All runs under way
 JOURNAL = 250_000
+OBSERVED_RUNS = 2000
 
 # History
 RUNS_PER_TOOL = 10

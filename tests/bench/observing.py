@@ -80,12 +80,13 @@ def observer_leaks(box):
     runs = int(os.environ.get("MESHTRACE_BENCH_RUNS", "100000"))
     for number in range(700):
         box.tool(f"mesh-{number:04}", 'echo alive >> "$MESH_HOME/chat.log"' * (number % 20 == 0))
+    box.tool("mesh-last")
     with open(os.devnull, "wb") as nowhere:
         pid = start_observer(box, stdout=nowhere).pid
     laps = -(-runs // 700)
     for lap in range(1, laps + 1):
-        shell(box, 'for tool in "$MESH_BIN_DIR"/mesh-*; do "$tool" --test; done')
-        judged(box, "mesh-0001")
+        shell(box, 'for tool in "$MESH_BIN_DIR"/mesh-0*; do "$tool" --test; done')
+        judged(box, "mesh-last")
         if lap in (laps // 10, laps // 2, laps):
             yield f"run {lap * 700:,}: {megabytes(pid, 'VmRSS')} MB, {holdings(pid)}"
     yield f"peak {megabytes(pid, 'VmHWM')} MB; gaps: {box.read('status')['observer']['gaps']}"

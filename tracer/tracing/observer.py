@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from bpf import Unavailable
+from tracer import limits
 from tracer.attribution.exec_boundary import Root, split_at_exec
 from tracer.attribution.history import RunHistory
 from tracer.attribution.policy import Policy
@@ -237,6 +238,9 @@ class Observer:
     def _accept(self, start: TreeStart) -> bool:
         dry_run = self._recognise(Started(start.program, start.argv, start.cwd))
         if not dry_run and not start.is_supervised:
+            return False
+        if len(self._followed) >= limits.OBSERVED_RUNS:
+            self._has_missed = True
             return False
         earlier = (each for each in reversed(self._checkpoints) if each.at <= start.at)
         checkpoint = next(earlier, self._checkpoints[0])
