@@ -65,7 +65,7 @@ def test_test_reads_its_own_writes_and_no_other_runs(box):
     assert "meshtrace rw" not in Path("/proc/self/mountinfo").read_text()
     a.open(), b.open()
     runs = finish(sweep).runs
-    assert [(r["verdict"], r["output"], r["others"]) for r in runs.values()] == [
+    assert [(r["verdict"], r["output"], r["others"]) for _, r in sorted(runs.items())] == [
         ("forgery", OLD + "from-a\n", []),
         ("clean", OLD, []),
     ]
