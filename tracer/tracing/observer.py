@@ -35,10 +35,10 @@ from tracer.tracing.mtimes import MtimeLog
 from tracer.tracing.session import TraceSettings
 from tracer.watch.scanner import WatchSettings
 
-_SHORTEST_WAIT, _BUSY_WAIT, _LONGEST_WAIT = 0.02, 0.05, 1.0
+_SHORTEST_WAIT, _BUSY_WAIT, _LONGEST_WAIT = 0.02, 0.05, 1.4
 # With no run under way, the queue is read this share of the time, or once in the longest wait.
 _IDLE_SHARE = 0.002
-_COMPARISON_SHARE = 0.2
+_COMPARISON_SHARE, _COMPARISON_SECONDS = 0.2, 1.0  # the second is the longest pause between two
 _CONTROL_SECONDS = 3.0
 _CENSUS_SECONDS = 0.25
 _JUDGING_SECONDS = 0.25  # then the kernel's queues come first
@@ -168,7 +168,7 @@ class Observer:
         self._index.forget_names()
 
     def wait(self) -> Observed:
-        """Wait for up to a second, and return what has been decided."""
+        """Wait for a second or so, and return what has been decided."""
         self._sleep()
         began = time.process_time()
         gone = self._gone() if time.monotonic() >= self._census_at else None
@@ -353,7 +353,7 @@ class Observer:
             began = time.monotonic()
             self._monitor.compare()
             self._monitor.check_links()
-            pause = min((time.monotonic() - began) / _COMPARISON_SHARE, _LONGEST_WAIT)
+            pause = min((time.monotonic() - began) / _COMPARISON_SHARE, _COMPARISON_SECONDS)
             self._compare_at = began + pause
         runs = []
         for each in ended:
