@@ -38,7 +38,7 @@ from tracer.events import (
     Traced,
 )
 from tracer.results import Op
-from tracer.system.processes import entry_of, is_descendant
+from tracer.system.processes import entry_of, is_descendant, words_in
 from tracer.watch import fanotify
 from tracer.watch.filesystems import Filesystem
 
@@ -307,10 +307,6 @@ class Ebpf:
                 clipped = summed.ranges > min(len(ranges), MAX_RANGES)
                 events.append(Counted(tally.first, summed.total, ranges, clipped))
         return events
-
-
-def words_in(packed: bytes) -> tuple[bytes, ...]:
-    return tuple(packed.removesuffix(b"\0").split(b"\0")) if packed else ()
 
 
 def _hooks_for(filesystem: Filesystem) -> tuple[Hook, ...]:

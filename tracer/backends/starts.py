@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from bpf.records import WORD_BYTES, RecordType, StartRecord, TreeStatus
-from tracer.backends.ebpf import CONSTANTS, Ebpf, TreeState, file_id, words_in
+from tracer.backends.ebpf import CONSTANTS, Ebpf, TreeState, file_id
 from tracer.events import Event, FileId, Forked, Lost, Settlement
 from tracer.runner.protocol import SUPERVISOR_NAME
 from tracer.system import processes
@@ -115,7 +115,7 @@ class ObservingEbpf(Ebpf):
             self._probes.accept_tree(tree)
             return []
         text = raw[ctypes.sizeof(StartRecord) :]
-        name, *folders = words_in(text[: record.argv_at])
+        name, *folders = processes.words_in(text[: record.argv_at])
         cwd = b"/" + b"/".join(reversed(folders))
         streams = zip(record.streams, record.stream_files, strict=True)
         start = TreeStart(
@@ -123,7 +123,7 @@ class ObservingEbpf(Ebpf):
             record.pid,
             record.at,
             os.path.join(cwd, name),
-            words_in(text[record.argv_at :]),
+            processes.words_in(text[record.argv_at :]),
             cwd,
             [(caller.pid, caller.comm) for caller in record.callers],
             frozenset(file_id(file) for stream, file in streams if stream),

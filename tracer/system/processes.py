@@ -44,8 +44,12 @@ def comm_of(pid: int) -> bytes | None:
 
 
 def argv_of(pid: int) -> tuple[bytes, ...] | None:
-    packed = read(pid, "cmdline")
-    return tuple(packed.removesuffix(b"\0").split(b"\0")) if packed else None
+    return words_in(read(pid, "cmdline") or b"") or None
+
+
+def words_in(packed: bytes) -> tuple[bytes, ...]:
+    """The strings in a buffer that ends each with a NUL, as the kernel keeps argv."""
+    return tuple(packed.removesuffix(b"\0").split(b"\0")) if packed else ()
 
 
 def executable_of(pid: int) -> bytes:
@@ -104,6 +108,11 @@ def writable_files(pid: int, kind: Hold) -> dict[tuple[int, int], bytes]:
         if is_complete:
             break
     return found
+
+
+def open_or_mapped(pid: int) -> dict[tuple[int, int], bytes]:
+    """Its writable files, however it holds them."""
+    return writable_files(pid, b"fd") | writable_files(pid, b"map_files")
 
 
 def _links(pid: int, kind: bytes) -> list[bytes]:

@@ -108,10 +108,7 @@ class Monitor:
 
     def holding_nothing_durable(self, pids: Iterable[int]) -> list[int]:
         index = self._watcher.index
-        held = {
-            pid: processes.writable_files(pid, b"fd") | processes.writable_files(pid, b"map_files")
-            for pid in pids
-        }
+        held = {pid: processes.open_or_mapped(pid) for pid in pids}
         files = {file: path for each in held.values() for file, path in each.items()}
         # By its path for a file in a private copy, and by its inode for a link from outside.
         known = {

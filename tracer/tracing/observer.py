@@ -24,7 +24,7 @@ from tracer.backends.starts import ObservingEbpf, TreeStart
 from tracer.errors import Failure
 from tracer.events import Blind, Condition, Event, Exited, Lost, Reports
 from tracer.results import Ending, Leftover, MtimeChange, Outcome, RunSource, Verdict
-from tracer.runner.protocol import Launch, Setup
+from tracer.runner.protocol import Launch
 from tracer.runner.spawn import write_control
 from tracer.runner.tree import described, is_spared
 from tracer.system import processes
@@ -114,7 +114,6 @@ class Observer:
     def __init__(self, settings: TraceSettings, policy: Policy, recognise: Recognise) -> None:
         owner, watch, control_dir = settings.owner, settings.watch, settings.control_dir
         self._settings, self._policy, self._recognise = settings, policy, recognise
-        self._setup = Setup(owner, (control_dir,) if control_dir else watch, settings.spare)
         watched = WatchSettings(
             owner,
             watch,
@@ -214,7 +213,7 @@ class Observer:
 
     def _control(self) -> str | None:
         def plant() -> str | None:
-            return write_control(self._setup, processes.comm_of(os.getpid()) or b"")
+            return write_control(self._settings.setup, processes.comm_of(os.getpid()) or b"")
 
         self._monitor.controls.clear()
         if error := plant():
@@ -283,8 +282,9 @@ class Observer:
         for event in events:
             if isinstance(event, Exited) and (followed := self._by_root.pop(event.pid, None)):
                 followed.exit_code = os.waitstatus_to_exitcode(event.status)
-            for report in event.reports if isinstance(event, Reports) else ():
-                assert isinstance(event, Reports)
+            if not isinstance(event, Reports):
+                continue
+            for report in event.reports:
                 tree, *others = self._recorder.trees_of(report, event)
                 followed = self._followed.get(tree or 0)
                 is_certain = not others and (followed is not None or is_real(report.pid))
@@ -334,9 +334,14 @@ class Observer:
                 outcome = Outcome.TIMEOUT if each.exit_code is None else Outcome.LEAKED
                 each.ending = self._ending(each, outcome, leaked=_described(living))
 
-    def _ending(self, each: _Followed, outcome: Outcome, **left: tuple[Leftover, ...]) -> Ending:
+    def _ending(
+        self,
+        each: _Followed,
+        outcome: Outcome,
+        leaked: tuple[Leftover, ...] = (),
+        spared: tuple[Leftover, ...] = (),
+    ) -> Ending:
         seconds = (time.monotonic_ns() - each.start.at) / 1e9
-        leaked, spared = left.get("leaked", ()), left.get("spared", ())
         return Ending(outcome, seconds, each.start.pid, each.exit_code, None, leaked, spared)
 
     def _may_spare(self, living: set[int]) -> bool:

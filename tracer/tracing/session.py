@@ -41,12 +41,18 @@ class TraceSettings(NamedTuple):
     spare: tuple[bytes, ...] = ()
     containment: ContainSettings = ContainSettings()
 
+    @property
+    def setup(self) -> Setup:
+        return Setup(
+            self.owner, (self.control_dir,) if self.control_dir else self.watch, self.spare
+        )
+
 
 @contextmanager
 def open_session(settings: TraceSettings, policy: Policy, jobs: int = 1) -> Iterator["Session"]:
-    owner, watch, control_dir, wanted, spare, containment = settings
+    owner, watch, control_dir, wanted, _, containment = settings
     remove_abandoned_copies(containment.copy_dir)
-    setup = Setup(owner, (control_dir,) if control_dir else watch, spare)
+    setup = settings.setup
     with ExitStack() as undo:
         pool: list[Supervisor] = []
         undo.callback(_dismiss, pool)

@@ -138,7 +138,7 @@ class RootlessSession:
                 return Ending(Outcome.ABANDONED, seconds, error=error)
 
     def _holds_durable(self, pid: int, snapshot: Snapshot) -> bool:
-        held = processes.writable_files(pid, b"fd") | processes.writable_files(pid, b"map_files")
+        held = processes.open_or_mapped(pid)
         names = (name for path in held.values() for name in snapshot.names_of(path))
         return any(map(self._policy.is_durable, names))
 
