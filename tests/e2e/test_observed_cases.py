@@ -131,6 +131,15 @@ def test_only_what_follows_the_exec_is_the_tests(box, kind):
     assert {(write["class"], write["rule"]) for write in listed} == {("exempt", "output")}
 
 
+def test_check_without_root_is_no_verdict_of_the_observers(box):
+    tool = box.forger("mesh-a")
+    box.tool("mesh-b")
+    start_observer(box)
+    assert box.meshtrace("check", tool, user=box.owner.pw_name).code == 1
+    judged(box, "mesh-b")
+    assert last_run(box, "mesh-a") is None
+
+
 def test_many_at_once(box):
     box.noise("0.log", "1.log")
     tools = {f"mesh-{number}": number % 3 == 0 for number in range(150)}

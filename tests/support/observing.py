@@ -1,11 +1,33 @@
 """An observer on a scratch box, and the other programs that start dry runs beside it."""
 
+import fcntl
+from contextlib import contextmanager
+
 from tests.support.box import finish, until
 from tracer.store.reader import open_reader
+
+_turns = []
+
+
+@contextmanager
+def _own_turn():
+    """One worker observes at a time: to its observer, another's mesh-a is a copy of its own."""
+    if not _turns:
+        _turns.append(open(__file__, "rb"))  # noqa: SIM115
+        fcntl.flock(_turns[0], fcntl.LOCK_EX)
+    else:
+        _turns.append(_turns[0])
+    try:
+        yield
+    finally:
+        file = _turns.pop()
+        if not _turns:
+            file.close()
 
 
 def start_observer(box, *words, **options):
     """Returns once it is armed. Its stderr is in the file `process.log`."""
+    box.undo.enter_context(_own_turn())
     log = box.root / f"observer-{len(list(box.root.glob('observer-*')))}.log"
     with open(log, "wb") as file:
         process = box.start("observe", *words, stderr=file, **options)

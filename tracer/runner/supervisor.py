@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from tracer.results import Ending, Leftover, Outcome
 from tracer.runner.output import Output
 from tracer.runner.protocol import (
+    SUPERVISOR_NAME,
     Contain,
     Done,
     Ended,
@@ -26,7 +27,7 @@ from tracer.runner.protocol import (
 )
 from tracer.runner.spawn import first_line, spawn, write_control
 from tracer.runner.tree import Tree, described
-from tracer.system.libc import become_subreaper
+from tracer.system.libc import become_subreaper, set_process_name
 from tracer.system.processes import Entry
 from tracer.text import plain
 
@@ -220,6 +221,8 @@ def main() -> None:
                 refusals = None
             send(channel, Done(write_control(setup)))
         elif isinstance(message, Contain):
+            # Without root no control has set it, and an observer would judge this run too.
+            set_process_name(SUPERVISOR_NAME)
             # Imported here, since most supervisors can start sooner without them.
             from tracer.runner.namespace import Namespace
             from tracer.runner.refusals import Refusals
