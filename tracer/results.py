@@ -256,6 +256,18 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def reason(self) -> Reason | None:
         return self.shortfall if self.verdict is Verdict.INCONCLUSIVE else None
 
+    @property
+    def explain_command(self) -> tuple[bytes, ...]:
+        """The `explain` command that repeats this run. Empty if there is none."""
+        if self.repeat[:3] not in (
+            (b"sudo", b"meshtrace", b"sweep"),
+            (b"sudo", b"meshtrace", b"run"),
+        ):
+            return ()
+        end = self.repeat.index(b"--") if b"--" in self.repeat else len(self.repeat)
+        flags = [word for word in self.repeat[3:end] if word not in (b"--contain", b"--no-contain")]
+        return (b"sudo", b"meshtrace", b"explain", *flags, *self.repeat[end:])
+
     def doubted(self, doubts: tuple[Doubt, ...]) -> "Run":
         """This run, given changes that were found only after it had been judged."""
         is_clean = self.verdict is Verdict.CLEAN

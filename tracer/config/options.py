@@ -91,6 +91,7 @@ class ToolOptions:
     exclusive: bool = option(SWITCH, False)
     contain: bool = option(SWITCH, True)
     accept: tuple[parsing.Accepted, ...] = option(parsing.ACCEPTED, [])
+    talks_to: tuple[bytes, ...] = option(GLOB, [])
 
 
 @dataclass(frozen=True)
