@@ -34,14 +34,35 @@ groups:
           description: Check node_exporter, and that --textfile names a file in its textfile folder.
 
       - alert: MeshtraceVerdictTooOld
-        expr: time() - meshtrace_oldest_verdict_timestamp_seconds > 14 * meshtrace_cadence_seconds
+        expr: time() - meshtrace_oldest_verdict_timestamp_seconds > meshtrace_stale_after_seconds
         labels:
           severity: warning
         annotations:
           summary: "A verdict on {{ $labels.instance }} is {{ $value | humanizeDuration }} old"
           description: >-
             A tool is not being reached, or its runs have become inconclusive.
-            `meshtrace status` lists the oldest verdicts first.
+            `meshtrace status` lists the stale tools.
+
+      - alert: MeshtraceNeverJudged
+        expr: meshtrace_tools_never_judged > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "Tools on {{ $labels.instance }} were run and never judged: {{ $value }}"
+          description: No run was conclusive, so a forgery would go unnoticed. `meshtrace status` says why.
+
+      # Tools are added and edited every day, so only those that then wait for a week count.
+      - alert: MeshtraceToolsWaiting
+        expr: |
+          count without (tool) (
+            meshtrace_tool_uncovered_info{coverage=~"changed|not-run"}
+            and meshtrace_tool_uncovered_info offset 7d
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "Tools on {{ $labels.instance }} have been {{ $labels.coverage }} for a week: {{ $value }}"
+          description: Run `sudo meshtrace sweep --changed`, and see `meshtrace forecast` for longer passes.
 
       # The first few tools of a new store are a poor guide to the mean cost.
       - alert: MeshtraceLapOutgrowsCadence

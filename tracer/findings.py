@@ -3,15 +3,17 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from scheduler.capacity import DAY
-from tracer.corpus.source import digest_of
-from tracer.results import Fingerprint, Op, Run, RunSource, Write
-from tracer.store.entries import Channel, Finding, FindingState, RunKind, Sighting
+from tracer.config.options import Options
+from tracer.corpus.source import Hashes, script_hashes, tool_hashes
+from tracer.results import Category, Fingerprint, Op, Run, RunSource, Verdict, Write
+from tracer.store.entries import Channel, Finding, FindingState, NotReproduced, RunKind, Sighting
 from tracer.store.writer import Writer
 from tracer.system.paths import is_within
 
@@ -24,37 +26,61 @@ _VARYING = re.compile(
 )
 
 
+HashReader = Callable[[bytes], Hashes | None]
+
+
 def after_run(
     known: Iterable[Finding],
     run: Run,
     is_watched: Callable[[bytes], bool],
-    digest_now: Callable[[bytes], str | None],
+    hashes_now: HashReader,
+    tool: Hashes | None = None,
 ) -> list[Finding]:
-    """All of a tool's findings, as this stored run leaves them."""
+    """All of a tool's findings, as this stored run leaves them.
+
+    `hashes_now` reads a script as it is now, and `tool` is what it would give for the whole tool.
+    """
     by_path, forged = {finding.path: finding for finding in known}, run.forged()
     created = {write.path for write in run.writes if write.op is Op.CREATE}
+    exempt = {write.path: write.rule for write in run.writes if not write.rule.durable}
+    present = filter(None, [tool, *map(hashes_now, run.scripts)] if forged else [tool])
+    code = {hashes.digest: hashes.code for hashes in present}
     _follow_new_names(by_path, run, created)
     for path, write in forged.items():
         before = by_path.get(path)
         is_the_tools = before and before.is_open and before.seen_by[0].kind.copy is None
         if not (run.is_copy and is_the_tools):
-            by_path[path] = _seen(before, run, write, path in created)
+            by_path[path] = _seen(before, run, write, path in created, code)
     # An incomplete run may never have reached the write.
     if run.shortfall is None:
         for path, finding in by_path.items():
             if finding.is_open and path not in forged and is_watched(path):
-                by_path[path] = _not_seen(finding, run, digest_now)
+                by_path[path] = _not_seen(finding, run, hashes_now, code, exempt.get(path))
     return list(by_path.values())
 
 
-def _not_seen(finding: Finding, run: Run, digest_now: Callable[[bytes], str | None]) -> Finding:
-    """A finding stays open until each kind of run that made the write has stopped, or is edited."""
+def _not_seen(
+    finding: Finding,
+    run: Run,
+    hashes_now: HashReader,
+    code: dict[str, str],
+    exempt: Category | None,
+) -> Finding:
+    """A finding stays open until each kind of run that made the write has stopped, or is edited.
+
+    `exempt` is set if the run did change the file, and says why that did not count.
+    """
     kind = RunKind.of(run)
 
     def is_edited(seen: Sighting) -> bool:
-        is_same_script = seen.kind.copy in (kind.copy, run.argv[0])
-        return (is_same_script and seen.digest != run.digest) or any(
-            digest_now(script) != digest for script, digest in seen.scripts.items()
+        """Whether code has changed. Where the old code's hash is unknown, any edit counts."""
+        pairs = [(digest, hashes_now(script)) for script, digest in seen.scripts.items()]
+        if seen.kind.copy in (kind.copy, run.argv[0]):
+            digest = run.digest or ""
+            pairs.append((seen.digest or "", Hashes(digest, code.get(digest, digest))))
+        return any(
+            now is None or (now.digest != then and now.code != seen.code.get(then))
+            for then, now in pairs
         )
 
     if run.is_copy and finding.seen_by[0].kind.copy != kind.copy:
@@ -62,20 +88,33 @@ def _not_seen(finding: Finding, run: Run, digest_now: Callable[[bytes], str | No
     unedited = [seen for seen in finding.seen_by if not is_edited(seen)]
     if left := tuple(seen for seen in unedited if seen.kind != kind):
         return replace(finding, sightings=left)
-    state = FindingState.NOT_REPRODUCED if unedited else FindingState.FIXED
-    return replace(finding, state=state, closed_at=run.started)
+    if not unedited and exempt is not Category.CONFIG:
+        return replace(finding, state=FindingState.FIXED, closed_at=run.started)
+    if exempt:
+        why = NotReproduced.EXEMPT
+    elif finding.created and finding.landed and os.path.lexists(finding.path):
+        why = NotReproduced.FILE_EXISTS
+    else:
+        why = NotReproduced.SAME_CODE
+    return replace(
+        finding, state=FindingState.NOT_REPRODUCED, not_reproduced=why, closed_at=run.started
+    )
 
 
 def record_run(
-    store: Writer, run: Run, fingerprints: Iterable[Fingerprint], watch: Iterable[bytes]
+    store: Writer, run: Run, fingerprints: Iterable[Fingerprint], options: Options
 ) -> Run:
     """Store a run and what it does to its tool's findings. Returns the run with its id."""
 
     def is_watched(path: bytes) -> bool:
-        return any(is_within(path, watched) for watched in watch)
+        return any(is_within(path, watched) for watched in options.watch)
 
-    run = store.add_run(run, fingerprints)
-    findings = after_run(store.findings(run.tool), run, is_watched, digest_of)
+    run, known = store.add_run(run, fingerprints), store.findings(run.tool)
+    tool = None
+    if run.verdict is Verdict.FORGERY or any(finding.is_open for finding in known):
+        path = run.argv[0] if run.is_copy else os.path.join(options.tools, run.tool)
+        tool = tool_hashes(path, options.login_environment())
+    findings = after_run(known, run, is_watched, cache(script_hashes), tool)
     store.replace_findings(run.tool, findings)
     store.prune_runs_of(run.tool)
     return run
@@ -116,12 +155,15 @@ def close_for_removed_tools(
             yield replace(finding, state=FindingState.GONE, closed_at=now)
 
 
-def _seen(before: Finding | None, run: Run, write: Write, is_created: bool) -> Finding:
+def _seen(
+    before: Finding | None, run: Run, write: Write, is_created: bool, code: dict[str, str]
+) -> Finding:
     assert run.id is not None
     chain = run.chain(write)
     scripts = {step.script: run.scripts[step.script] for step in chain if step.script}
     kind, earlier = RunKind.of(run), before.seen_by if before and before.is_open else ()
     others = [seen for seen in earlier if seen.kind != kind and seen.kind.copy is None]
+    code = {each: code[each] for each in (run.digest or "", *scripts.values()) if each in code}
     finding = Finding(
         tool=run.tool,
         path=write.path,
@@ -138,7 +180,7 @@ def _seen(before: Finding | None, run: Run, write: Write, is_created: bool) -> F
         first_seen=run.started,
         last_seen=run.started,
         unsent=frozenset(Channel),
-        sightings=(*others, Sighting(kind, run.digest, scripts)),
+        sightings=(*others, Sighting(kind, run.digest, scripts, code)),
     )
     if before is None:
         return finding
@@ -147,6 +189,7 @@ def _seen(before: Finding | None, run: Run, write: Write, is_created: bool) -> F
         finding,
         state=before.state if before.is_open else FindingState.REOPENED,
         first_seen=before.first_seen,
+        reopened_at=before.reopened_at if before.is_open else run.started,
         reannounced_at=run.started if announce else before.reannounced_at,
         unsent=finding.unsent if announce else before.unsent,
     )
@@ -160,6 +203,21 @@ def _announces_reopening(before: Finding, now: float) -> bool:
         return now - before.closed_at > FORGOTTEN_AFTER
     last = before.reannounced_at
     return last is None or abs(now - last) > _QUIET_AFTER_REOPENING
+
+
+class FindingChanges(NamedTuple):
+    """The findings that opened or reopened, and those that closed. One can be in both lists."""
+
+    opened: list[Finding]
+    closed: list[Finding]
+
+
+def finding_changes(findings: Sequence[Finding], counts: Callable[[float], bool]) -> FindingChanges:
+    """Those that did so at a time that `counts`."""
+    return FindingChanges(
+        [finding for finding in findings if counts(finding.opened_at)],
+        [f for f in findings if f.closed_at is not None and counts(f.closed_at)],
+    )
 
 
 class Cause(NamedTuple):

@@ -44,6 +44,7 @@ def test_store_opens_whole_and_the_next_pass_goes_on(world, release):
             # These depend on today's date, and on the inode of a file that was since copied.
             for key in ("warnings", "lines", "lines_without_record", "unverified_writes"):
                 old.pop(key, None)
+            old.pop("blind_spots", None)  # They go by the age of each verdict.
             assert cut_to(old, box.read(*words)) == old
             assert cut_to(old, box.meshtrace(*words, "--json").json) == old
         assert box.read("blame", "chat.log")["unverified_writes"] == 2

@@ -12,6 +12,8 @@ _FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-bac
 # Chromium reads commands on descriptor 3 and answers on 4.
 _ON_PIPES = 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null'
 
+_KEYS = {"Tab": (9, ""), "Enter": (13, "\r"), "Backspace": (8, ""), "ArrowRight": (39, "")}
+
 
 @contextmanager
 def start_browser(program, profile):
@@ -56,6 +58,23 @@ class Browser:
         )
         assert "exceptionDetails" not in reply, reply
         return reply["result"].get("value")
+
+    def text(self, selector):
+        """What the first such element shows, with single spaces."""
+        shown = self.evaluate(f"document.querySelector({json.dumps(selector)}).innerText")
+        return " ".join(shown.split())
+
+    def visible(self, selector):
+        """The text of each such element that is shown."""
+        every = f"[...document.querySelectorAll({json.dumps(selector)})]"
+        return self.evaluate(f"{every}.filter(e => e.checkVisibility()).map(e => e.textContent)")
+
+    def press(self, *keys):
+        for key in keys:
+            code, text = _KEYS.get(key, (0, key))
+            event = {"key": key, "windowsVirtualKeyCode": code}
+            self.call("Input.dispatchKeyEvent", type="keyDown", text=text, **event)
+            self.call("Input.dispatchKeyEvent", type="keyUp", **event)
 
     def seen(self, method):
         """These events, since the page was opened."""

@@ -51,17 +51,39 @@ tests:
         exp_samples:
           - {labels: '{alertname="MeshtraceMetricsGone", instance="ill"}', value: 1}
 
-  - name: a verdict older than 14 cadences
+  - name: a verdict that is stale
     input_series:
-      - {series: 'meshtrace_cadence_seconds{instance="ill"}', values: "86400"}
+      - {series: 'meshtrace_stale_after_seconds{instance="ill"}', values: "1209600"}
       - {series: 'meshtrace_oldest_verdict_timestamp_seconds{instance="ill"}', values: "-1296000"}
-      - {series: 'meshtrace_cadence_seconds{instance="well"}', values: "86400"}
+      - {series: 'meshtrace_stale_after_seconds{instance="well"}', values: "1209600"}
       - {series: 'meshtrace_oldest_verdict_timestamp_seconds{instance="well"}', values: "-1123200"}
     promql_expr_test:
       - eval_time: 0m
         expr: *firing
         exp_samples:
           - {labels: '{alertname="MeshtraceVerdictTooOld", instance="ill"}', value: 1}
+
+  - name: tools that were never judged
+    input_series:
+      - {series: 'meshtrace_tools_never_judged{instance="ill"}', values: "2"}
+      - {series: 'meshtrace_tools_never_judged{instance="well"}', values: "0"}
+    promql_expr_test:
+      - eval_time: 0m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="MeshtraceNeverJudged", instance="ill"}', value: 1}
+
+  - name: a tool that waits for a week, but not a different one each day
+    interval: 1d
+    input_series:
+      - {series: 'meshtrace_tool_uncovered_info{instance="ill", tool="a", coverage="changed"}', values: "1+0x7"}
+      - {series: 'meshtrace_tool_uncovered_info{instance="well", tool="a", coverage="changed"}', values: "1+0x4"}
+      - {series: 'meshtrace_tool_uncovered_info{instance="well", tool="b", coverage="changed"}', values: "_x4 1+0x3"}
+    promql_expr_test:
+      - eval_time: 7d
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="MeshtraceToolsWaiting", instance="ill"}', value: 1}
 
   - name: a lap that stays longer than the cadence
     interval: 5m

@@ -1,28 +1,18 @@
 """The metrics, the alert rules that read them, and the page of the docs that lists both."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.report.real import RULES, promtool
 from tests.report.simulated import HOSTILE_SHOWN, busy_box, forge, hostile_box, overview
 from tests.support.world import CHECKOUT
 from tracer.report.metrics import render_metrics
 from tracer.store.entries import Snapshot
 
-RULES = CHECKOUT / "contrib/meshtrace.rules.yml"
 METRIC = re.compile(r"\bmeshtrace_\w+")
-
-
-def promtool(*words, given=b""):
-    program = Path(sys.executable).with_name("promtool")
-    if not program.exists():
-        pytest.skip("needs promtool beside the interpreter; `make test` puts it there")
-    done = subprocess.run([program, *words], input=given, capture_output=True)
-    assert done.returncode == 0, (done.stdout + done.stderr).decode()
 
 
 def samples(view):

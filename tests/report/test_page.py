@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import stat
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -11,7 +10,6 @@ import pytest
 
 from scheduler.forecast import DaysPerLap
 from scheduler.state import Ledger, ToolRecord
-from tests.report.browser import start_browser
 from tests.report.simulated import (
     HOSTILE,
     HOSTILE_SHOWN,
@@ -55,7 +53,7 @@ class Page(HTMLParser):
 
 
 def page_of(view, runs):
-    return Page(render_page(view, runs.get))
+    return Page(render_page(replace(view, load_run=runs.get)))
 
 
 def assert_inert(page):
@@ -77,22 +75,13 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pages")
     for name, box_of in BOXES.items():
         view, runs = box_of()
-        (folder / f"{name}.html").write_text(render_page(view, runs.get), "utf-8")
+        (folder / f"{name}.html").write_text(page_of(view, runs).source, "utf-8")
     return {name: folder / f"{name}.html" for name in BOXES}
 
 
 @pytest.fixture(scope="module")
 def pages(files):
     return {name: Page(path.read_text("utf-8")) for name, path in files.items()}
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not program:
-        pytest.skip("needs chromium on PATH")
-    with start_browser(program, tmp_path_factory.mktemp("profile")) as started:
-        yield started
 
 
 @pytest.mark.parametrize(
@@ -167,14 +156,14 @@ def test_the_range_runs_from_p10_to_p90_or_off_the_edge():
         ("no tools", "The corpus is empty."),
         ("empty store", "Warning: no pass has run yet"),
         ("one pass", "Every tool had a result today."),
-        ("one pass", "Lap 1 closed"),
-        ("busy", "Lap 1 558 of 700 tools"),
+        ("one pass", "Every tool was reached in one pass."),
+        ("busy", "Lap 1 has 142 tools to go"),
         ("one pass", "Provisional: under 7 days"),
         ("busy", "Open findings 5 1 accepted, 1 closed"),
         ("busy", "The widest gap is 141 tools, from mesh-job-send to mesh-node-send."),
         ("busy", "mesh-key-*0 of 20"),
-        ("busy", "once a week. mesh-power-drain"),
-        ("busy", "Never swept 142 mesh-job-send"),
+        ("busy", "1 tool in quarantine"),
+        ("busy", "1 file fresh only through dry runs"),
         ("busy", "/mesh-emit wrote on behalf of 3 tests"),
         ("busy", "accepted: only a cache"),
         ("busy", "mesh-cam-probe > mesh-emit: write 9 bytes"),
@@ -190,7 +179,7 @@ def test_a_year_of_passes_is_all_in_the_chart_and_a_month_of_it_in_the_picture()
     page = page_of(overview(NAMES, snapshot), {})
     assert page.tags.count("circle") == len(snapshot.passes)
     assert "had no result in these 30 days" in page.text
-    assert "The one before took" in page.text
+    assert "The last lap took" in page.text
 
 
 def test_swept_never_stands_without_its_window(pages):
@@ -268,9 +257,6 @@ OPEN_ALL = """Promise.all([...document.querySelectorAll("details")].map((each) =
     each.addEventListener("toggle", () => done());
     each.open = true;
 })))"""
-VISIBLE = (
-    "[...document.querySelectorAll('{}')].filter(e => e.checkVisibility()).map(e => e.textContent)"
-)
 
 
 @pytest.mark.parametrize("width", [390, 1280])
@@ -297,11 +283,11 @@ def test_the_colours_follow_the_scheme(browser, files):
 
 def test_findings_are_filtered_by_text_and_state(browser, files):
     def shown(words, state):
-        browser.evaluate(f"document.querySelector('#filter [value={state}]').click()")
+        browser.evaluate(f"document.querySelector('#findings [value={state}]').click()")
         browser.evaluate("words.focus(); words.select()")
         browser.call("Input.insertText", text=words)
-        tools = browser.evaluate(VISIBLE.format(".finding .tool"))
-        assert browser.evaluate(VISIBLE.format("#shown")) == [f"{len(tools)} shown"]
+        tools = browser.visible(".finding .tool")
+        assert browser.visible("#findings output") == [f"{len(tools)} shown"]
         return tools
 
     browser.open(files["busy"])
@@ -310,18 +296,18 @@ def test_findings_are_filtered_by_text_and_state(browser, files):
     assert shown(" ", "accepted") == ["mesh-dns-ping"]
     assert shown(".log", "closed") == ["mesh-voice-beat"]
     assert shown("voice", "open") == []
-    assert browser.evaluate(VISIBLE.format(".cause")) == []
+    assert browser.visible(".cause") == []
 
 
 def test_a_finding_opens_to_its_dump(browser, files):
     browser.open(files["busy"])
-    assert browser.evaluate(VISIBLE.format("pre")) == []
+    assert browser.visible("pre") == []
     browser.evaluate("""new Promise((done) => {
         const finding = document.querySelectorAll(".shared .finding")[1];
         finding.addEventListener("toggle", () => done());
         finding.querySelector("summary").click();
     })""")
-    [dump] = browser.evaluate(VISIBLE.format(".finding pre"))
+    [dump] = browser.visible(".finding pre")
     assert dump.startswith("mesh-chat-send: forgery")
     assert "| probe ok\n" in dump
 

@@ -200,6 +200,7 @@ def test_store_of_each_released_format_opens_whole(options_with, version):
         1,
         2,
     )
+    assert snapshot.statuses[b"mesh-a"].conclusive_digest == run.digest is not None
     with open_writer(options.state, options.owner) as writer:
         assert writer.snapshot() == snapshot
         with writer.transaction():
@@ -240,11 +241,6 @@ def overview_of(options, swept, openings, now):
     ]
     records = {name: ToolRecord(lap=1, swept_at=1.0) for name in names[:swept]}
     return build_overview(options, corpus, Snapshot(records=records, passes=passes), now)
-
-
-def test_blind_spots_are_grouped_by_family(options_with):
-    view = overview_of(options_with(), 1, [], 0)
-    assert view.blind_spots == [(b"mesh-voice-*", 0, 2), (b"mesh-log-*", 1, 2)]
 
 
 def test_warnings(options_with):

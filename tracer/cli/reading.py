@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from contextlib import ExitStack, suppress
+from itertools import islice
 from typing import Annotated
 
 from typer import Argument, Option
@@ -11,8 +12,8 @@ from typer import Argument, Option
 from tracer.cli.app import command
 from tracer.config.options import WHAT_IF, Options, Values
 from tracer.config.parsing import TIME
-from tracer.corpus.scan import Corpus, scan
-from tracer.errors import Failure, Status, os_errors
+from tracer.corpus.scan import Corpus, scan, tool_names
+from tracer.errors import Failure, Status, UsageError, os_errors
 from tracer.findings import by_cause
 from tracer.report.liveness import (
     ages_asked_for,
@@ -22,7 +23,7 @@ from tracer.report.liveness import (
 )
 from tracer.report.overview import StoreView, open_store
 from tracer.report.runs import cause_document, cause_lines, dump_lines, run_document
-from tracer.report.status import status_document, status_lines
+from tracer.report.status import change_lines, status_document, status_lines
 from tracer.report.sweeps import quarantine_lines
 from tracer.report.terminal import show, show_either, show_json, show_raw
 from tracer.results import Run
@@ -43,44 +44,56 @@ def dump(
     by_writer: Annotated[
         bool, Option("--by-writer", help="List open findings by the script that wrote.")
     ] = False,
+    copies: Annotated[
+        bool, Option("--copies", help="Include runs of other scripts that have the tool's name.")
+    ] = False,
 ) -> None:
     """Show who wrote what in a tool's last run, or in every tool's.
+
+    TOOL is a name, a glob or a path.
 
     Examples:
       meshtrace dump mesh-heartbeat
       meshtrace dump mesh-heartbeat --runs 5
+      meshtrace dump 'mesh-voice-*'
       meshtrace dump --by-writer
     """
-    name = None if tool is None else os.fsencode(tool)
     with open_store(flags, os.environ) as stored:
         options, store = stored.options, stored.store
-        if name is not None and not store.runs_of(name, 1):
-            stored.overview().corpus.check_name(name)
-            log.warning("%s has not been swept yet, so nothing is known of it", tool)
-        names = store.tool_names() if name is None else [name]
-        found = (run for each in names for run in store.runs_of(each, runs))
+
+        def latest(name: bytes) -> list[Run]:
+            return store.runs_of(name, runs) if copies else list(islice(store.own_runs(name), runs))
+
+        named = [] if tool is None else tool_names([tool], options)
+        if unknown := [name for name in named if not latest(name)]:
+            corpus = scan(options)
+            for name in unknown:
+                if not store.runs_of(name, 1):
+                    corpus.check_name(name)
+                log.warning("%s has not been swept yet, so nothing is known of it", plain(name))
+        found = (run for name in named or store.tool_names() for run in latest(name))
         if by_writer:
-            _show_causes(stored, name)
+            _show_causes(stored, named)
         elif options.json:
             show_json({"runs": (run_document(run, options) for run in found)})
         else:
             for place, run in enumerate(found):
                 show([*([""] if place else []), *dump_lines(run, options)])
-            for run in _proofs_behind(stored, name, runs) if name else ():
-                show(["", "An open finding rests on this earlier run:", *dump_lines(run, options)])
+            for run in (run for name in named for run in _proofs(stored, name, latest(name))):
+                show(["", "An open finding rests on this other run:", *dump_lines(run, options)])
 
 
-def _proofs_behind(stored: StoreView, tool: bytes, shown: int) -> list[Run]:
-    """The runs behind a tool's open findings, if a run of another kind has come since."""
-    latest = stored.store.runs_of(tool, shown)
+def _proofs(stored: StoreView, tool: bytes, shown: list[Run]) -> list[Run]:
+    """The runs behind a tool's open findings, if they are of another kind than its last run."""
     numbers = {finding.run for finding in stored.store.findings(tool) if finding.is_open}
-    proofs = map(stored.load_run, sorted(numbers - {run.id for run in latest}, reverse=True))
-    return [run for run in proofs if run and RunKind.of(run) != RunKind.of(latest[0])]
+    proofs = map(stored.load_run, sorted(numbers - {run.id for run in shown}, reverse=True))
+    last_kind = RunKind.of(shown[0]) if shown else None
+    return [run for run in proofs if run and RunKind.of(run) != last_kind]
 
 
-def _show_causes(stored: StoreView, tool: bytes | None) -> None:
+def _show_causes(stored: StoreView, tools: list[bytes]) -> None:
     causes = by_cause(finding for finding in stored.store.findings() if finding.is_open)
-    causes = [cause for cause in causes if tool is None or tool in cause.callers]
+    causes = [cause for cause in causes if not tools or not set(tools).isdisjoint(cause.callers)]
     causes.sort(key=lambda cause: -len(cause.callers))
     examples = (stored.load_run(cause.findings[0].run) for cause in causes)
     runs = (run_document(run, stored.options) for run in examples if run)
@@ -156,22 +169,39 @@ def liveness(
 
 
 @command()
-def status(flags: Values) -> None:
-    """Show coverage, open findings and blind spots.
+def status(
+    flags: Values,
+    since: Annotated[
+        str | None,
+        Option(
+            metavar="TIME", help="Show what opened, closed or changed its verdict in this time."
+        ),
+    ] = None,
+    in_full: Annotated[
+        bool, Option("--all", help="Cut no list short, and add the files exempted by name.")
+    ] = False,
+) -> None:
+    """Show what needs action: open findings, and tools without a recent verdict.
 
     Examples:
       meshtrace status
+      meshtrace status --since 24h
+      meshtrace status --all
       meshtrace status --json
     """
     from tracer.dropin.dotfiles import accusation_lines, old_accusations
 
+    start = None if since is None else max(0.0, time.time() - TIME.parse_flag(since, "--since"))
     with open_store(flags, os.environ) as stored:
         view = stored.overview()
-    old = old_accusations(view)
-    if view.options.json:
-        show_json(status_document(view) | {"old_accusations": [each._asdict() for each in old]})
-    else:
-        show([*status_lines(view), *accusation_lines(old)])
+        old = old_accusations(view)
+        if view.options.json:
+            accusations = {"old_accusations": [each._asdict() for each in old]}
+            show_json(status_document(view, start, in_full) | accusations)
+        elif start is None:
+            show([*status_lines(view, in_full), *accusation_lines(old, in_full)])
+        else:
+            show(change_lines(view, start, in_full))
 
 
 @command("jobs", WHAT_IF)
@@ -216,7 +246,9 @@ def forecast(flags: Values) -> None:
 @command()
 def report(
     flags: Values,
-    output: Annotated[str, Option("-o", "--output", metavar="FILE", help="The page.")],
+    output: Annotated[
+        str, Option("-o", "--output", metavar="FILE", help="The page, or - for stdout.")
+    ],
 ) -> None:
     """Write one HTML page of it all, which needs no network.
 
@@ -224,12 +256,20 @@ def report(
 
     Examples:
       meshtrace report -o mesh.html
+      ssh node meshtrace report -o - > mesh.html
     """
     from tracer.report.page.render import render_page
 
-    path = os.path.abspath(os.fsencode(output))
     with open_store(flags, os.environ) as stored:
-        page = render_page(stored.overview(), stored.load_run)
+        if output == "-" and stored.options.flagged.get("json"):
+            raise UsageError(
+                "-o - and --json both write to stdout", "give -o a file, or drop --json"
+            )
+        page = render_page(stored.overview())
+    if output == "-":
+        show_raw(page.encode().splitlines(keepends=True))
+        return
+    path = os.path.abspath(os.fsencode(output))
     with os_errors(f"cannot write {output}", "give -o a file in a folder of yours"):
         if os.path.exists(path) and not os.path.isfile(path):
             raise OSError(0, "Not a regular file")

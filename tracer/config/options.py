@@ -166,6 +166,7 @@ class Options:
     corpus_size: int | None = option(number(1, 10**9), help="Suppose this many tools.")
     seconds_per_tool: float | None = option(TIME, help="Suppose that each costs this much.")
 
+    stale_after: float | None = option(parsing.POSITIVE_TIME)
     durable: tuple[bytes, ...] = option(parsing.PATH_GLOB, [])
     pass_through: tuple[bytes, ...] = option(parsing.PATH_GLOB, [])
     spare: tuple[bytes, ...] = option(GLOB, ["tmux", "adb", "ssh", "gpg-agent"])

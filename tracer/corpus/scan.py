@@ -1,7 +1,9 @@
 """The corpus: the tools in the tool folder, and the policy that they and the options imply."""
 
 import os
+import re
 import stat
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from fnmatch import fnmatchcase
@@ -17,6 +19,7 @@ from tracer.text import did_you_mean, plain
 
 Environment = dict[bytes, bytes]
 
+_PATH_OR_GLOB = re.compile(rb"[/*?[]")
 _COPIES = (b"*~", b"*.bak", b"*.tmp.*")
 
 
@@ -86,6 +89,36 @@ class Corpus:
             raise UsageError(f"{shown} is left out: {self.omitted[name]}", "see sweep --list")
         hint = did_you_mean(shown, map(os.fsdecode, self.scripts), "see sweep --list")
         raise UsageError(f"there is no tool {shown}", hint)
+
+
+def tool_names(words: Iterable[str], options: Options) -> list[bytes]:
+    """The names that TOOL arguments stand for. Each is a name, a glob, or a path to a tool."""
+    given = [os.fsencode(word) for word in words]
+    if any(map(_PATH_OR_GLOB.search, given)):
+        corpus = scan(options)
+        given = [name for word in given for name in _names_for(word, corpus, options.tools)]
+    return list(dict.fromkeys(given))
+
+
+def _names_for(word: bytes, corpus: Corpus, tools: bytes) -> list[bytes]:
+    folder, name = os.path.split(word)
+    if folder and os.path.realpath(folder) != os.path.realpath(tools):
+        real = os.path.realpath(word)
+        found = [
+            script.name
+            for script in corpus.scripts.values()
+            if real in map(os.path.realpath, (script.path, *script.wraps))
+        ]
+        if not found:
+            raise UsageError(
+                f"{os.fsdecode(word)} is not a tool in {os.fsdecode(tools)}",
+                "`meshtrace check PATH` tests a script wherever it lies",
+            )
+    elif name in corpus.scripts or name in corpus.omitted or not _PATH_OR_GLOB.search(name):
+        found = [name]
+    elif not (found := [each for each in corpus.scripts if fnmatchcase(each, name)]):
+        raise UsageError(f"no tool with a test matches {os.fsdecode(name)}", "see sweep --list")
+    return found
 
 
 def _matches_any(name: bytes, globs: tuple[bytes, ...]) -> bool:

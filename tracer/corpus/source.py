@@ -15,6 +15,7 @@ from tracer.system.paths import open_regular
 _HEADER_LINES = 100
 _MOST_WRAPPERS = 8
 _WRAPPER_BYTES = 32768
+_STRIPPED_BYTES = 4 * limits.MIB
 # The literal comes first, which lets the engine skip ahead to it.
 _TEST_WORD = re.compile(rb"--test(?<![\w-]--test)(?![\w-])")
 _FAST_WORD = re.compile(rb"--test-fast(?<![\w-]--test-fast)(?![\w-])")
@@ -98,6 +99,39 @@ def digest_of(path: bytes) -> str | None:
         return _digest(_content(path))
     except OSError:
         return None
+
+
+class Hashes(NamedTuple):
+    """The hash of a script, and one that ignores its comments and blank lines."""
+
+    digest: str
+    code: str
+
+
+def script_hashes(path: bytes) -> Hashes | None:
+    try:
+        content = _content(path)
+    except OSError:
+        return None
+    syntax = _comment_syntax(content)
+    if syntax is None or len(content) > _STRIPPED_BYTES:
+        return Hashes(_digest(content), _digest(content))
+    shebang = content.partition(b"\n")[0] if content.startswith(b"#!") else b""
+    lines = re.sub(syntax, rb"\1", content, flags=re.M).split(b"\n")
+    trimmed = map(bytes.strip if syntax == _SHELL_COMMENTS else bytes.rstrip, lines)
+    return Hashes(_digest(content), _digest(b"\n".join([shebang, *filter(None, trimmed)])))
+
+
+def tool_hashes(path: bytes, environment: Mapping[bytes, bytes]) -> Hashes | None:
+    """As `script_hashes`, over a tool and the files that it wraps."""
+    try:
+        source = read_source(path, environment)
+    except OSError:
+        return None
+    if len(source.files) == 1:
+        return script_hashes(path)
+    codes = [hashes and hashes.code for hashes in map(script_hashes, source.files)]
+    return Hashes(source.digest, _digest(repr(codes).encode()))
 
 
 def _content(path: bytes) -> bytes:

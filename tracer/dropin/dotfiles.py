@@ -100,7 +100,7 @@ class Accusation(NamedTuple):
 
 
 def old_accusations(view: Overview) -> list[Accusation]:
-    proven = {(finding.tool, finding.path) for finding in view.open_findings}
+    proven = {(finding.tool, finding.path) for finding in view.findings if finding.is_open}
     rechecked = {row.name for row in view.tools if row.status.complete_at is not None}
     found = []
     for line in read_lines(view.options, ACCUSATIONS):
@@ -113,7 +113,8 @@ def old_accusations(view: Overview) -> list[Accusation]:
     return sorted(set(found), key=lambda each: (_STATES.index(each.state), each))
 
 
-def accusation_lines(accusations: list[Accusation]) -> Iterator[str]:
+def accusation_lines(accusations: list[Accusation], in_full: bool) -> Iterator[str]:
     counts = Counter(each.state for each in accusations)
     title = "Old accusations: " + ", ".join(f"{n:,} {state}" for state, n in counts.items())
-    return section(title, [(plain(a.tool), plain(a.path), a.state) for a in accusations], _SHOWN)
+    rows = [(plain(each.tool), plain(each.path), each.state) for each in accusations]
+    return section(title, rows, len(rows) if in_full else _SHOWN)

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 
 from tracer.attribution.policy import Policy
 from tracer.config.options import OPTIONS, Options, Values, resolve
+from tracer.corpus.scan import tool_names
 from tracer.dropin.dotfiles import old_lock
 from tracer.dropin.formats import Board, CursorFile, OldOutput, coverage_lines
 from tracer.errors import Failure, Locked, Status, UsageError
@@ -97,7 +98,7 @@ def drop_in_sweep(flags: Values, caller: int, tool: str | None, stop: Stop) -> S
         context,
         stop,
         [cursor, *listeners] if cursor else listeners,
-        names=[] if tool is None else [os.fsencode(tool)],
+        names=[] if tool is None else tool_names([tool], options),
         from_head=not uses_cursor,
         prepare_store=cursor.take_over if cursor else None,
     )

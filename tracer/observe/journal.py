@@ -108,7 +108,7 @@ class Journal:
         with store.transaction():
             for encoded in batch:
                 run, fingerprints = decode(encoded, type=tuple[Run, list[Fingerprint]])
-                record_run(store, run, fingerprints, self._options.watch)
+                record_run(store, run, fingerprints, self._options)
             store.add_changes(self._changes, now)
             store.save_observer(record)
             if prune_for:

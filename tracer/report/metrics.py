@@ -7,10 +7,11 @@ from statistics import fmean
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from scheduler.capacity import DAY, capacity, real_window
+from tracer.report.coverage import Coverage
 from tracer.report.overview import Overview
 from tracer.text import plain
 
-_FINDING_SERIES = 1000
+_MOST_SERIES = 1000
 # Each is a name, its help, and a value or a list of labelled values.
 Metrics = Iterator[tuple[str, str, float | Sequence[tuple[dict[str, str], float]]]]
 
@@ -30,11 +31,10 @@ def render_metrics(view: Overview) -> bytes:
 
 
 def _findings(view: Overview) -> Metrics:
-    found = view.open_findings
-    live = [finding for finding in found if not view.accepted(finding)]
-    pairs = dict.fromkeys((plain(f.tool), plain(f.path)) for f in live[:_FINDING_SERIES])
-    yield "findings_open", "Open findings that the config does not accept.", len(live)
-    yield "findings_accepted", "Open findings that the config accepts.", len(found) - len(live)
+    found, counts = view.open_findings, view.finding_counts
+    pairs = dict.fromkeys((plain(f.tool), plain(f.path)) for f in found[:_MOST_SERIES])
+    yield "findings_open", "Open findings that the config does not accept.", counts["open"]
+    yield "findings_accepted", "Open findings that the config accepts.", counts["accepted"]
     series = [({"tool": tool, "path": path}, 1) for tool, path in pairs]
     yield "finding_info", "One series for each of the first 1,000 open findings.", series
 
@@ -43,6 +43,19 @@ def _coverage(view: Overview) -> Metrics:
     verdicts = Counter(str(row.status.verdict or "none") for row in view.tools)
     decided = [at for row in view.tools if (at := row.status.conclusive_at) is not None]
     yield "tools", "Tools in the corpus.", len(view.tools)
+    states = [({"coverage": str(state)}, count) for state, count in view.coverage_counts.items()]
+    yield "tools_by_coverage", "Tools by whether they have a recent verdict, or why not.", states
+    unjudged = view.coverage_counts[Coverage.NEVER_JUDGED]
+    yield "tools_never_judged", "Tools that were run, and never had a conclusive verdict.", unjudged
+    uncovered = {
+        plain(name): str(state)
+        for state in Coverage
+        if state is not Coverage.COVERED
+        for name in view.names_with(state)[:_MOST_SERIES]
+    }
+    series = [({"tool": tool, "coverage": state}, 1) for tool, state in uncovered.items()]
+    yield "tool_uncovered_info", "One series for each tool that is not covered.", series
+    yield "stale_after_seconds", "The age at which a verdict stops counting.", view.stale_after
     yield "tools_swept_in_lap", "Tools with a result in this lap.", view.in_lap
     yield "tools_never_swept", "Tools that have never had a result.", len(view.never_swept)
     yield "tools_quarantined", "Tools in quarantine.", len(view.quarantined)

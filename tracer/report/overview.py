@@ -2,47 +2,37 @@
 
 import os
 import time
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import median_high
 from typing import Literal, NamedTuple
 
-from scheduler.capacity import PassSample, family
+from scheduler.capacity import PassSample
 from scheduler.opening import open_pass
 from scheduler.state import Ledger, Moment, PassSettings, ToolRecord
 from scheduler.steps import swept_in_lap
 from tracer.config.options import Options, Values, resolve
 from tracer.corpus.scan import Corpus, acceptance, scan
 from tracer.errors import Failure
+from tracer.report.coverage import BlindSpot, Coverage, ToolRow, blind_spots, coverage_of
 from tracer.report.liveness import FileLife, Liveness, declared_ages, judge_file
 from tracer.results import Run
 from tracer.store.entries import Finding, Gap, GapCause, MtimeRecord, Pass, Snapshot, ToolStatus
-from tracer.store.folder import Lock, lock_holder
+from tracer.store.folder import Lock, check_binding, lock_holder
 from tracer.store.reader import Reader, open_reader, store_path
 from tracer.system.owner import find_owner
-from tracer.text import plain, span
+from tracer.text import plain, timestamp
 
 _SAME_OPENINGS = 3
 _LATE_AFTER_CADENCES = 1.5
 _USUAL_OF_LAST = 14
 _STALLED_AFTER_SECONDS = 120
-
+_STALE_AFTER_CADENCES = 14
 _STORING_SECONDS = 4.0
 
-
-class ToolRow(NamedTuple):
-    name: bytes
-    record: ToolRecord
-    status: ToolStatus
-    in_lap: bool
-
-
-class BlindSpot(NamedTuple):
-    family: bytes
-    swept: int
-    tools: int
+RunLoader = Callable[[int], Run | None]
 
 
 class ObserverView(NamedTuple):
@@ -70,8 +60,14 @@ def _observer_view(options: Options, snapshot: Snapshot, now: float) -> Observer
     return ObserverView("blind" if is_blind else "observing", *facts, record.gaps)
 
 
+def _stale_after(options: Options) -> float:
+    return options.stale_after or _STALE_AFTER_CADENCES * options.cadence
+
+
 @dataclass(frozen=True)
 class Overview:
+    """The tools, passes and findings as of one moment. Reports count nothing on their own."""
+
     now: float
     host: str
     options: Options
@@ -83,6 +79,7 @@ class Overview:
     findings: list[Finding]  # open and closed
     observer: ObserverView | None = None  # None if there has never been one
     files: Sequence[Liveness] = ()  # those that tools declare with a TTL
+    load_run: RunLoader = lambda _: None
 
     @property
     def forged_files(self) -> list[Liveness]:
@@ -105,6 +102,59 @@ class Overview:
         return sum(row.in_lap for row in self.tools)
 
     @property
+    def is_lap_under_way(self) -> bool:
+        """False after a pass that reached every tool: the lap's count is then only a remainder."""
+        finished = [entry for entry in self.passes if entry is not self.running]
+        if finished and finished[-1].sample.wrapped:
+            return False
+        return bool(self.in_lap) or self.ledger.lap_closed is None
+
+    @property
+    def stale_after(self) -> float:
+        return _stale_after(self.options)
+
+    def names_with(self, coverage: Coverage) -> list[bytes]:
+        return [row.name for row in self.tools if row.coverage is coverage]
+
+    @cached_property
+    def coverage_counts(self) -> dict[Coverage, int]:
+        return {coverage: len(self.names_with(coverage)) for coverage in Coverage}
+
+    @property
+    def covered(self) -> int:
+        return self.coverage_counts[Coverage.COVERED]
+
+    @property
+    def blind_spots(self) -> list[BlindSpot]:
+        return blind_spots(self.tools)
+
+    @property
+    def edited(self) -> list[bytes]:
+        """The tools that changed since their verdict, or since their last run if they have none."""
+        return [
+            row.name
+            for row in self.tools
+            if row.coverage is Coverage.CHANGED
+            or (
+                row.coverage is Coverage.NEVER_JUDGED
+                and row.status.digest not in (None, self.corpus.scripts[row.name].digest)
+            )
+        ]
+
+    @property
+    def contained_tools(self) -> list[bytes]:
+        """Those whose last sweep was contained."""
+        return [row.name for row in self.tools if row.status.contained]
+
+    @property
+    def uncontained_tools(self) -> list[bytes]:
+        swept = (row for row in self.tools if row.record.swept_at is not None)
+        return [row.name for row in swept if not row.status.contained]
+
+    def last_run(self, row: ToolRow) -> Run | None:
+        return None if row.status.run is None else self.load_run(row.status.run)
+
+    @property
     def never_swept(self) -> list[bytes]:
         return [row.name for row in self.tools if row.record.swept_at is None]
 
@@ -121,23 +171,37 @@ class Overview:
         """By last conclusive verdict, those without one first."""
         return sorted(self.tools, key=lambda row: row.status.conclusive_at or 0.0)
 
-    @property
-    def open_findings(self) -> list[Finding]:
+    @cached_property
+    def unclosed_findings(self) -> list[Finding]:
+        """The open and the accepted ones, the most telling files first."""
         found = [finding for finding in self.findings if finding.is_open]
         return sorted(found, key=lambda finding: (finding.rule.rank, finding.tool, finding.path))
 
-    def accepted(self, finding: Finding) -> str | None:
-        return acceptance(self.options, finding.tool, finding.path)
+    @cached_property
+    def open_findings(self) -> list[Finding]:
+        """Those that need action. No report counts an accepted finding as open."""
+        return [finding for finding in self.unclosed_findings if not self.accepted(finding)]
+
+    @cached_property
+    def accepted_findings(self) -> list[Finding]:
+        return [finding for finding in self.unclosed_findings if self.accepted(finding)]
+
+    @cached_property
+    def closed_findings(self) -> list[Finding]:
+        """The latest first."""
+        closed = [finding for finding in self.findings if not finding.is_open]
+        return sorted(closed, key=lambda finding: -(finding.closed_at or 0.0))
 
     @property
-    def blind_spots(self) -> list[BlindSpot]:
-        """Families that the lap lacks tools of, the least covered first."""
-        # A lap that has only just opened lacks everything, and the one before it says more.
-        lap = self.ledger.lap - (not self.in_lap and self.ledger.lap_closed is not None)
-        sizes = Counter(family(row.name) for row in self.tools)
-        swept = Counter(family(row.name) for row in self.tools if row.record.lap == lap)
-        spots = [BlindSpot(name, swept[name], n) for name, n in sizes.items() if swept[name] < n]
-        return sorted(spots, key=lambda spot: (spot.swept / spot.tools, -spot.tools, spot.family))
+    def finding_counts(self) -> dict[str, int]:
+        return {
+            "open": len(self.open_findings),
+            "accepted": len(self.accepted_findings),
+            "closed": len(self.closed_findings),
+        }
+
+    def accepted(self, finding: Finding) -> str | None:
+        return acceptance(self.options, finding.tool, finding.path)
 
     @property
     def warnings(self) -> list[str]:
@@ -156,7 +220,7 @@ class Overview:
         silence = self.now - last.sample.started
         if not self.running and silence > _LATE_AFTER_CADENCES * self.options.cadence:
             found.append(
-                f"passes have stopped coming: the last began {span(silence)} ago; "
+                f"passes have stopped coming: the last began at {timestamp(last.sample.started)}; "
                 "check the timer or cron entry"
             )
         openings = {entry.first for entry in recent}
@@ -181,10 +245,11 @@ def build_overview(options: Options, corpus: Corpus, snapshot: Snapshot, now: fl
             corpus.scripts.values(), ledger, records, PassSettings(0), Moment(now, 0.0)
         )
         records = dict(opened.records)
-    rows = []
-    for name in corpus.scripts:
+    rows, oldest = [], now - _stale_after(options)
+    for name, script in corpus.scripts.items():
         record, status = records.get(name, ToolRecord()), snapshot.statuses.get(name, ToolStatus())
-        rows.append(ToolRow(name, record, status, swept_in_lap(ledger, record)))
+        coverage = coverage_of(script.digest, record, status, oldest)
+        rows.append(ToolRow(name, record, status, swept_in_lap(ledger, record), coverage))
     host = os.uname().nodename
     return Overview(
         now,
@@ -220,7 +285,8 @@ class StoreView:
         snapshot = self._store.snapshot() if self._store else Snapshot()
         view = build_overview(self.options, corpus or scan(self.options), snapshot, time.time())
         ages = declared_ages(view.corpus).items()
-        return replace(view, files=[self.liveness(path, age) for path, age in ages if age])
+        files = [self.liveness(path, age) for path, age in ages if age]
+        return replace(view, files=files, load_run=self.load_run)
 
     def liveness(self, path: bytes, max_age: float | None, may_wait: bool = False) -> Liveness:
         # The mtime is read first, so that the record is at least as recent.
@@ -259,6 +325,16 @@ def open_store(flags: Values, environment: Mapping[str, str]) -> Iterator[StoreV
             named = {**flags, "user": os.fsdecode(options.user or owner.name)}
             options = replace(resolve(named, environment, store.binding()), state=state)
         yield StoreView(options, store)
+
+
+def due_tools(options: Options, corpus: Corpus, changed: bool, with_findings: bool) -> list[bytes]:
+    """The tools that `sweep --changed` and `sweep --open` choose."""
+    with open_reader(options.state) as store:
+        check_binding(options.state, options.binding, store.binding() if store else None)
+        view = StoreView(options, store).overview(corpus)
+    chosen = {finding.tool for finding in view.open_findings if with_findings}
+    chosen.update(view.edited if changed else ())
+    return [name for name in view.corpus.scripts if name in chosen]
 
 
 def quarantined_in(options: Options, corpus: Corpus) -> list[bytes]:

@@ -1,35 +1,135 @@
 """`status` as text and as JSON."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from tracer.findings import finding_changes
+from tracer.report.concerns import FINDINGS, FORGED_FILES, QUARANTINED, concerns, tool_reason
+from tracer.report.coverage import Coverage, ToolRow
+from tracer.report.findings import finding_document, finding_row
 from tracer.report.liveness import liveness_row
-from tracer.report.overview import ObserverView, Overview, ToolRow
+from tracer.report.overview import ObserverView, Overview
 from tracer.report.sweeps import window_words
-from tracer.report.terminal import Document, bad, columns, doubtful, good, heading, section, some
-from tracer.store.entries import Finding, Gap, Pass
-from tracer.text import counted, date, plain, span, time_of, timestamp
+from tracer.report.terminal import (
+    Document,
+    bad,
+    columns,
+    doubtful,
+    faint,
+    good,
+    heading,
+    section,
+    some,
+)
+from tracer.results import Category
+from tracer.store.entries import Gap, Pass, VerdictChange
+from tracer.text import counted, plain, span, time_of, timestamp
 
-_ROWS, _FINDINGS, _CLOSED, _NAMES = 15, 100, 5, 12
+# How much of each list is shown without --all.
+_ROWS, _FINDINGS, _FEW, _NAMES = 10, 100, 5, 12
+_EXEMPT_BY_NAME = (Category.CONFIG, Category.SINK, Category.SCRATCH)
+
+Rows = Sequence[Sequence[str]]
 
 
-def status_lines(view: Overview) -> Iterator[str]:
+def status_lines(view: Overview, in_full: bool = False) -> Iterator[str]:
+    """What needs action comes first, then the passes, then the lists that are for reference."""
+
+    def listed(title: str, rows: Rows, most: int) -> Iterator[str]:
+        return section(title, rows, len(rows) if in_full else most, flag="--all")
+
     yield heading(f"{counted(len(view.tools), 'tool')} in {plain(view.options.tools)}")
-    yield from columns(list(_facts(view)))
+    found = concerns(view)
+    if not view.open_findings:
+        # With no verdict, the absence of findings is no good news.
+        yield good("No open findings") if view.covered else "No open findings"
     for warning in view.warnings:
         yield doubtful(f"Warning: {warning}")
+    for concern in found:
+        paint, rows = bad if concern.is_proven else doubtful, _rows_of(view, concern.kind)
+        most = len(rows) if in_full else _FINDINGS if concern.kind == FINDINGS else _ROWS
+        yield from ["", f"{paint(concern.headline)}. {faint(concern.advice)}"]
+        yield from some(list(columns(rows)), most, flag="--all")
     yield ""
-    found = view.open_findings
-    yield bad(counted(len(found), "open finding")) if found else good("No open findings")
-    yield from some(list(columns([_finding_row(view, each) for each in found])), _FINDINGS)
-    forged = [liveness_row(file, view.now)[1:] for file in view.forged_files]
-    yield from section("Fresh only through dry runs", forged, _ROWS)
-    closed = sorted((f for f in view.findings if f.closed_at), key=lambda f: -(f.closed_at or 0))
-    yield from section("Lately closed", [_finding_row(view, each) for each in closed], _CLOSED)
-    spots = [(f"{plain(s.family)}: {s.swept:,} of {s.tools:,}",) for s in view.blind_spots]
-    yield from section("Blind spots: families that the lap lacks", spots, _ROWS)
-    rows = [_verdict_row(view, row) for row in view.stalest]
-    yield from section("Last conclusive verdicts, the oldest first", rows, _ROWS)
+    yield from columns(list(_facts(view, in_full)), indent="")
+    accepted = [finding_row(finding, view.options) for finding in view.accepted_findings]
+    yield from listed(counted(len(accepted), "accepted finding"), accepted, _ROWS)
+    closed = [finding_row(finding, view.options) for finding in view.closed_findings]
+    yield from listed("Lately closed", closed, _FEW)
+    spots = [(f"{plain(s.family)}: {s.covered:,} of {s.tools:,}",) for s in view.blind_spots]
+    yield from listed("Blind spots: families that are not fully covered", spots, _ROWS)
+    covered = [_verdict_row(view, row) for row in view.stalest if row.coverage is Coverage.COVERED]
+    yield from listed("Covered, the oldest verdict first", covered, _FEW)
+    if in_full:
+        exempt = [(plain(tool), plain(path), rule) for tool, path, rule in _exempt_by_name(view)]
+        yield from listed("Exempt by name, in each tool's last run", exempt, 0)
+
+
+def _rows_of(view: Overview, kind: str) -> Rows:
+    if kind == FINDINGS:
+        return [finding_row(finding, view.options) for finding in view.open_findings]
+    if kind == FORGED_FILES:
+        return [liveness_row(file, view.now)[1:] for file in view.forged_files]
+    if kind in (QUARANTINED, Coverage.NOT_RUN):
+        names = view.quarantined if kind == QUARANTINED else view.names_with(Coverage.NOT_RUN)
+        return [(plain(name),) for name in names]
+    rows = [row for row in view.stalest if row.coverage == kind]
+    if kind == Coverage.NEVER_JUDGED:
+        return [(plain(row.name), tool_reason(view, row)) for row in rows]
+    return [_verdict_row(view, row) for row in rows]
+
+
+def _exempt_by_name(view: Overview) -> list[tuple[bytes, bytes, Category]]:
+    runs = filter(None, map(view.last_run, view.tools))
+    found = ((run.tool, write.path, write.rule) for run in runs for write in run.writes)
+    return [each for each in dict.fromkeys(found) if each[2] in _EXEMPT_BY_NAME]
+
+
+def change_lines(view: Overview, since: float, in_full: bool) -> Iterator[str]:
+    """`status --since`."""
+    opened, closed = finding_changes(view.findings, lambda at: at >= since)
+    verdicts = [
+        (
+            plain(name),
+            " > ".join([changes[0].before, *(change.after for change in changes)]),
+            timestamp(changes[-1].at),
+        )
+        for name, changes in _verdict_changes(view, since).items()
+    ]
+    yield heading(f"Since {timestamp(since)}")
+    for warning in view.warnings:
+        yield doubtful(f"Warning: {warning}")
+    if not (opened or closed or verdicts):
+        yield "No finding opened or closed, and no verdict changed."
+    sections: dict[str, Rows] = {
+        "Opened": [finding_row(finding, view.options) for finding in opened],
+        "Closed": [finding_row(finding, view.options) for finding in closed],
+        "Changed their verdict": verdicts,
+    }
+    for title, rows in sections.items():
+        yield from section(title, rows, len(rows) if in_full else _FINDINGS, flag="--all")
+
+
+def _verdict_changes(view: Overview, since: float) -> dict[bytes, list[VerdictChange]]:
+    recent = {row.name: [c for c in row.status.changes if c.at >= since] for row in view.tools}
+    return {name: changes for name, changes in recent.items() if changes}
+
+
+def coverage_words(view: Overview) -> str:
+    return (
+        f"{view.covered:,} of {counted(len(view.tools), 'tool')}, by a conclusive verdict on the "
+        f"present code within {span(view.stale_after)}"
+    )
+
+
+def lap_words(view: Overview) -> str:
+    """Where the rotation stands. It says nothing about coverage."""
+    ledger = view.ledger
+    if not view.is_lap_under_way:
+        is_whole = any(entry.sample.wrapped for entry in view.passes[-2:])
+        return "every tool was reached in one pass" if is_whole else "a lap has just closed"
+    since = "" if ledger.lap_opened is None else f", open since {timestamp(ledger.lap_opened)}"
+    return f"lap {ledger.lap} has {counted(len(view.tools) - view.in_lap, 'tool')} to go{since}"
 
 
 def pass_words(entry: Pass, is_running: bool) -> str:
@@ -50,18 +150,21 @@ def gap_words(gap: Gap) -> str:
     return f"from {timestamp(gap.since)} {length} ({gap.cause})"
 
 
-def _facts(view: Overview) -> Iterator[tuple[str, str]]:
+def _facts(view: Overview, in_full: bool) -> Iterator[tuple[str, str]]:
+    def listed(names: list[bytes]) -> str:
+        shown = names if in_full else names[:_NAMES]
+        return ", ".join(map(plain, shown)) + (", ..." if len(shown) < len(names) else "")
+
     ledger = view.ledger
-    since = "" if ledger.lap_opened is None else f", open since {timestamp(ledger.lap_opened)}"
-    fresh = " (the last has only just closed)" if ledger.lap_closed and not view.in_lap else ""
-    yield f"Lap {ledger.lap}", f"{view.in_lap:,} of {len(view.tools):,} have a result{since}{fresh}"
+    yield "Covered", coverage_words(view)
+    yield "Rotation", lap_words(view)
     if ledger.lap_closed is None:
         yield "Last lap", "none has closed yet"
     else:
         took = "" if ledger.lap_took is None else f", after {span(ledger.lap_took)}"
         yield "Last lap", f"closed {timestamp(ledger.lap_closed)}{took}"
     if view.running:
-        now = _names(view.running_tools)
+        now = listed(view.running_tools)
         yield "Running", f"pid {view.running.pid}" + (f", now at {now}" if now else "")
     for last in view.passes[-1:]:
         words = pass_words(last, last is view.running)
@@ -76,33 +179,29 @@ def _facts(view: Overview) -> Iterator[tuple[str, str]]:
     verdicts = Counter(row.status.verdict for row in view.tools if row.status.verdict)
     if verdicts:
         yield "Last runs", ", ".join(f"{n:,} {verdict}" for verdict, n in sorted(verdicts.items()))
-    if view.quarantined:
-        yield "Quarantined", ", ".join(map(plain, view.quarantined))
-    for label, names in (("Never swept", view.never_swept), ("No test", view.corpus.untested())):
-        if names:
-            yield label, f"{len(names):,}: {_names(names)}"
-
-
-def _names(names: list[bytes]) -> str:
-    return ", ".join(map(plain, names[:_NAMES])) + (", ..." if len(names) > _NAMES else "")
-
-
-def _finding_row(view: Overview, finding: Finding) -> tuple[str, ...]:
-    state = f"{finding.state.replace('-', ' ')}, last seen {date(finding.last_seen)}"
-    reason = view.accepted(finding)
-    remark = f"accepted: {plain(reason)}" if reason else ""
-    return plain(finding.tool), plain(finding.path), state, remark
+    if untested := view.corpus.untested():
+        yield "No test", f"{len(untested):,}: {listed(untested)}"
 
 
 def _verdict_row(view: Overview, row: ToolRow) -> tuple[str, ...]:
     status = row.status
-    at = status.conclusive_at
-    age = "never" if at is None else f"{span(max(1.0, view.now - at))} ago"
+    age = span(max(1.0, view.now - (status.conclusive_at or 0.0)))
     last = f"last run: {status.reason}" if status.reason else ""
-    return plain(row.name), status.conclusive or "-", age, last
+    return plain(row.name), status.conclusive or "-", f"{age} ago", last
 
 
-def status_document(view: Overview) -> Document:
+def status_document(view: Overview, since: float | None = None, in_full: bool = False) -> Document:
+    document = _present_document(view)
+    if since is not None:
+        document["since"] = _changes_document(view, since)
+    if in_full:
+        document["exempt_by_name"] = [
+            {"tool": tool, "path": path, "rule": rule} for tool, path, rule in _exempt_by_name(view)
+        ]
+    return document
+
+
+def _present_document(view: Overview) -> Document:
     ledger = view.ledger
     running = view.running and _pass_document(view.running)
     return {
@@ -119,20 +218,31 @@ def status_document(view: Overview) -> Document:
         "observer": view.observer and _observer_document(view.observer),
         "forged_files": [file.path for file in view.forged_files],
         "warnings": view.warnings,
+        "coverage": view.coverage_counts,
+        "stale_after": view.stale_after,
+        "never_judged": view.names_with(Coverage.NEVER_JUDGED),
+        "changed_since_judged": view.names_with(Coverage.CHANGED),
+        "stale": view.names_with(Coverage.STALE),
         "never_swept": view.never_swept,
         "quarantined": view.quarantined,
         "no_test": view.corpus.untested(),
         "blind_spots": [
-            {"family": spot.family, "with_result": spot.swept, "tools": spot.tools}
+            {"family": spot.family, "with_result": spot.covered, "tools": spot.tools}
             for spot in view.blind_spots
         ],
-        "findings": [_finding_document(view, finding) for finding in view.open_findings],
-        "closed_findings": [_finding_document(view, f) for f in view.findings if not f.is_open],
+        "finding_counts": view.finding_counts,
+        "findings": [finding_document(f, view.options) for f in view.unclosed_findings],
+        "closed_findings": [
+            finding_document(f, view.options) for f in view.findings if not f.is_open
+        ],
         "verdicts": [
             {
                 "tool": row.name,
                 "verdict": row.status.conclusive,
                 "at": time_of(row.status.conclusive_at),
+                "source": row.status.conclusive_source,
+                "coverage": row.coverage,
+                "why": tool_reason(view, row) or None,
                 "last_reason": row.status.reason,
                 "seconds": row.record.cost,
             }
@@ -141,19 +251,17 @@ def status_document(view: Overview) -> Document:
     }
 
 
-def _finding_document(view: Overview, finding: Finding) -> Document:
+def _changes_document(view: Overview, since: float) -> Document:
+    opened, closed = finding_changes(view.findings, lambda at: at >= since)
     return {
-        "tool": finding.tool,
-        "path": finding.path,
-        "state": finding.state,
-        "accepted": view.accepted(finding),
-        "sources": sorted({seen.kind.source for seen in finding.seen_by}),
-        "op": finding.op,
-        "script": finding.author,
-        "run": finding.run,
-        "first_seen": timestamp(finding.first_seen),
-        "last_seen": timestamp(finding.last_seen),
-        "closed": time_of(finding.closed_at),
+        "from": timestamp(since),
+        "opened": [finding_document(finding, view.options) for finding in opened],
+        "closed": [finding_document(finding, view.options) for finding in closed],
+        "verdicts": [
+            {"tool": name, "at": timestamp(each.at), "from": each.before, "to": each.after}
+            for name, changes in _verdict_changes(view, since).items()
+            for each in changes
+        ],
     }
 
 

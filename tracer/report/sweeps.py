@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from tracer.config.options import Options
 from tracer.corpus.scan import Corpus, refusal_to_run
+from tracer.report.findings import finding_document, finding_row
 from tracer.report.runs import (
     ADVICE,
     diff_lines,
@@ -13,10 +14,12 @@ from tracer.report.runs import (
     forged_lines,
     run_document,
 )
-from tracer.report.terminal import Document, bad, columns, doubtful, faint, heading
+from tracer.report.terminal import Document, bad, columns, doubtful, faint, heading, some
 from tracer.results import Reason, RuleSet, Run, Verdict
 from tracer.sweep.state import SweepResult
 from tracer.text import command_line, counted, plain, span
+
+_FINDING_LINES = 20
 
 
 def sweep_lines(sweep: SweepResult, options: Options) -> Iterator[str]:
@@ -26,19 +29,30 @@ def sweep_lines(sweep: SweepResult, options: Options) -> Iterator[str]:
         verdicts[run.verdict] += 1
         exempt += len({write.path for write in run.writes if not write.rule.durable})
         if run.verdict is Verdict.FORGERY:
-            short = f" (the run was also incomplete: {_why(run)})" if run.shortfall else ""
+            short = (
+                f" (the run was also incomplete: {shortfall_words(run)})" if run.shortfall else ""
+            )
             yield f"{bad('forgery')} {plain(run.tool)}{short}"
             yield from forged_lines(run, options, "  ")
             yield from diff_lines(run)
+            yield from _explain_lines(run, "the line that wrote")
         elif run.reason:
-            undecided.append(f"{doubtful('inconclusive')} {plain(run.tool)}: {_why(run)}")
+            undecided.append(
+                f"{doubtful('inconclusive')} {plain(run.tool)}: {shortfall_words(run)}"
+            )
             undecided += [f"  {files}: {text}" for files, text in doubt_rows(run, 3)]
+            undecided += _explain_lines(run, "where it waits") if run.timed_out else []
             reasons.add(run.reason)
     yield from undecided
     yield from (faint(f"{reason}: {ADVICE[reason]}") for reason in sorted(reasons))
     # In a mesh there are too many to name on every pass. In a gate each is a gap.
     for name, why in sweep.corpus.omitted.items() if options.rules is not RuleSet.MESH else ():
         yield f"{doubtful('skipped')} {plain(name)}: {why}"
+    for verb, findings in sweep.finding_changes()._asdict().items():
+        if findings:
+            yield heading(f"This sweep {verb} {counted(len(findings), 'finding')}")
+            rows = [finding_row(finding, options) for finding in findings]
+            yield from some(list(columns(rows)), _FINDING_LINES)
     yield from landed_lines(sweep)
     yield from quarantine_lines(sweep.quarantined)
     if folder := options.control_dir:
@@ -55,6 +69,11 @@ def sweep_lines(sweep: SweepResult, options: Options) -> Iterator[str]:
     yield heading(
         f"{window} backend={sweep.backend} in {span(sweep.now.elapsed)}{truncation_words(sweep)}"
     )
+
+
+def _explain_lines(run: Run, what: str) -> list[str]:
+    command = run.explain_command
+    return [faint(f"  To see {what}: {command_line(command)}")] if command else []
 
 
 def landed_lines(sweep: SweepResult) -> Iterator[str]:
@@ -78,7 +97,8 @@ def truncation_words(sweep: SweepResult) -> str:
     return f" TRUNCATED by {sweep.truncated_by}" if sweep.truncated_by else ""
 
 
-def _why(run: Run) -> str:
+def shortfall_words(run: Run) -> str:
+    """The reason that a run was incomplete, with its particulars."""
     details = {
         Reason.FAILED: exit_words(run.exit_code),
         Reason.TIMEOUT: f"after {span(run.limit)}",
@@ -109,6 +129,7 @@ def listing_lines(corpus: Corpus, options: Options, quarantined: list[bytes]) ->
 
 
 def sweep_document(sweep: SweepResult, options: Options) -> Document:
+    opened, closed = sweep.finding_changes()
     return {
         "swept": sweep.state.swept,
         "tools": len(sweep.corpus.scripts),
@@ -121,7 +142,29 @@ def sweep_document(sweep: SweepResult, options: Options) -> Document:
         "quarantined": sweep.quarantined,
         "no_test": sweep.corpus.untested(),
         "omitted": _omitted(sweep.corpus),
+        "opened": [finding_document(finding, options) for finding in opened],
+        "closed": [finding_document(finding, options) for finding in closed],
         "runs": (run_document(run, options) for run in sweep.runs()),
+    }
+
+
+def idle_sweep_document(corpus: Corpus, quarantined: list[bytes]) -> Document:
+    """The keys of `sweep_document`, for a sweep that found no tool to run."""
+    return {
+        "swept": 0,
+        "tools": len(corpus.scripts),
+        "from": None,
+        "wrapped": False,
+        "truncated": False,
+        "backend": None,
+        "seconds": 0.0,
+        "lost_cursor": None,
+        "quarantined": quarantined,
+        "no_test": corpus.untested(),
+        "omitted": _omitted(corpus),
+        "opened": [],
+        "closed": [],
+        "runs": [],
     }
 
 

@@ -96,15 +96,18 @@ def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:
 
 
 def section(
-    title: str, rows: Sequence[Sequence[str]], most: int, indent: str = ""
+    title: str, rows: Sequence[Sequence[str]], most: int, indent: str = "", flag: str = "--json"
 ) -> Iterator[str]:
     """A heading over at most that many aligned rows, or nothing if there are no rows."""
     if rows:
         yield from [heading(indent + title)] if indent else ["", heading(title)]
-        yield from some(list(columns(rows, indent + "  ")), most, indent + "  ")
+        yield from some(list(columns(rows, indent + "  ")), most, indent + "  ", flag)
 
 
-def some(lines: Sequence[str], most: int, indent: str = "  ") -> Iterator[str]:
+def some(
+    lines: Sequence[str], most: int, indent: str = "  ", flag: str = "--json"
+) -> Iterator[str]:
+    """The first lines, and a note that `flag` shows the rest."""
     yield from lines[:most]
     if len(lines) > most:
-        yield faint(f"{indent}... and {len(lines) - most:,} more; --json has them all")
+        yield faint(f"{indent}... and {len(lines) - most:,} more; {flag} has them all")

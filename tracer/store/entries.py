@@ -19,23 +19,51 @@ from tracer import limits
 from tracer.results import Anchor, Category, MtimeChange, Op, Reason, Run, RunSource, Verdict
 
 
+class VerdictChange(Struct, frozen=True, array_like=True):
+    """A run whose verdict differed from that of the tool's run before."""
+
+    at: float
+    before: Verdict
+    after: Verdict
+
+
 class ToolStatus(Struct, frozen=True, omit_defaults=True):
-    """How a tool's runs have ended."""
+    """How a tool's runs have ended, whoever started them."""
 
     verdict: Verdict | None = None
     reason: Reason | None = None
     conclusive: Verdict | None = None
     conclusive_at: float | None = None
     complete_at: float | None = None  # its last run in which nothing could have been missed
+    run: int | None = None  # the id of its last run
+    digest: str | None = None  # the tool's hash at that run
+    conclusive_digest: str | None = None
+    conclusive_source: RunSource | None = None
+    contained: bool = False  # its last run that a pass started
+    changes: tuple[VerdictChange, ...] = ()  # the latest, oldest first
 
     def after(self, run: Run) -> "ToolStatus":
-        decided = run.verdict is not Verdict.INCONCLUSIVE
-        return ToolStatus(
-            run.verdict,
-            run.reason,
-            run.verdict if decided else self.conclusive,
-            run.started if decided else self.conclusive_at,
-            self.complete_at if run.shortfall else run.started,
+        changes = self.changes
+        if self.verdict and self.verdict is not run.verdict:
+            changes = (*changes, VerdictChange(run.started, self.verdict, run.verdict))
+        status = replace(
+            self,
+            verdict=run.verdict,
+            reason=run.reason,
+            complete_at=self.complete_at if run.shortfall else run.started,
+            run=run.id,
+            digest=run.digest,
+            contained=run.contained if run.source is RunSource.SWEEP else self.contained,
+            changes=changes[-limits.VERDICT_CHANGES :],
+        )
+        if run.verdict is Verdict.INCONCLUSIVE:
+            return status
+        return replace(
+            status,
+            conclusive=run.verdict,
+            conclusive_at=run.started,
+            conclusive_digest=run.digest,
+            conclusive_source=run.source,
         )
 
 
@@ -61,6 +89,14 @@ class FindingState(StrEnum):
     FIXED = "fixed"
     NOT_REPRODUCED = "not-reproduced"
     GONE = "gone"
+
+
+class NotReproduced(StrEnum):
+    """Why a finding closed without a fix."""
+
+    EXEMPT = "exempt"
+    FILE_EXISTS = "file-exists"
+    SAME_CODE = "same-code"
 
 
 class Channel(StrEnum):
@@ -89,6 +125,7 @@ class Sighting(Struct, frozen=True):
     kind: RunKind
     digest: str | None
     scripts: dict[bytes, str]
+    code: dict[str, str] = {}  # for each of those hashes, the hash without comments, where known
 
 
 class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -109,6 +146,8 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     first_seen: float
     last_seen: float
     closed_at: float | None = None
+    not_reproduced: NotReproduced | None = None
+    reopened_at: float | None = None
     reannounced_at: float | None = None
     unsent: frozenset[Channel] = msgspec.field(default=frozenset(), name="untold")
     sightings: tuple[Sighting, ...] = ()  # format 1 has none
@@ -116,6 +155,11 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def seen_by(self) -> tuple[Sighting, ...]:
         return self.sightings or (Sighting(RunKind(), self.digest, self.scripts),)
+
+    @property
+    def opened_at(self) -> float:
+        """When it last opened."""
+        return self.first_seen if self.reopened_at is None else self.reopened_at
 
     @property
     def is_open(self) -> bool:

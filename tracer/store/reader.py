@@ -211,7 +211,7 @@ class Reader:
             return Snapshot(
                 ledger=ledgers[0] if ledgers else Ledger(),
                 records={name: decode(body, type=ToolRecord) for name, body, _ in tools if body},
-                statuses={name: decode(body, type=ToolStatus) for name, _, body in tools if body},
+                statuses={name: self._status(name, body) for name, _, body in tools if body},
                 passes=[replace(decode(body, type=Pass), id=number) for number, body in passes],
                 findings=self.findings(),
                 observer=self.observer(),
@@ -236,8 +236,25 @@ class Reader:
         return found[0] if found else None
 
     def tool_status(self, tool: bytes) -> ToolStatus:
-        found = self._decoded(ToolStatus, "SELECT standing FROM tools WHERE name = ?", tool)
-        return found[0] if found else ToolStatus()
+        rows = self._rows("SELECT standing FROM tools WHERE name = ? AND standing NOT NULL", tool)
+        with self._transaction():
+            return self._status(tool, rows[0][0]) if rows else ToolStatus()
+
+    def _status(self, tool: bytes, body: bytes) -> ToolStatus:
+        """Earlier releases stored no hashes in a status, so those are taken from its runs."""
+        status = decode(body, type=ToolStatus)
+        if status.run is not None or status.verdict is None:
+            return status
+        for run in self.own_runs(tool):
+            if status.run is None:
+                status = replace(status, run=run.id, digest=run.digest, contained=run.contained)
+            if status.conclusive_at is None:
+                break
+            # If the conclusive run has been pruned, the oldest that is left is the nearest to it.
+            status = replace(status, conclusive_digest=run.digest, conclusive_source=run.source)
+            if run.started == status.conclusive_at:
+                break
+        return status
 
     def findings(self, tool: bytes | None = None) -> list[Finding]:
         where, values = ("", ()) if tool is None else ("WHERE tool = ?", (tool,))
@@ -253,6 +270,12 @@ class Reader:
     def runs_of(self, tool: bytes, most: int) -> list[Run]:
         """The latest first."""
         return self._runs("tool = ? ORDER BY id DESC LIMIT ?", tool, most)
+
+    def own_runs(self, tool: bytes) -> Iterator[Run]:
+        """The latest first, without those of other scripts that only have the tool's name."""
+        numbers = self._rows("SELECT id FROM runs WHERE tool = ? ORDER BY id DESC", tool)
+        runs = (self.run(number) for (number,) in numbers)
+        return (run for run in runs if run and not run.is_copy)
 
     def run(self, run_id: int) -> Run | None:
         return next(iter(self._runs("id = ?", run_id)), None)

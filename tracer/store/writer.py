@@ -95,17 +95,17 @@ class Writer(Reader):
         """Returns the run with its id."""
         query = "INSERT INTO runs (tool, started, body, quota) VALUES (?, ?, ?, ?)"
         values = (run.tool, run.started, _bounded(run), _quota(run))
-        number = self._db.execute(query, values).lastrowid
         status = self.tool_status(run.tool)
+        run = replace(run, id=self._db.execute(query, values).lastrowid)
         self._save_tool(run.tool, "standing", status if run.is_copy else status.after(run))
         for f in fingerprints:
             span = self._db.execute(
                 "INSERT INTO spans VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
-                (f.file, f.path, f.start, f.end, f.digest, run.tool, number, run.started),
+                (f.file, f.path, f.start, f.end, f.digest, run.tool, run.id, run.started),
             ).lastrowid
             if f.anchor:
                 self._db.execute("INSERT INTO anchors VALUES (?, ?)", (span, encode(f.anchor)))
-        return replace(run, id=number)
+        return run
 
     def replace_run(self, run: Run, before: ToolStatus) -> None:
         """Correct a tool's latest run. `before` is the tool's status ahead of that run."""

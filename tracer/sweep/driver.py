@@ -209,6 +209,8 @@ class _Driver:
             truncated_by=cause,
             first_lap=self._first_lap,
             packed_runs=(*self._runs,),
+            started=self._started,
+            findings=(*self._store.findings(),),
         )
 
     def _store_opening(self, before: Snapshot) -> None:
@@ -271,7 +273,7 @@ class _Driver:
             self._uncompared.append((len(self._runs), store.tool_status(traced.run.tool)))
         else:
             self._apply_comparison(traced.compared)
-        run = record_run(store, traced.run, traced.fingerprints, self._options.watch)
+        run = record_run(store, traced.run, traced.fingerprints, self._options)
         self._runs.append((pack_run(run), run.id))
         # An observer sees the same changes, and knows more of who else made them.
         if traced.changes and folder.lock_holder(self._options.state, folder.Lock.OBSERVER) is None:

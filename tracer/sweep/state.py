@@ -8,8 +8,9 @@ from scheduler.steps import Start
 from tracer.config.options import Options
 from tracer.corpus.scan import Corpus, acceptance
 from tracer.errors import Status
+from tracer.findings import FindingChanges, finding_changes
 from tracer.results import Reason, Run, Verdict
-from tracer.store.entries import unpack_run
+from tracer.store.entries import Finding, unpack_run
 from tracer.store.writer import Writer
 
 UNSEEN = (Reason.BLIND, Reason.EVENTS_LOST)
@@ -39,9 +40,17 @@ class SweepResult(Progress):
     first_lap: int  # the lap that was open when it began
     # With their ids. Packed, since thousands of runs each list the same outside writers.
     packed_runs: tuple[tuple[bytes, int | None], ...]
+    started: float
+    findings: tuple[Finding, ...]  # all in the store, as the pass left them
 
     def runs(self) -> Iterator[Run]:
         return (unpack_run(packed, number) for packed, number in self.packed_runs)
+
+    def finding_changes(self) -> FindingChanges:
+        """What this pass opened and closed, leaving out what an observer did meanwhile."""
+        # A finding takes its times from the run, or from the pass if its tool has gone.
+        times = {self.started, *(run.started for run in self.runs())}
+        return finding_changes(self.findings, times.__contains__)
 
 
 class Listener:

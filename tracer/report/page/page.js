@@ -1,6 +1,25 @@
 "use strict";
 
-const filter = document.getElementById("filter");
+const FIRST_ROWS = { findings: 12, tools: 25 };
+const UNITS = [["days", 86400, 2], ["h", 3600, 1], ["min", 60, 2], ["s", 1, 0]];
+
+function span(seconds) {
+  const [unit, size] = UNITS.find(([, size, from]) => seconds >= size * from);
+  return `${(seconds / size).toFixed(1)} ${unit}`;
+}
+
+// Ages go by the reader's clock, since the page may be opened long after it was written.
+function updateAges() {
+  const written = Number(document.querySelector("#age time").dataset.at);
+  const now = Math.max(written, Date.now() / 1000);
+  for (const time of document.querySelectorAll("time[data-at]")) {
+    time.textContent = `${span(Math.max(1, now - time.dataset.at))} ago`;
+  }
+  const outdated = document.getElementById("outdated");
+  document.getElementById("age").hidden = false;
+  document.getElementById("page-age").textContent = span(now - written);
+  outdated.hidden = now < Number(outdated.dataset.from);
+}
 
 // A run's dump is in the page once, and is copied into a finding when that is first opened.
 function showDump(event) {
@@ -12,39 +31,100 @@ function showDump(event) {
   }
 }
 
-function searchable(group) {
-  const author = group.querySelector(".author").textContent;
-  return [...group.querySelectorAll(".finding")].map((row) => ({
-    row,
-    text: `${author} ${row.querySelector("summary").textContent}`.toLowerCase(),
-  }));
-}
+// Gives a section's rows their search box, filter and "Show all" button.
+// Returns the function that applies them.
+function makeSearchable(section, selector, textOf) {
+  const filter = section.querySelector(".filter");
+  const rest = section.querySelector(".rest");
+  const more = rest.querySelector("button");
+  const rows = () => [...section.querySelectorAll(selector)];
+  const texts = new Map(rows().map((row) => [row, textOf(row).toLowerCase()]));
+  let most = FIRST_ROWS[section.id];
 
-function applyFilter(groups) {
-  const words = document.getElementById("words").value.toLowerCase().split(/\s+/);
-  const state = filter.querySelector(":checked").value;
-  let shown = 0;
-  for (const { group, entries } of groups) {
-    const before = shown;
-    for (const { row, text } of entries) {
-      const isInState = state === "all" || row.dataset.state === state;
-      row.hidden = !(isInState && words.every((word) => text.includes(word)));
-      shown += !row.hidden;
+  function apply() {
+    const words = filter.querySelector("[type=search]").value.toLowerCase().split(/\s+/);
+    const tag = filter.querySelector(":checked").value;
+    let matches = 0;
+    for (const row of rows()) {
+      const isMatch =
+        (tag === "all" || row.dataset.tags.split(" ").includes(tag)) &&
+        words.every((word) => texts.get(row).includes(word));
+      matches += isMatch;
+      row.hidden = !isMatch || matches > most;
     }
-    group.hidden = shown === before;
+    for (const group of section.querySelectorAll(".cause")) {
+      group.hidden = !group.querySelector(".finding:not([hidden])");
+    }
+    const total = matches.toLocaleString("en");
+    more.hidden = matches <= most;
+    rest.querySelector("output").textContent = more.hidden ? `${total} shown` : `${most} of ${total} shown`;
   }
-  document.getElementById("shown").textContent = `${shown.toLocaleString("en")} shown`;
+
+  more.addEventListener("click", () => {
+    most = Infinity;
+    const hidden = rows().filter((row) => row.hidden);
+    apply();
+    // The button has gone, so the keyboard carries on from the first row that it added.
+    const next = hidden.find((row) => !row.hidden);
+    next.tabIndex = -1;
+    next.focus();
+  });
+  filter.addEventListener("input", apply);
+  // Going back to the page restores the controls, without an `input` event.
+  window.addEventListener("pageshow", apply);
+  filter.hidden = rest.hidden = false;
+  apply();
+  return apply;
 }
 
-if (filter) {
-  const groups = [...document.querySelectorAll(".cause")].map((group) => ({
-    group,
-    entries: searchable(group),
-  }));
-  // `toggle` does not bubble, so it is caught on its way down.
-  document.getElementById("findings").addEventListener("toggle", showDump, true);
-  filter.addEventListener("input", () => applyFilter(groups));
-  // Going back to the page restores the controls, without an `input` event.
-  window.addEventListener("pageshow", () => applyFilter(groups));
-  filter.hidden = false;
+function makeSortable(table, afterSort) {
+  table.tHead.addEventListener("click", ({ target }) => {
+    const key = target.dataset.key;
+    if (!key) return;
+    // The first click puts the costliest first, so that column's keys are negated.
+    const [first, second] = key === "cost" ? ["descending", "ascending"] : ["ascending", "descending"];
+    const header = target.parentElement;
+    const sign = header.getAttribute("aria-sort") === first ? -1 : 1;
+    table.querySelector("[aria-sort]").removeAttribute("aria-sort");
+    header.setAttribute("aria-sort", sign > 0 ? first : second);
+    const [body] = table.tBodies;
+    const order = (a, b) => sign * (a.dataset[key] - b.dataset[key]) || a.dataset.name - b.dataset.name;
+    const sorted = [...body.rows].sort(order);
+    body.replaceChildren();
+    for (const row of sorted) body.append(row);
+    afterSort();
+  });
 }
+
+updateAges();
+setInterval(updateAges, 60_000);
+
+const findings = document.getElementById("findings");
+if (findings.querySelector(".filter")) {
+  makeSearchable(findings, ".finding", (row) => row.querySelector("summary").textContent);
+  // `toggle` does not bubble, so it is caught on its way down.
+  findings.addEventListener("toggle", showDump, true);
+}
+
+const tools = document.getElementById("tools");
+const toolWords = document.getElementById("tool-words");
+const filterTools = makeSearchable(tools, "tbody tr", (row) => row.textContent);
+makeSortable(tools.querySelector("table"), filterTools);
+
+for (const link of document.querySelectorAll("a[data-show]")) {
+  link.addEventListener("click", () => {
+    toolWords.value = "";
+    tools.querySelector(`[value="${link.dataset.show}"]`).checked = true;
+    filterTools();
+  });
+}
+
+document.addEventListener("keydown", (event) => {
+  const isTyping = event.target.matches("[type=search]");
+  if (event.key === "/" && !isTyping && !event.ctrlKey && !event.metaKey) {
+    event.preventDefault();
+    toolWords.focus({ preventScroll: true });
+    toolWords.select();
+    tools.scrollIntoView();
+  }
+});

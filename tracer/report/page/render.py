@@ -1,10 +1,10 @@
-"""The page: choose the findings to list, fill the template, and inline its style and script."""
+"""The page: list the findings and tools, fill the template, and inline its style and script."""
 
 import base64
 import hashlib
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from importlib.resources import files
 from typing import NamedTuple
 
@@ -14,24 +14,34 @@ from markupsafe import Markup
 from scheduler.forecast import PROVISIONAL_DAYS
 from tracer.findings import Cause, by_cause
 from tracer.report import forecast as outlook
-from tracer.report.liveness import liveness_row
+from tracer.report.concerns import FINDINGS, QUARANTINED, concerns, tool_reason
+from tracer.report.coverage import Coverage, ToolRow
+from tracer.report.findings import closing_sentence, state_words
+from tracer.report.liveness import FileLife
 from tracer.report.overview import Overview
 from tracer.report.page.charts import cost_chart, draw_windows, range_chart
 from tracer.report.runs import chain_words, change_words, dump_lines
-from tracer.report.status import gap_words, observer_words, pass_words
+from tracer.report.status import gap_words, lap_words, observer_words, pass_words
 from tracer.results import Run
 from tracer.store.entries import Finding
-from tracer.text import counted, date, plain, span, timestamp
-
-RunLoader = Callable[[int], Run | None]
+from tracer.text import command_line, counted, date, plain, span, timestamp
 
 _MOST_FINDINGS = 2000
 _MOST_DUMPS = 1000
 _STATES = ("open", "accepted", "closed")
 _STYLING = re.compile(r"\x1b\[[0-9;]*m")
 _PACKAGE = "tracer.report.page"
-_WORDS = (counted, date, gap_words, liveness_row, observer_words, pass_words, span, timestamp)
+_WORDS = (counted, date, gap_words, lap_words, observer_words, pass_words, span, timestamp)
+_FINDING_WORDS = (closing_sentence, state_words)
 _FORECAST_WORDS = (outlook.advice, outlook.days_words, outlook.earlier_words)
+
+
+class Choice(NamedTuple):
+    """One option of a list's filter."""
+
+    tag: str
+    label: str
+    rows: int
 
 
 class FindingRow(NamedTuple):
@@ -43,31 +53,68 @@ class FindingRow(NamedTuple):
 class Dump(NamedTuple):
     lines: list[str]
     changes: dict[bytes, str]  # by path, since a long dump leaves some writes out
+    explain: str  # the command
 
 
 class Listing(NamedTuple):
-    counts: dict[str, int]  # of all findings, listed or not
+    choices: list[Choice]  # they count all findings, listed or not
     causes: list[Cause]
     rows: dict[tuple[bytes, bytes], FindingRow]  # those listed, by tool and path
     dumps: dict[int, Dump | None]  # None: no longer stored. Absent: over the cap.
     runs: int
 
 
-def list_findings(view: Overview, load_run: RunLoader) -> Listing:
-    closed = [finding for finding in view.findings if not finding.is_open]
-    closed.sort(key=lambda finding: -(finding.closed_at or 0.0))
-    reasons = [(finding, view.accepted(finding)) for finding in view.open_findings]
-    rows = [FindingRow(finding, "accepted" if why else "open", why) for finding, why in reasons]
-    rows += [FindingRow(finding, "closed", None) for finding in closed]
-    counts = Counter(row.state for row in rows)
+class ToolEntry(NamedTuple):
+    row: ToolRow
+    place: int  # in name order
+    tags: list[str]
+    reason: str
+    findings: list[Finding]  # open and accepted
+
+
+class ToolTable(NamedTuple):
+    choices: list[Choice]
+    rows: list[ToolEntry]  # the most urgent first
+
+
+def list_tools(view: Overview) -> ToolTable:
+    labels = {FINDINGS: "open finding", QUARANTINED: "in quarantine"}
+    labels |= {coverage: coverage.label for coverage in Coverage}
+    forgers = {finding.tool for finding in view.open_findings}
+    findings: defaultdict[bytes, list[Finding]] = defaultdict(list)
+    for finding in (*view.open_findings, *view.accepted_findings):
+        findings[finding.tool].append(finding)
+    rows = []
+    for place, row in enumerate(view.tools):
+        tags = [FINDINGS] * (row.name in forgers) + [QUARANTINED] * row.record.quarantined
+        tags += [row.coverage]
+        rows.append(ToolEntry(row, place, tags, tool_reason(view, row), findings[row.name]))
+    # In the order of "Needs action". Among covered tools, those with something to read come first.
+    urgency = {concern.kind: rank for rank, concern in enumerate(concerns(view))}
+    rows.sort(
+        key=lambda entry: (
+            min(urgency.get(tag, len(urgency)) for tag in entry.tags),
+            not (entry.reason or entry.findings),
+        )
+    )
+    counts = Counter(tag for entry in rows for tag in entry.tags)
+    choices = [Choice(tag, labels[tag], count) for tag, count in counts.items()]
+    return ToolTable(choices, rows)
+
+
+def list_findings(view: Overview) -> Listing:
+    rows = [FindingRow(finding, "open", None) for finding in view.open_findings]
+    rows += [FindingRow(each, "accepted", view.accepted(each)) for each in view.accepted_findings]
+    rows += [FindingRow(finding, "closed", None) for finding in view.closed_findings]
     listed = _interleaved(rows)[:_MOST_FINDINGS]
     paths: dict[int, list[bytes]] = {}
     for row in listed:
         paths.setdefault(row.finding.run, []).append(row.finding.path)
-    dumps = {n: _dump(view, load_run(n), paths[n]) for n in list(paths)[:_MOST_DUMPS]}
+    dumps = {n: _dump(view, view.load_run(n), paths[n]) for n in list(paths)[:_MOST_DUMPS]}
     by_key = {(row.finding.tool, row.finding.path): row for row in listed}
     causes = by_cause(row.finding for row in listed)
-    return Listing({state: counts[state] for state in _STATES}, causes, by_key, dumps, len(paths))
+    choices = [Choice(state, state, count) for state, count in view.finding_counts.items()]
+    return Listing(choices, causes, by_key, dumps, len(paths))
 
 
 def _interleaved(rows: Iterable[FindingRow]) -> list[FindingRow]:
@@ -90,23 +137,35 @@ def _dump(view: Overview, run: Run | None, paths: list[bytes]) -> Dump | None:
         for path in paths
         if (write := forged.get(path))
     }
-    return Dump([_STYLING.sub("", line) for line in dump_lines(run, view.options)], changes)
+    lines = [_STYLING.sub("", line) for line in dump_lines(run, view.options)]
+    return Dump(lines, changes, command_line(run.explain_command))
 
 
-def render_page(overview: Overview, load_run: RunLoader) -> str:
+def _left_out(view: Overview) -> dict[str, list[bytes]]:
+    """The files of the tool folder that are never run, by the reason."""
+    by_reason: defaultdict[str, list[bytes]] = defaultdict(list)
+    for name, why in view.corpus.omitted.items():
+        by_reason[why].append(name)
+    return by_reason
+
+
+def render_page(overview: Overview) -> str:
     style, script = _asset("page.css"), _asset("page.js")
     forecast = outlook.build_forecast(overview)
     template = _environment().get_template("page.html")
     return template.render(
         view=overview,
-        verdicts=Counter(row.status.verdict for row in overview.tools),
+        concerns=concerns(overview),
+        tools=list_tools(overview),
+        left_out=_left_out(overview),
+        files=sorted(overview.files, key=lambda file: list(FileLife).index(file.state)),
         windows=draw_windows(overview),
         costs=cost_chart(overview.passes),
         forecast=forecast,
         lap_range=range_chart(forecast.days_per_lap),
         earlier=outlook.earlier_forecast(overview),
         provisional_days=PROVISIONAL_DAYS,
-        findings=list_findings(overview, load_run),
+        findings=list_findings(overview),
         style=style,
         style_hash=_hash(style),
         script=script,
@@ -123,8 +182,14 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {words.__name__: words for words in (*_WORDS, *_FORECAST_WORDS)}
+    environment.filters |= {
+        words.__name__: words for words in (*_WORDS, *_FINDING_WORDS, *_FORECAST_WORDS)
+    }
     environment.filters |= {"number": "{:,}".format, "percent": "{:.3%}".format}
+    environment.filters |= {
+        "tally": lambda values: Counter(values).items(),
+        "upper_first": lambda text: text[:1].upper() + text[1:],
+    }
     return environment
 
 

@@ -1,0 +1,73 @@
+"""Coverage: whether each tool, as it is now, has a recent conclusive verdict.
+
+The verdict may come from a sweep or from observation. A tool's place in the lap has no part in it.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from scheduler.capacity import family
+from scheduler.state import ToolRecord
+from tracer.store.entries import ToolStatus
+
+
+class Coverage(StrEnum):
+    """A tool has the first of these that applies."""
+
+    NEVER_JUDGED = "never-judged"  # it was run, and no run was conclusive
+    NOT_RUN = "not-run"
+    CHANGED = "changed"  # since its verdict
+    STALE = "stale"
+    COVERED = "covered"
+
+    @property
+    def label(self) -> str:
+        return _LABELS[self]
+
+
+_LABELS = {
+    Coverage.NEVER_JUDGED: "never judged",
+    Coverage.NOT_RUN: "not run yet",
+    Coverage.CHANGED: "changed since judged",
+    Coverage.STALE: "stale",
+    Coverage.COVERED: "covered",
+}
+
+
+class ToolRow(NamedTuple):
+    """Everything that the reports say of one tool."""
+
+    name: bytes
+    record: ToolRecord
+    status: ToolStatus
+    in_lap: bool
+    coverage: Coverage
+
+
+class BlindSpot(NamedTuple):
+    """A family of tools that are not all covered."""
+
+    family: bytes
+    covered: int
+    tools: int
+
+
+def coverage_of(digest: str, record: ToolRecord, status: ToolStatus, oldest: float) -> Coverage:
+    """`digest` is the tool's present hash. A verdict from before `oldest` is stale."""
+    if status.conclusive_at is None:
+        # A test that takes its pass down leaves an interruption, and no run.
+        was_run = status.verdict is not None or record.interruptions > 0
+        return Coverage.NEVER_JUDGED if was_run else Coverage.NOT_RUN
+    if status.conclusive_digest not in (digest, None):
+        return Coverage.CHANGED
+    return Coverage.STALE if status.conclusive_at < oldest else Coverage.COVERED
+
+
+def blind_spots(rows: Sequence[ToolRow]) -> list[BlindSpot]:
+    """The least covered first."""
+    sizes = Counter(family(row.name) for row in rows)
+    covered = Counter(family(row.name) for row in rows if row.coverage is Coverage.COVERED)
+    spots = [BlindSpot(name, covered[name], n) for name, n in sizes.items() if covered[name] < n]
+    return sorted(spots, key=lambda spot: (spot.covered / spot.tools, -spot.tools, spot.family))
