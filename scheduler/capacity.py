@@ -1,19 +1,46 @@
 """Capacity: what past passes delivered, whether a lap fits, and what coming windows will hold."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import median_high
+from enum import StrEnum
+from statistics import fmean, median_high
 from typing import NamedTuple
 
 from scheduler.opening import open_pass
-from scheduler.state import Ledger, Moment, PassSettings, PassState, Tool, ToolRecord
-from scheduler.steps import Claimed, Finished, Start, apply, next_step
+from scheduler.state import DAY as DAY
+from scheduler.state import (
+    Ledger,
+    Moment,
+    PassSettings,
+    PassState,
+    Reruns,
+    Tool,
+    ToolRecord,
+    Unfinished,
+)
+from scheduler.steps import Claimed, Finished, Start, apply, limit_of, next_step
 
-DAY = 86400.0
 _RECENT_PASSES = 14
+# A timer or a budget gives several passes the same time. Power cuts do not.
+_ALIKE, _ALIKE_AMONG, _ALIKE_WITHIN = 3, 5, 0.05
+_LEAST_CHANGE_OF_SCHEDULE = 0.2
 # So that a window of exactly three tools, 0.3 s at 0.1 s each, holds three.
 _ROUNDING = 1 + 1e-12
+
+
+class PassEnding(StrEnum):
+    FINISHED = "finished"  # it ran every tool that it meant to
+    BUDGET = "budget"
+    SIGNAL = "signal"  # INT, TERM or HUP
+    ERROR = "error"
+    KILLED = "killed"  # it stopped without a word: SIGKILL, a crash of the machine or a power cut
+
+    @property
+    def is_early(self) -> bool:
+        """Whether the pass was stopped while it still had both work and budget."""
+        return self not in (PassEnding.FINISHED, PassEnding.BUDGET)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,24 +56,145 @@ class PassSample:
     wrapped: bool = False
     jobs: int = 1
     budget: float = math.inf
+    ending: PassEnding | None = None  # KILLED until the pass stores another. None in old stores.
+    unfinished: tuple[Unfinished, ...] = ()
+    reruns: tuple[Reruns, ...] = ()
+
+    @property
+    def ended_by(self) -> PassEnding:
+        """The stored ending, or else the one that the pass's length suggests."""
+        if self.ending:
+            return self.ending
+        if self.wrapped:
+            return PassEnding.FINISHED
+        # A window closes by itself up to one tool short of its budget.
+        slack = max(0.1 * self.budget, 2 * (self.mean_cost or 0.0))
+        return PassEnding.BUDGET if self.seconds >= self.budget - slack else PassEnding.KILLED
+
+    @property
+    def window(self) -> float:
+        """The time that it got. One that ended by itself gives no reason to doubt its budget."""
+        return self.seconds if self.ended_by.is_early else self.budget
+
+    @property
+    def lost_seconds(self) -> float:
+        return sum(run.seconds for run in self.unfinished)
+
+
+def sample_of(state: PassState, started: float, elapsed: float, ending: PassEnding) -> PassSample:
+    """The pass as it would stand if it ended now."""
+    running = (Unfinished(run.name, elapsed - run.since) for run in state.running)
+    return PassSample(
+        started=started,
+        seconds=elapsed,
+        rotation_seconds=state.rotation_seconds,
+        swept=state.swept,
+        tools=len(state.agenda.tools),
+        mean_cost=state.costs.mean,
+        wrapped=state.wrapped,
+        jobs=state.agenda.settings.jobs,
+        budget=state.agenda.settings.budget,
+        ending=PassEnding.FINISHED if state.wrapped and not state.running else ending,
+        unfinished=(*state.unfinished, *running),
+        reruns=state.reruns,
+    )
+
+
+def since_schedule_change(samples: Sequence[PassSample]) -> list[PassSample]:
+    """The passes since their usual window or their jobs last changed, oldest first."""
+    passes = sorted((s for s in samples if s.budget > 0), key=lambda s: s.started)
+    sizes = [sample.window * sample.jobs for sample in passes]
+    present = None
+    for end in range(len(sizes), 0, -1):
+        latest = sizes[max(0, end - _ALIKE_AMONG) : end]
+        size = latest[-1]
+        if sum(math.isclose(size, other, rel_tol=_ALIKE_WITHIN) for other in latest) < _ALIKE:
+            continue
+        if present is None:
+            present = size
+        elif not math.isclose(size, present, rel_tol=_LEAST_CHANGE_OF_SCHEDULE):
+            return passes[end:]
+    return passes
+
+
+def recent_passes(samples: Sequence[PassSample]) -> list[PassSample]:
+    """The passes that the real window is taken from, oldest first."""
+    return since_schedule_change(samples)[-_RECENT_PASSES:]
 
 
 def real_window(samples: Sequence[PassSample], budget: float) -> float:
     """The window that passes really get: the budget, unless something else usually ends them."""
-    recent = sorted((s for s in samples if s.budget > 0), key=lambda s: s.started)
-    recent = recent[-_RECENT_PASSES:]
-    # A pass that ended by itself gives no reason to doubt the budget that it had.
-    windows = [s.seconds if _was_cut(s) else s.budget for s in recent]
-    typical = median_high(windows) if windows else math.inf
-    return min(budget, typical)
+    windows = [sample.window for sample in recent_passes(samples)]
+    return min(budget, median_high(windows) if windows else math.inf)
 
 
-def _was_cut(sample: PassSample) -> bool:
-    # A window closes by itself up to one tool short of its budget.
-    slack = max(0.1 * sample.budget, 2 * (sample.mean_cost or 0.0))
-    return not sample.wrapped and (
-        math.isinf(sample.budget) or sample.seconds < sample.budget - slack
+class RecentPasses(NamedTuple):
+    """How the recent passes ended."""
+
+    passes: int
+    endings: dict[PassEnding, int]  # the most frequent first
+    stopped_after: float | None  # the median length of those that ended early
+    lost_seconds: float  # the mean, over those, of the time in runs that got no result
+    last: PassSample
+
+    @property
+    def early(self) -> int:
+        return sum(count for ending, count in self.endings.items() if ending.is_early)
+
+    @property
+    def usually_end_early(self) -> bool:
+        return 2 * self.early > self.passes
+
+
+def summarise_passes(samples: Sequence[PassSample]) -> RecentPasses | None:
+    if not (recent := recent_passes(samples)):
+        return None
+    early = [sample for sample in recent if sample.ended_by.is_early]
+    return RecentPasses(
+        passes=len(recent),
+        endings=dict(Counter(sample.ended_by for sample in recent).most_common()),
+        stopped_after=median_high(s.seconds for s in early) if early else None,
+        lost_seconds=fmean(s.lost_seconds for s in early) if early else 0.0,
+        last=recent[-1],
     )
+
+
+class ToolCost(NamedTuple):
+    """What is known of the time that a tool takes."""
+
+    seconds: float
+    measured_at: float | None = None
+    limit: float = math.inf  # of its next run
+    timed_out: bool = False
+    is_unfinished: bool = False  # `seconds` is how long it had run when a pass ended
+
+
+def tool_costs(
+    tools: Collection[Tool],
+    records: Mapping[bytes, ToolRecord],
+    samples: Sequence[PassSample],
+    max_timeout: float,
+) -> dict[bytes, ToolCost | None]:
+    """Each tool's last time, or the time of a later run with no result if that was longer."""
+    settings = PassSettings(0, max_timeout=max_timeout)
+    costs: dict[bytes, ToolCost | None] = {}
+    limits = {tool.name: limit_of(tool, records[tool.name], settings) for tool in tools}
+    for name, limit in limits.items():
+        record = records[name]
+        costs[name] = (
+            None
+            if record.cost is None
+            else ToolCost(record.cost, record.swept_at, limit, record.timed_out)
+        )
+    for sample in samples:
+        for name, seconds in sample.unfinished:
+            if name not in costs or (records[name].swept_at or 0.0) > sample.started:
+                continue
+            known = costs[name]
+            # A run that had only just begun says less about a new tool than the mean does.
+            if seconds > (known.seconds if known else sample.mean_cost or 0.0):
+                costs[name] = ToolCost(seconds, None, limits[name], is_unfinished=True)
+    return costs
 
 
 def family(name: bytes) -> bytes:

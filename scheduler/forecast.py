@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, groupby
 from statistics import fmean
 from typing import NamedTuple
 
@@ -14,12 +15,17 @@ from scheduler.capacity import (
     DAY,
     Capacity,
     PassSample,
+    RecentPasses,
     Remedy,
+    ToolCost,
     capacity,
     family,
     least_change,
     real_window,
+    since_schedule_change,
+    summarise_passes,
 )
+from scheduler.costs import Array, ExpectedWork, expected_work
 
 PROVISIONAL_DAYS = 7
 HISTORY_DAYS = 28
@@ -36,7 +42,8 @@ _COSTLIEST_SHOWN = 10
 _SEED = 2700
 _TRIALS = 2000
 _HORIZON = 48
-_WORK_SIGMA = 0.1
+_OUTAGE_PERIODS = 3
+_ONE_OFF_OUTAGES = 0.5  # how many of the history's outages are taken as never to recur
 _HORIZON_DAYS = 3650
 
 
@@ -67,6 +74,20 @@ class DaysPerLap:
     provisional: bool = True
 
 
+class Delivery(NamedTuple):
+    """The work that recent passes did for the lap, or would have done under a what-if."""
+
+    periods: int
+    with_pass: int
+    complete: int  # periods with a pass that swept every tool; each counts as one lap's work
+    seconds: float  # tool-seconds in all
+    growth: float  # tool-seconds that new tools add in a period
+
+    @property
+    def per_period(self) -> float:
+        return self.seconds / self.periods
+
+
 class Forecast(NamedTuple):
     tools: int
     measured: int  # tools with a cost of their own
@@ -77,6 +98,12 @@ class Forecast(NamedTuple):
     capacity: Capacity | None  # against `window`
     against_budget: Capacity | None
     reason: str | None  # why those two are None
+    what_if: WhatIf
+    recent: RecentPasses | None
+    unfinished: tuple[CostShare, ...]  # tools whose cost is that of a run with no result
+    expected: ExpectedWork
+    delivery: Delivery | None
+    change_with_budget: Remedy | None  # as `change`, if passes got their whole budget
     change: Remedy | None  # None if a lap fits already, or nothing is known
     days_per_lap: DaysPerLap
     delivered: tuple[float, ...]  # the rotation's tool-seconds in each period, oldest first
@@ -89,9 +116,20 @@ class Forecast(NamedTuple):
     costliest_tools: tuple[CostShare, ...]
     costliest_families: tuple[CostShare, ...]
 
+    @property
+    def expected_seconds(self) -> float | None:
+        """The work of the next lap."""
+        return self.capacity.lap_seconds * self.expected.factor if self.capacity else None
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether something other than the budget sets the window."""
+        is_real = self.what_if.window is None and self.window < self.budget
+        return is_real and self.recent is not None and self.recent.usually_end_early
+
 
 def forecast(
-    costs: Mapping[bytes, float | None],
+    costs: Mapping[bytes, ToolCost | None],
     samples: Sequence[PassSample],
     now: float,
     window: float,
@@ -106,31 +144,54 @@ def forecast(
     """
     if not 0 < cadence < math.inf:
         raise ValueError("the cadence must be finite and above 0")
-    measured = {name: cost for name, cost in costs.items() if cost is not None}
-    periods = by_period(samples, now, cadence)
-    recent = [sample for period in periods for sample in period]
+    known = {name: cost for name, cost in costs.items() if cost is not None}
+    measured = {name: cost.seconds for name, cost in known.items()}
+    unfinished = {name: cost.seconds for name, cost in known.items() if cost.is_unfinished}
+    past = [sample for sample in samples if sample.started <= now]
+    periods, current = by_period(past, now, cadence), since_schedule_change(past)
+    current_periods = by_period(current, now, cadence)
+    recent = summarise_passes(current)
     latest = [max(period, key=lambda s: s.started) for period in periods if period]
     cost_history = tuple((s.started, s.mean_cost) for s in latest if s.mean_cost is not None)
     size_history = tuple((s.started, s.tools) for s in latest)
     cost_trend, growth = slope_per_day(cost_history), slope_per_day(size_history)
-    history_days = max([0.0, *((now - s.started) / DAY for s in samples if s.budget > 0)])
+    is_provisional = not current or now - current[0].started < PROVISIONAL_DAYS * DAY
 
     tools = len(costs) if what_if.corpus_size is None else what_if.corpus_size
     per_tool = what_if.seconds_per_tool
     if per_tool is None and measured:
         per_tool = fmean(measured.values())
-    real = real_window(recent, window) if what_if.window is None else what_if.window
+    real = real_window(current, window) if what_if.window is None else what_if.window
     cadence = cadence if what_if.cadence is None else what_if.cadence
     jobs = jobs if what_if.jobs is None else what_if.jobs
 
-    fit = against_budget = None
+    fit = against_budget = delivery = None
     reason: str | None = NO_COSTS if tools else NO_TOOLS
-    days = DaysPerLap(reason=reason)
+    days, expected = DaysPerLap(reason=reason), ExpectedWork()
     if tools and per_tool is not None:
         fit, reason = capacity(tools, per_tool, real, cadence, jobs), None
         against_budget = capacity(tools, per_tool, window, cadence, jobs)
-        delivered = _delivered(periods, fit, what_if)
-        days = _days_per_lap(delivered, fit, growth or 0.0, history_days < PROVISIONAL_DAYS)
+        if what_if.seconds_per_tool is None:
+            ahead = (fit.windows_per_lap or 0) * cadence / DAY / 2
+            expected = expected_work(known.values(), list(chain(*periods)), now, ahead)
+            if unfinished and what_if == _AS_IS and recent and recent.usually_end_early:
+                # Those tools need more than the time that they are counted with.
+                fit = fit._replace(lap_fits_window=False)
+        work = fit.lap_seconds * expected.factor
+        delivered = _delivered(current_periods, fit, work, what_if)
+        added = max(0.0, growth or 0.0) * cadence / DAY * per_tool * expected.factor
+        days = _days_per_lap(delivered, fit, expected, added, is_provisional)
+        if delivered:
+            complete = delivered.count(math.inf)
+            seconds = sum(filter(math.isfinite, delivered)) + complete * work
+            with_pass = sum(map(bool, current_periods))
+            delivery = Delivery(len(delivered), with_pass, complete, seconds, added)
+
+    def remedy(room: float) -> Remedy | None:
+        if fit is None:
+            return None
+        each = fit.seconds_per_tool * max(1.0, expected.factor)
+        return least_change(capacity(tools, each, room, cadence, jobs))
 
     def outgrows(room: float) -> float | None:
         left = days_until_over(fit, room, growth or 0.0, cost_trend or 0.0) if fit else None
@@ -138,7 +199,7 @@ def forecast(
 
     return Forecast(
         tools=tools,
-        measured=len(measured),
+        measured=len(measured) - len(unfinished),
         budget=window,
         window=real,
         cadence=cadence,
@@ -146,7 +207,13 @@ def forecast(
         capacity=fit,
         against_budget=against_budget,
         reason=reason,
-        change=least_change(fit) if fit else None,
+        what_if=what_if,
+        recent=recent,
+        unfinished=_costliest(unfinished, lambda name: name),
+        expected=expected,
+        delivery=delivery,
+        change_with_budget=remedy(window),
+        change=remedy(real),
         days_per_lap=days,
         delivered=tuple(math.fsum(s.rotation_seconds for s in period) for period in periods),
         cost_history=cost_history,
@@ -159,16 +226,17 @@ def forecast(
     )
 
 
-def _delivered(periods: list[list[PassSample]], fit: Capacity, what_if: WhatIf) -> list[float]:
+def _delivered(
+    periods: list[list[PassSample]], fit: Capacity, work: float, what_if: WhatIf
+) -> list[float]:
     """Each period's tool-seconds, as they were or as they would have been. Infinite is enough."""
     usual = real_window([sample for period in periods for sample in period], math.inf)
     room = min(fit.window, fit.cadence)
 
     def of(sample: PassSample) -> float:
-        if what_if == _AS_IS:
-            return math.inf if sample.wrapped else sample.rotation_seconds
         if sample.wrapped:  # it stopped for want of work, so its own length says nothing
-            return math.inf if fit.lap_wall_seconds <= room else room * fit.jobs
+            could_take = max(sample.budget, sample.seconds) if what_if == _AS_IS else room
+            return math.inf if work <= could_take * fit.jobs else could_take * fit.jobs
         had = min(usual, sample.budget)
         had = sample.seconds if math.isinf(had) else had
         longer = room / had if what_if.window is not None and had else 1.0
@@ -179,7 +247,7 @@ def _delivered(periods: list[list[PassSample]], fit: Capacity, what_if: WhatIf) 
 
 
 def _days_per_lap(
-    delivered: list[float], fit: Capacity, tools_per_day: float, provisional: bool
+    delivered: list[float], fit: Capacity, expected: ExpectedWork, growth: float, provisional: bool
 ) -> DaysPerLap:
     if not fit.window:
         return DaysPerLap(reason=NO_WINDOW, provisional=provisional)
@@ -188,46 +256,69 @@ def _days_per_lap(
     if not any(delivered):
         return DaysPerLap(reason=NO_DELIVERY, provisional=provisional)
     period = fit.cadence / DAY
-    growth = max(0.0, tools_per_day) * period * fit.seconds_per_tool
     p10, p50, p90 = (
         periods * period if math.isfinite(periods) else None
-        for periods in periods_per_lap(delivered, fit.lap_seconds, growth)
+        for periods in periods_per_lap(delivered, fit.lap_seconds, expected, growth)
     )
     reason = OUTGROWN if p50 is None else MAYBE_NEVER if p90 is None else None
     return DaysPerLap(p10, p50, p90, reason, provisional)
 
 
 def periods_per_lap(
-    delivered: Sequence[float], work: float, growth: float
+    delivered: Sequence[float], measured: float, expected: ExpectedWork, growth: float
 ) -> tuple[float, float, float]:
     """P10, P50 and P90; infinite where the lap doesn't close.
 
-    All arguments are tool-seconds: `growth` is the work added in a period, and an infinite entry of
+    Work is in tool-seconds: `growth` is the work added in a period, and an infinite entry of
     `delivered` is a period that covered the corpus alone.
     """
-    rng = np.random.default_rng(_SEED)
-    history = np.asarray(delivered, dtype=np.float64)
-    trials = np.arange(_TRIALS)
+    rng, trials = np.random.default_rng(_SEED), np.arange(_TRIALS)
+    need = max(measured * expected.factor, 1e-9) * rng.lognormal(0.0, expected.sigma, _TRIALS)
+    works, lengths, chances = _stretches(delivered)
     # Resampling the history first captures the uncertainty of the rate itself. Without it the band
     # holds only the variance of the next few days, and is too narrow.
-    resampled = rng.choice(history, (_TRIALS, len(history))) - growth
-    days = resampled[trials[:, None], rng.integers(len(history), size=(_TRIALS, _HORIZON))]
-    need = max(work, 1e-9) * rng.lognormal(0.0, _WORK_SIGMA, _TRIALS)
+    history = rng.choice(len(works), (_TRIALS, len(works)), p=chances)
+    drawn = history[trials[:, None], rng.integers(len(works), size=(_TRIALS, _HORIZON))]
+    # A lap opens partway through a pass, and more often in a long pass than in a short one.
+    sizes = np.minimum(works, need.mean())
+    drawn[:, 0] = rng.choice(len(works), _TRIALS, p=sizes / sizes.sum())
+    time = lengths[drawn]
+    work = works[drawn] * rng.lognormal(0.0, expected.daily_sigma, drawn.shape)
+    is_complete = np.isinf(work[:, 0])  # then the last lap closed at its very end
+    time[:, 0] = np.where(is_complete, 0.0, rng.random(_TRIALS))
+    work[:, 0] = np.where(is_complete, 0.0, work[:, 0]) * time[:, 0]
+    work -= growth * time
 
-    done = np.cumsum(days, axis=1)
+    done, elapsed = np.cumsum(work, axis=1), np.cumsum(time, axis=1)
     reached = done >= need[:, None]
-    last = reached.argmax(axis=1)
-    before = np.where(last > 0, done[trials, last - 1], 0.0)
-    closing = days[trials, last]
-    rate = np.minimum(resampled, need[:, None]).mean(axis=1)
+    last = trials, reached.argmax(axis=1)
+    capped = np.minimum(works[history], need[:, None])
+    rate = capped.sum(axis=1) / lengths[history].sum(axis=1) - growth
     with np.errstate(all="ignore"):  # both arms of each `where` are computed
-        within = last + np.where(np.isinf(closing), 1.0, (need - before) / closing)
+        spare = np.where(np.isinf(work[last]), 0.0, (done[last] - need) / work[last])
+        within = elapsed[last] - spare * time[last]
         # Over a longer lap the daily variance has averaged out, so the mean rate finishes it.
-        beyond = np.where(rate > 0, _HORIZON + (need - done[:, -1]) / rate, np.inf)
+        beyond = np.where(rate > 0, elapsed[:, -1] + (need - done[:, -1]) / rate, np.inf)
     # No tool runs twice in a pass, so spare capacity doesn't make a lap shorter than one.
     periods = np.sort(np.maximum(1.0, np.where(reached.any(axis=1), within, beyond)))
     p10, p50, p90 = (float(periods[_TRIALS * tenths // 10]) for tenths in (1, 5, 9))
     return p10, p50, p90
+
+
+def _stretches(delivered: Sequence[float]) -> tuple[Array, Array, Array]:
+    """The history's parts: the work of each, its periods, and the chance of drawing it.
+
+    Periods in a row that delivered nothing are one part, so that an outage is drawn whole.
+    """
+    parts: list[tuple[float, int]] = []
+    for has_work, group in groupby(delivered, bool):
+        periods = list(group)
+        parts += [(work, 1) for work in periods] if has_work else [(0.0, len(periods))]
+    works, lengths = np.array(parts, dtype=np.float64).T
+    weights = np.ones(len(parts))
+    if (is_outage := lengths >= _OUTAGE_PERIODS).any():
+        weights[is_outage] = 1 - _ONE_OFF_OUTAGES / is_outage.sum()
+    return works, lengths, weights / weights.sum()
 
 
 def slope_per_day(points: Sequence[tuple[float, float]]) -> float | None:

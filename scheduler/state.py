@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Final, Literal, NamedTuple
 
+DAY: Final = 86400.0
 # Near the square root of a large corpus, which balances the two copies in `records_with`.
 _MERGE_AT = 96
 ALONE_AFTER: Final = 2
@@ -56,6 +57,7 @@ class ToolRecord:
     tried_at: float | None = None  # the wall time of its last claim
     limit: float | None = None  # a grown limit
     hangs: bool = False  # it timed out at the ceiling, so more time is wasted on it
+    timed_out: bool = False  # `cost` is the limit that it reached, and it needed more
 
     @property
     def quarantined(self) -> bool:
@@ -127,6 +129,23 @@ class Running(NamedTuple):
     expected: float
 
 
+class Unfinished(NamedTuple):
+    """A run that the end of its pass left without a result."""
+
+    name: bytes
+    seconds: float
+
+
+class Reruns(NamedTuple):
+    """How the same unchanged tools' times compare between two days, counted from the epoch."""
+
+    earlier_day: int
+    day: int
+    tools: int = 0
+    seconds: float = 0.0  # the sum of their weights: the geometric mean of each one's two times
+    log_ratio: float = 0.0  # the weighted mean of log(time on `day` / time on `earlier_day`)
+
+
 @dataclass(frozen=True, slots=True)
 class PassState:
     """A pass in progress. Only `ledger` and `records` outlive it."""
@@ -152,6 +171,8 @@ class PassState:
     spent_seconds: float = 0.0
     lane_seconds: float = 0.0
     rotation_seconds: float = 0.0
+    unfinished: tuple[Unfinished, ...] = ()
+    reruns: tuple[Reruns, ...] = ()
 
     @property
     def wrapped(self) -> bool:

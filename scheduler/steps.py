@@ -5,24 +5,28 @@ happened. An event changes only the ledger and its own tool's record. Store both
 and a pass that is killed at any moment can reopen from them.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from scheduler.state import (
     ALONE_AFTER,
+    DAY,
     Lane,
     Ledger,
     Moment,
     PassSettings,
     PassState,
+    Reruns,
     Running,
     Slot,
     Tool,
     ToolRecord,
+    Unfinished,
 )
 
 LANE_SHARE = 0.25
-WEEK = 7 * 86400.0
+WEEK = 7 * DAY
 
 # Suspect tools run one at a time, so one may still be running when the usual kill comes at 2,700 s.
 # A run whose limit reaches past this point is never quarantined for an interruption.
@@ -208,6 +212,7 @@ def _finished(state: PassState, event: Finished) -> PassState:
         interruptions=0,
         limit=limit,
         hangs=hangs,
+        timed_out=event.timed_out,
         # A named sweep is no part of a lap, so the pass still owes the tool its run.
         owed=before.owed and agenda.named,
         lap=before.lap if agenda.named else ledger.lap,
@@ -228,13 +233,39 @@ def _finished(state: PassState, event: Finished) -> PassState:
         # A retry does the work that the walk claimed and lost.
         rotation_seconds=state.rotation_seconds
         + (seconds if run.lane in ("rotation", "retry") else 0),
+        reruns=_with_rerun(state.reruns, before, event),
     )
     return close_if_complete(state, event.now.wall)
 
 
+def _with_rerun(
+    reruns: tuple[Reruns, ...], before: ToolRecord, event: Finished
+) -> tuple[Reruns, ...]:
+    """Add this result, if it and the tool's last one both measure the same code to its end."""
+    if before.changed or before.timed_out or event.timed_out:
+        return reruns
+    if not before.cost or before.swept_at is None or event.seconds <= 0:
+        return reruns
+    days = int(before.swept_at // DAY), int(event.now.wall // DAY)
+    if days[0] >= days[1]:
+        return reruns
+    old = next((each for each in reruns if each[:2] == days), Reruns(*days))
+    weight, log_ratio = (
+        math.sqrt(before.cost * event.seconds),
+        math.log(event.seconds / before.cost),
+    )
+    seconds = old.seconds + weight
+    mean = old.log_ratio + (log_ratio - old.log_ratio) * weight / seconds
+    return (
+        *(each for each in reruns if each is not old),
+        Reruns(*days, old.tools + 1, seconds, mean),
+    )
+
+
 def _interrupted(state: PassState, event: Interrupted) -> PassState:
     run, others = _without(state, event.name)
-    state = replace(state, running=others, stopping=True)
+    lost = Unfinished(run.name, event.now.elapsed - run.since)
+    state = replace(state, running=others, stopping=True, unfinished=(*state.unfinished, lost))
     if state.agenda.named:
         return state
     before = state.records[run.name]

@@ -1,144 +1,117 @@
-"""Score the days-per-lap forecast on simulated boxes: `python -m tests.scheduler.backtest`."""
+"""Score the days-per-lap forecast on simulated machines: `python -m tests.scheduler.backtest`."""
 
 import argparse
-import random
+import copy
+import math
 import sys
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, median
+from typing import NamedTuple
 
 from scheduler.capacity import DAY
-from scheduler.forecast import HISTORY_DAYS, forecast
-from scheduler.state import PassState
-from scheduler.steps import PassEvent
-from tests.scheduler.box import Box
+from scheduler.forecast import forecast
+from tests.scheduler.machines import BUDGET, SETTLING_DAYS, Eve, Lap, Machine, Quantiles
 
-BUDGET, KILL = 72000.0, 2700.0
-TOOLS, NEW_PER_DAY, DRIFT = 700, 3, 0.01
+# Tune the forecast on the first range only. The second is for the figures in the docs.
+TUNING_SEEDS, REPORT_SEEDS = range(1000), range(1000, 1200)
 LAPS_SCORED = 3
-# Seeds below this one are for development. Keep the others for the figures in the docs.
-HELD_OUT = 1000
+DAYS_TO_ADAPT = 7
+MOST_STEADY_ERROR, LEAST_HELD, MOST_HELD = 0.1, 0.72, 0.88
 
 
-@dataclass(frozen=True)
-class Trial:
-    p10: float
-    p50: float
-    p90: float
-    days: float  # counting a part of a pass as that part of its day
-    clock_days: float
+def _steady(machine: Machine) -> int:
+    return 0
 
 
-@dataclass(frozen=True)
-class Score:
-    error: float
-    held: float
-    width: float
+def _one_outage(machine: Machine) -> int:
+    return machine.switch_off() + DAYS_TO_ADAPT
 
-    @property
-    def on_target(self) -> bool:
-        return self.error <= 0.15 and 0.72 <= self.held <= 0.88 and self.width <= 0.6
+
+def _repeated_outages(machine: Machine) -> int:
+    machine.outage_chance = 1 / 20
+    return _one_outage(machine)
+
+
+def _cost_rise(machine: Machine) -> int:
+    machine.scale *= 2.8
+    return DAYS_TO_ADAPT
+
+
+def _earlier_kill(machine: Machine) -> int:
+    machine.kill /= 2
+    return DAYS_TO_ADAPT
+
+
+# Each changes a settled machine, and returns the days to wait before laps are scored.
+SCENARIOS: dict[str, Callable[[Machine], int]] = {
+    "steady": _steady,
+    "one outage": _one_outage,
+    "repeated outages": _repeated_outages,
+    "costs rise 2.8x": _cost_rise,
+    "the window halves": _earlier_kill,
+}
+
+
+class Score(NamedTuple):
+    error: float  # the median error of P50
+    held: float  # the share of laps between P10 and P90
+    width: float  # the median width of that band, against P50
 
     def __str__(self) -> str:
-        return (
-            f"median P50 error {self.error:.1%}, P10 to P90 holds {self.held:.1%}, "
-            f"median width {self.width:.1%} of P50"
-        )
+        return f"error {self.error:5.1%}  held {self.held:5.1%}  width {self.width:4.0%}"
 
 
-class World:
-    """A box whose corpus grows, whose costs drift, and whose power fails."""
-
-    def __init__(self, seed: int) -> None:
-        self.rng = rng = random.Random(seed)
-        self.box = Box()
-        self.box.watch = self._note_lap
-        self.jobs = rng.choice([1, 1, 2, 4])
-        self.drift = 1 + rng.choice([-DRIFT, DRIFT])
-        self.dark, self.cut = rng.uniform(0, 0.1), rng.uniform(0.05, 0.3)
-        self.weights: dict[bytes, float] = {}
-        for _ in range(TOOLS):
-            self._add()
-        # Aim at a lap of 2 to 8 days in the middle of the days that are scored.
-        lap, middle = rng.uniform(2, 8), HISTORY_DAYS + 10
-        daily = KILL * self.jobs * (1 - self.dark) * (1 - self.cut / 2)
-        weight = fmean(self.weights.values()) * (TOOLS + NEW_PER_DAY * middle)
-        self.scale = lap * daily / weight / self.drift**middle
-        self._closed_after: int | None = None
-
-    def _add(self) -> None:
-        name = b"mesh-%08x" % self.rng.getrandbits(32)
-        self.weights[name] = self.rng.lognormvariate(0, 1)
-        self.box.add(name)
-
-    def _note_lap(self, before: PassState, _: PassEvent, after: PassState) -> None:
-        if after.ledger.lap != before.ledger.lap:
-            self._closed_after = after.swept
-
-    def day(self) -> float | None:
-        """Live one day. If a lap closed, return how far through the pass that was."""
-        rng, box = self.rng, self.box
-        for _ in range(NEW_PER_DAY):
-            self._add()
-        self.scale *= self.drift
-        if rng.random() < self.dark:
-            box.wall += DAY
-            return None
-        load = self.scale * rng.lognormvariate(0, 0.1)
-        box.takes = {n: w * load * rng.uniform(0.8, 1.2) for n, w in self.weights.items()}
-        self._closed_after = None
-        done = box.run(BUDGET, rng.uniform(0, KILL) if rng.random() < self.cut else KILL, self.jobs)
-        return None if self._closed_after is None else self._closed_after / done.state.swept
+def simulate(seeds: Iterable[int], scenarios: Iterable[str] = SCENARIOS) -> dict[str, list[Lap]]:
+    laps: dict[str, list[Lap]] = {name: [] for name in scenarios}
+    for seed in seeds:
+        settled = Machine(seed)
+        for _ in range(SETTLING_DAYS):
+            settled.day()
+        for name, found in laps.items():
+            machine = copy.deepcopy(settled)
+            for _ in range(SCENARIOS[name](machine)):
+                machine.day()
+            found += machine.laps(LAPS_SCORED)
+    return laps
 
 
-def trials(seed: int) -> list[Trial]:
-    """After four weeks, forecast each lap from what was known on the eve of its opening."""
-    world, found = World(seed), []
-    box, day, opened = world.box, 0, None
-    while len(found) < LAPS_SCORED:
-        eve = dict(box.records), list(box.samples), box.wall
-        part = world.day()
-        day += 1
-        if part is None:
-            continue
-        if opened:
-            since, (records, samples, wall) = opened
-            costs = {name: record.cost for name, record in records.items()}
-            said = forecast(costs, samples, wall, BUDGET, DAY, world.jobs).days_per_lap
-            assert said.p10 and said.p50 and said.p90 and box.ledger.lap_took is not None
-            took = day + part - since, box.ledger.lap_took / DAY
-            found.append(Trial(said.p10, said.p50, said.p90, *took))
-        if day > HISTORY_DAYS:
-            opened = day + part, eve
-    return found
+def predict(eve: Eve) -> Quantiles:
+    days = forecast(eve.costs, eve.samples, eve.wall, BUDGET, DAY, eve.jobs).days_per_lap
+    return days.p10 or math.inf, days.p50 or math.inf, days.p90 or math.inf
 
 
-def run(seeds: Iterable[int]) -> list[Trial]:
-    return [trial for seed in seeds for trial in trials(seed)]
-
-
-def score(found: list[Trial], by_clock: bool = False) -> Score:
-    pairs = [(t, t.clock_days if by_clock else t.days) for t in found]
+def score(laps: Sequence[Lap], by: Callable[[Eve], Quantiles] = predict) -> Score:
+    pairs = [(by(lap.eve), lap.days) for lap in laps]
     return Score(
-        error=median(abs(t.p50 - days) / days for t, days in pairs),
-        held=fmean(t.p10 <= days <= t.p90 for t, days in pairs),
-        width=median((t.p90 - t.p10) / t.p50 for t in found),
+        error=median(abs(p50 - days) / days for (_, p50, _), days in pairs),
+        held=fmean(p10 <= days <= p90 for (p10, _, p90), days in pairs),
+        width=median((p90 - p10) / p50 for (p10, p50, p90), _ in pairs),
     )
+
+
+def report(found: dict[str, list[Lap]]) -> bool:
+    """Print each scenario's scores, and say whether all are on target."""
+    missed = []
+    for name, laps in found.items():
+        ours, days = score(laps), sorted(lap.days for lap in laps)
+        print(f"{name}: {len(laps)} laps of {days[0]:.1f} to {days[-1]:.1f} days")
+        print(f"  the forecast      {ours}")
+        print(f"  known parameters  {score(laps, lambda eve: eve.limit)}")
+        if not LEAST_HELD <= ours.held <= MOST_HELD:
+            missed.append(f"{name}: held")
+        if name == "steady" and ours.error >= MOST_STEADY_ERROR:
+            missed.append(f"{name}: error")
+    print(f"OFF TARGET: {'; '.join(missed)}" if missed else "on target")
+    return not missed
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--boxes", type=int, default=100)
-    parser.add_argument("--first-seed", type=int, default=HELD_OUT)
-    args = parser.parse_args()
-    found = run(range(args.first_seed, args.first_seed + args.boxes))
-    days = sorted(trial.days for trial in found)
-    print(f"{args.boxes} simulated boxes from seed {args.first_seed}: {len(found)} laps")
-    print(f"laps of {days[0]:.1f} to {days[-1]:.1f} days, median {median(days):.1f}")
-    print(f"in fractional days: {score(found)}")
-    print(f"by the clock:       {score(found, by_clock=True)}")
-    print("on target" if score(found).on_target else "OFF TARGET")
-    return 0 if score(found).on_target else 1
+    parser.add_argument("--tune", type=int, metavar="N", help="use N of the machines for tuning")
+    count = parser.parse_args().tune
+    seeds = TUNING_SEEDS[:count] if count else REPORT_SEEDS
+    print(f"simulated machines {seeds[0]} to {seeds[-1]}")
+    return 0 if report(simulate(seeds)) else 1
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from scheduler.capacity import DAY, PassSample
+from scheduler.capacity import DAY, PassEnding, PassSample, sample_of
 from scheduler.opening import open_pass
 from scheduler.state import Ledger, Moment, PassSettings, PassState, Tool, ToolRecord
 from scheduler.steps import Claimed, Close, Finished, PassEvent, Start, apply, next_step
@@ -88,20 +88,11 @@ class Box:
                 break
             done.results.append(name)
             self._tell(done, Finished(name, seconds, seconds < self.takes[name], now))
-        done.seconds, state = now.elapsed, done.state
-        self.samples.append(
-            PassSample(
-                started=self.wall,
-                seconds=done.seconds,
-                rotation_seconds=state.rotation_seconds,
-                swept=state.swept,
-                tools=len(self.tools),
-                mean_cost=state.costs.mean,
-                wrapped=state.wrapped,
-                jobs=jobs,
-                budget=budget,
-            )
-        )
+        done.seconds = now.elapsed
+        ending = PassEnding.KILLED
+        if done.close:
+            ending = PassEnding.BUDGET if done.close.truncated else PassEnding.FINISHED
+        self.samples.append(sample_of(done.state, self.wall, done.seconds, ending))
         self.wall += DAY
         return done
 

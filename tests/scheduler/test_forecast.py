@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from scheduler import forecast as module
-from scheduler.capacity import DAY, PassSample, family, real_window
+from scheduler.capacity import DAY, PassSample, ToolCost, family, real_window
 from scheduler.forecast import WhatIf, forecast
 from tests.scheduler import backtest
 
 BUDGET = 72000
-COSTS = {b"mesh-%d" % index: 20.0 for index in range(675)}  # five windows of 2,700 s
+COSTS = {b"mesh-%d" % index: ToolCost(20.0) for index in range(675)}  # five windows of 2,700 s
 KILLED = PassSample(0, 2700, 2700, 135, 675, 20.0, False, 1, BUDGET)
 WRAPPED = replace(KILLED, seconds=13500, rotation_seconds=13500, wrapped=True)
 
@@ -135,7 +135,8 @@ def test_rising_costs_are_a_trend():
 
 
 def test_the_costliest_tools_and_families():
-    costs = {b"mesh-voice-say": 3.0, b"mesh-voice": 3.0, b"mesh-cam-a-b": 4.0, b"mesh-new": None}
+    costs = {b"mesh-voice-say": 3.0, b"mesh-voice": 3.0, b"mesh-cam-a-b": 4.0}
+    costs = {name: ToolCost(seconds) for name, seconds in costs.items()} | {b"mesh-new": None}
     report = forecast(costs, [], 0, BUDGET)
     assert (report.costliest_tools[0].name, report.costliest_tools[0].share) == (
         b"mesh-cam-a-b",
@@ -157,5 +158,5 @@ def test_only_the_forecast_imports_numpy():
 
 def test_a_short_backtest():
     # Wider than the targets, as 36 laps are a small sample. The full run holds to the targets.
-    score = backtest.score(backtest.run(range(backtest.HELD_OUT, backtest.HELD_OUT + 12)))
-    assert score.error <= 0.2 and 0.65 <= score.held <= 0.95 and score.width <= 0.6
+    score = backtest.score(backtest.simulate(backtest.TUNING_SEEDS[:12], ["steady"])["steady"])
+    assert score.error <= 0.15 and 0.65 <= score.held <= 0.95 and score.width <= 0.6

@@ -1,16 +1,19 @@
 """`forecast` and `plan`: built from the overview, and shown as text and as JSON."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import NamedTuple
 
-from scheduler.capacity import DAY, Capacity, PlannedWindow, plan, real_window
+from scheduler.capacity import DAY, Capacity, PassEnding, PlannedWindow, plan, real_window
 from scheduler.forecast import PROVISIONAL_DAYS, CostShare, DaysPerLap, Forecast, WhatIf, forecast
 from scheduler.state import PassSettings
+from tracer.report.forecast_words import advice, explain_tool, explanation
 from tracer.report.overview import Overview
 from tracer.report.sweeps import quarantine_lines
 from tracer.report.terminal import Document, columns, faint, heading, section
+from tracer.store.entries import Pass
 from tracer.text import counted, date, plain, span, time_of, timestamp
 
 _LEVELS = "▁▂▃▄▅▆▇█"
@@ -41,10 +44,25 @@ def build_forecast(overview: Overview) -> Forecast:
     size, cost = options.corpus_size, options.seconds_per_tool
     what_if = WhatIf(options.window, flagged.get("jobs"), size, cost, flagged.get("cadence"))
     cadence = options.filed.get("cadence", DAY)
-    costs = {row.name: row.record.cost for row in overview.tools}
+    samples = [
+        replace(entry.sample, ending=ending_of(entry))
+        for entry in overview.passes
+        if entry is not overview.running
+    ]
     return forecast(
-        costs, overview.samples, overview.now, overview.budget, cadence, _jobs(overview), what_if
+        overview.costs, samples, overview.now, overview.budget, cadence, _jobs(overview), what_if
     )
+
+
+def ending_of(entry: Pass) -> PassEnding:
+    """What ended a pass. Old stores do not say, but it follows from how the pass closed."""
+    if entry.sample.ending:
+        return entry.sample.ending
+    if not entry.closed:
+        return PassEnding.KILLED
+    if not entry.truncated:
+        return PassEnding.FINISHED
+    return PassEnding.SIGNAL if entry.sample.ended_by.is_early else PassEnding.BUDGET
 
 
 def build_plan(overview: Overview) -> Plan:
@@ -99,42 +117,24 @@ def forecast_lines(forecast: Forecast, earlier: EarlierForecast | None) -> Itera
         f"{counted(forecast.tools, 'tool')} ({forecast.measured:,} measured), "
         f"{counted(forecast.jobs, 'job')}, a pass every {span(forecast.cadence)}"
     )
+    for paragraph in (*explanation(forecast), advice(forecast)):
+        yield ""
+        yield from _sentences(paragraph)
     if fit := forecast.capacity:
+        yield ""
         yield from columns(list(_figures(forecast, fit, earlier)))
         yield ""
         yield from _lap_chart(forecast, fit)
     yield from _cost_table("Costliest tools", forecast.costliest_tools)
+    for costliest in forecast.costliest_tools[:1]:
+        yield faint(f"  To see a test's slowest lines: {explain_tool(costliest.name)}")
     if any(family.tools > 1 for family in forecast.costliest_families):
         yield from _cost_table("Costliest families", forecast.costliest_families)
-    yield ""
-    yield advice(forecast)
 
 
-def advice(forecast: Forecast) -> str:
-    fit, change = forecast.capacity, forecast.change
-    if fit is None:
-        hint = "Run a sweep, or try `meshtrace forecast --seconds-per-tool S`."
-        return f"The cost of a lap is {forecast.reason}. {hint}"
-    if change is None:
-        return "A lap fits in one pass, and the pass in the cadence. Nothing needs to change."
-    # In the order to try them: time is free, jobs make tools collide, and speed takes work.
-    ways = [
-        change.window and f"let a pass run for {span(change.window)} ({change.window:,.0f} s)",
-        change.jobs and f"use --jobs {change.jobs}",
-        change.seconds_per_tool and f"bring tests down to {span(change.seconds_per_tool)} each",
-    ]
-    least, *others = [way for way in ways if isinstance(way, str)] or [
-        "give passes a window above 0"
-    ]
-    lap = span(fit.lap_wall_seconds)
-    if change.window is None:
-        problem = f"A lap needs {lap}, more than the cadence: no budget can close the pass."
-    elif fit.window < forecast.budget and fit.lap_wall_seconds <= forecast.budget:
-        problem = f"A lap needs {lap}. The budget allows it, but the window is {span(fit.window)}."
-    else:
-        problem = f"A lap needs {lap}, more than the window of {span(fit.window)}."
-    rest = f" Also enough: {'; or '.join(others)}." if others else ""
-    return f"{problem} The least change: {least}.{rest}"
+def _sentences(paragraph: str) -> Iterator[str]:
+    """A sentence to a line, so that each can be found with grep."""
+    return iter(re.split(r"(?<=\.) (?=[A-Z])", paragraph))
 
 
 def days_words(days: DaysPerLap | EarlierForecast) -> str:
@@ -247,10 +247,46 @@ def forecast_document(forecast: Forecast, earlier: EarlierForecast | None) -> Do
         "outgrows_window": time_of(forecast.outgrows_window_at),
         "outgrows_cadence": time_of(forecast.outgrows_cadence_at),
         "least_change": forecast.change._asdict() if forecast.change else None,
+        **_explanation_document(forecast),
         "advice": advice(forecast),
-        "costliest_tools": [each._asdict() for each in forecast.costliest_tools],
+        "costliest_tools": [
+            each._asdict() | {"explain": explain_tool(each.name)}
+            for each in forecast.costliest_tools
+        ],
         "costliest_families": [each._asdict() for each in forecast.costliest_families],
         "earlier_forecast": earlier and earlier._asdict() | {"made": timestamp(earlier.made)},
+    }
+
+
+def _explanation_document(forecast: Forecast) -> Document:
+    """The sentences, and each figure in them that the other keys lack."""
+    fit, recent, delivery = forecast.capacity, forecast.recent, forecast.delivery
+    expected, step, change = forecast.expected, forecast.expected.step, forecast.change_with_budget
+    return {
+        "explanation": explanation(forecast),
+        "unfinished": [
+            {"name": each.name, "seconds": each.seconds} for each in forecast.unfinished
+        ],
+        "next_lap": fit
+        and {
+            "seconds": forecast.expected_seconds,
+            "speed_change": expected.speed_change * fit.lap_seconds,
+            "limit_change": expected.limit_change * fit.lap_seconds,
+            "step": step and {"since": timestamp(step.wall), "factor": step.factor},
+        },
+        "recent_passes": recent
+        and {
+            "passes": recent.passes,
+            "endings": {ending: recent.endings.get(ending, 0) for ending in PassEnding},
+            "stopped_after": recent.stopped_after,
+            "lost_seconds": recent.lost_seconds,
+        },
+        "delivered": delivery and delivery._asdict() | {"per_period": delivery.per_period},
+        "with_whole_budget": forecast.against_budget
+        and {
+            "windows_per_lap": forecast.against_budget.windows_per_lap,
+            "least_change": change and change._asdict(),
+        },
     }
 
 

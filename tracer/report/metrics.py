@@ -77,7 +77,7 @@ def _capacity(view: Overview) -> Metrics:
     window = real_window(view.samples, view.budget)
     yield "cadence_seconds", "The time between passes.", view.options.cadence
     yield "window_seconds", "The time that passes really get.", window
-    if costs := [row.record.cost for row in view.tools if row.record.cost is not None]:
+    if costs := [cost.seconds for cost in view.costs.values() if cost]:
         fit = capacity(
             len(view.tools), fmean(costs), window, view.options.cadence, view.options.jobs
         )

@@ -9,7 +9,7 @@ from functools import cached_property
 from statistics import median_high
 from typing import Literal, NamedTuple
 
-from scheduler.capacity import PassSample
+from scheduler.capacity import PassSample, ToolCost, tool_costs
 from scheduler.opening import open_pass
 from scheduler.state import Ledger, Moment, PassSettings, ToolRecord
 from scheduler.steps import swept_in_lap
@@ -91,6 +91,11 @@ class Overview:
         recent = [entry.sample.budget for entry in self.passes[-_USUAL_OF_LAST:]]
         is_set = "budget" in self.options.given
         return self.options.budget if is_set or not recent else median_high(recent)
+
+    @property
+    def costs(self) -> dict[bytes, ToolCost | None]:
+        records, tools = {row.name: row.record for row in self.tools}, self.corpus.scripts.values()
+        return tool_costs(tools, records, self.samples, self.options.max_timeout)
 
     @property
     def samples(self) -> list[PassSample]:

@@ -4,12 +4,12 @@ import logging
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from scheduler.capacity import PassSample
+from scheduler.capacity import PassEnding, PassSample, sample_of, tool_costs
 from scheduler.opening import open_named, open_pass
 from scheduler.state import Moment, PassSettings, PassState, ToolRecord
 from scheduler.steps import Claimed, Close, Finished, Interrupted, Start, apply, next_step
@@ -32,8 +32,10 @@ from tracer.tracing.session import Session, open_session
 
 log = logging.getLogger(__name__)
 
-# A killed pass cannot record its length, so that is stored this often during a long run.
-_HEARTBEAT_SECONDS = 30.0
+# A killed pass cannot record its length, so it stores that during a long run too: whenever it has
+# grown by this share, but within these bounds, since each time costs a flush.
+_HEARTBEAT_SHARE = 0.01
+_HEARTBEAT_MIN_SECONDS, _HEARTBEAT_MAX_SECONDS = 1.0, 30.0
 
 
 @dataclass(frozen=True)
@@ -123,11 +125,20 @@ class _Driver:
             self._store_opening(before)
 
     def run(self, session: Session) -> SweepResult:
+        try:
+            return self._run(session)
+        except Exception:
+            # The store itself may be what failed, and the first error is the one to report.
+            with suppress(Exception), self._store.transaction():
+                self._save_pass(PassEnding.ERROR)
+            raise
+
+    def _run(self, session: Session) -> SweepResult:
         stop, listeners = self._request.stop, self._request.listeners
         for listener in listeners:
             listener.opened(self._progress(), self._store)
         finished: list[RunResult] = []
-        stored_at = 0.0
+        heartbeat_at = 0.0
         while True:
             if stop.requested and not self._state.stopping:
                 session.interrupt()
@@ -137,11 +148,12 @@ class _Driver:
             start = step if isinstance(step, Start) else None
             if start:
                 self._state = apply(self._state, Claimed(start, now))
-            if finished or start or now.elapsed > stored_at + _HEARTBEAT_SECONDS:
+            if finished or start or now.elapsed > heartbeat_at:
                 for run in self._commit(finished, start):
                     for listener in listeners:
                         listener.finished(self._progress(), run)
-                finished, stored_at = [], now.elapsed
+                pause = max(_HEARTBEAT_MIN_SECONDS, now.elapsed * _HEARTBEAT_SHARE)
+                finished, heartbeat_at = [], now.elapsed + min(pause, _HEARTBEAT_MAX_SECONDS)
             if isinstance(step, Close):
                 if self._uncompared:
                     doubts = session.compare()
@@ -200,10 +212,12 @@ class _Driver:
             self._state = apply(self._state, Finished(run.tool, run.seconds, run.timed_out, now))
 
     def _close(self, is_truncated: bool) -> SweepResult:
+        cut_by = PassEnding.SIGNAL if self._request.stop.signals else PassEnding.BUDGET
+        ending = cut_by if is_truncated else PassEnding.FINISHED
         with self._store.transaction():
-            self._save_pass(closed=True, truncated=is_truncated)
+            self._save_pass(closed=True, truncated=is_truncated, ending=ending)
         budget = f"the budget of {self._options.budget:g}s"
-        cause = ("a signal" if self._request.stop.signals else budget) if is_truncated else None
+        cause = ("a signal" if cut_by is PassEnding.SIGNAL else budget) if is_truncated else None
         return SweepResult(
             **vars(self._progress()),
             truncated_by=cause,
@@ -294,21 +308,11 @@ class _Driver:
                 counted(len(uncompared), "run"),
             )
 
-    def _save_pass(self, **changes: object) -> None:
+    def _save_pass(self, ending: PassEnding = PassEnding.KILLED, **changes: object) -> None:
         if self._pass is None:
             return
         state = self._state
-        sample = PassSample(
-            started=self._started,
-            seconds=self._now().elapsed,
-            rotation_seconds=state.rotation_seconds,
-            swept=state.swept,
-            tools=len(self._corpus.scripts),
-            mean_cost=state.costs.mean,
-            wrapped=state.wrapped,
-            jobs=self._options.jobs,
-            budget=self._options.budget,
-        )
+        sample = sample_of(state, self._started, self._now().elapsed, ending)
         current = structs.replace(self._pass, sample=sample, first=state.opened_at_name, **changes)
         self._pass = self._store.save_pass(current)
 
@@ -324,7 +328,8 @@ class _Driver:
             log.warning("this pass stores no forecast: %s", as_failure(error) or repr(error))
             return None
 
-        options, costs = self._options, {n: each.cost for n, each in self._state.records.items()}
+        options, tools = self._options, self._corpus.scripts.values()
+        costs = tool_costs(tools, self._state.records, samples, options.max_timeout)
         days = forecast(
             costs, samples, self._started, options.budget, options.cadence, options.jobs
         ).days_per_lap

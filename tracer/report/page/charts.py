@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from scheduler.capacity import DAY
+from scheduler.capacity import DAY, PassEnding
 from scheduler.forecast import DaysPerLap
+from tracer.report.forecast import ending_of
+from tracer.report.forecast_words import ENDING_WORDS
 from tracer.report.overview import Overview
 from tracer.store.entries import Pass
 
@@ -15,7 +17,15 @@ _MOST_STEPS = 5
 _LEAST_TOP = 0.001
 _ROOM_FOR_NEVER = 1.5
 _DAYS = 30
+_MOST_ROWS = 120  # whole days are left out to stay below it, though never today
 _LABELS = 12  # page.css thins exactly this many on a narrow screen
+_STYLES = {
+    PassEnding.FINISHED: "closed",
+    PassEnding.BUDGET: "closed",
+    PassEnding.SIGNAL: "signalled",
+    PassEnding.ERROR: "failed",
+    PassEnding.KILLED: "killed",
+}
 
 
 class Tick(NamedTuple):
@@ -87,7 +97,8 @@ class Bar(NamedTuple):
 
 class DrawnPass(NamedTuple):
     entry: Pass
-    ending: str  # "closed", "killed" or "running"
+    ending: str  # its class in page.css
+    words: str  # how it ended
     bars: list[Bar]  # two if it wraps past the last name, none if the walk never began
 
 
@@ -136,9 +147,20 @@ def _days(view: Overview, names: list[bytes]) -> list[Day]:
     days = {number: Day(number * DAY, []) for number in range(oldest, today + 1)}
     for number, entry in dated:
         if number in days:
-            ending = "running" if entry is view.running else "closed" if entry.closed else "killed"
-            days[number].windows.append(DrawnPass(entry, ending, _bars(entry, names)))
-    return list(days.values())
+            days[number].windows.append(
+                DrawnPass(entry, *_ending(view, entry), _bars(entry, names))
+            )
+    shown = list(days.values())
+    while len(shown) > 1 and sum(len(day.windows) or 1 for day in shown) > _MOST_ROWS:
+        del shown[0]
+    return shown
+
+
+def _ending(view: Overview, entry: Pass) -> tuple[str, str]:
+    if entry is view.running:
+        return "running", "is running"
+    ending = ending_of(entry)
+    return _STYLES[ending], ENDING_WORDS[ending][0]
 
 
 def _bars(entry: Pass, names: list[bytes]) -> list[Bar]:

@@ -17,6 +17,7 @@ from tracer.report import forecast as outlook
 from tracer.report.concerns import FINDINGS, QUARANTINED, concerns, tool_reason
 from tracer.report.coverage import Coverage, ToolRow
 from tracer.report.findings import closing_sentence, state_words
+from tracer.report.forecast_words import advice, explain_tool, explanation
 from tracer.report.liveness import FileLife
 from tracer.report.overview import Overview
 from tracer.report.page.charts import cost_chart, draw_windows, range_chart
@@ -33,7 +34,7 @@ _STYLING = re.compile(r"\x1b\[[0-9;]*m")
 _PACKAGE = "tracer.report.page"
 _WORDS = (counted, date, gap_words, lap_words, observer_words, pass_words, span, timestamp)
 _FINDING_WORDS = (closing_sentence, state_words)
-_FORECAST_WORDS = (outlook.advice, outlook.days_words, outlook.earlier_words)
+_FORECAST_WORDS = (advice, explain_tool, explanation, outlook.days_words, outlook.earlier_words)
 
 
 class Choice(NamedTuple):
