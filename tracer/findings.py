@@ -48,7 +48,7 @@ def after_run(
     _follow_new_names(by_path, run, created)
     for path, write in forged.items():
         before = by_path.get(path)
-        is_the_tools = before and before.is_open and before.seen_by[0].kind.copy is None
+        is_the_tools = before and before.is_open and before.copy is None
         if not (run.is_copy and is_the_tools):
             by_path[path] = _seen(before, run, write, path in created, code)
     # An incomplete run may never have reached the write.
@@ -83,7 +83,7 @@ def _not_seen(
             for then, now in pairs
         )
 
-    if run.is_copy and finding.seen_by[0].kind.copy != kind.copy:
+    if run.is_copy and finding.copy != kind.copy:
         return finding
     unedited = [seen for seen in finding.seen_by if not is_edited(seen)]
     if left := tuple(seen for seen in unedited if seen.kind != kind):

@@ -14,6 +14,7 @@ from tracer.report.sweeps import idle_sweep_document, listing_document, listing_
 from tracer.report.terminal import show_either
 from tracer.sweep.state import exit_status
 from tracer.system.stop import Stop
+from tracer.text import counted
 
 
 @command(PASS, TRACING)
@@ -47,6 +48,7 @@ def sweep(
         for name in named:
             corpus.check_name(name)
         due = due_tools(options, corpus, changed, with_findings)
+        among = counted(len(named or corpus.scripts), "tool")
         named = [name for name in due if name in named or not named]
         if not named:
             wanted = ["changed since its verdict"] * changed + ["an open finding"] * with_findings
@@ -56,7 +58,7 @@ def sweep(
                 if listing
                 else idle_sweep_document(corpus, quarantined)
             )
-            line = f"Nothing to sweep: no {'such ' * bool(names)}tool has {' or '.join(wanted)}."
+            line = f"Nothing to sweep: of {among}, none has {' or '.join(wanted)}."
             show_either(options.json, document, [line])
             return Status.OK
     if listing:

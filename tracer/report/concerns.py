@@ -41,7 +41,8 @@ def concerns(view: Overview) -> list[Concern]:
             FINDINGS,
             findings,
             counted(findings, "open finding"),
-            "Fix the script that wrote, then run `sudo meshtrace sweep --open`.",
+            "`sudo meshtrace explain TOOL` names the line that wrote. After the fix, run "
+            "`sudo meshtrace sweep --open`.",
         ),
         Concern(
             FORGED_FILES,

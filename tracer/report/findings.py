@@ -18,8 +18,8 @@ _CLOSINGS = {
 }
 
 
-def state_words(finding: Finding) -> str:
-    return finding.state.replace("-", " ")
+def state_words(finding: Finding, is_accepted: bool) -> str:
+    return "accepted" if is_accepted and finding.is_open else finding.state.replace("-", " ")
 
 
 def closing_sentence(finding: Finding) -> str | None:
@@ -28,13 +28,16 @@ def closing_sentence(finding: Finding) -> str | None:
 
 
 def finding_row(finding: Finding, options: Options) -> tuple[str, ...]:
+    reason = acceptance(options, finding.tool, finding.path)
     if finding.closed_at is not None:
         remark = f"on {date(finding.closed_at)}. {closing_sentence(finding)}"
-    elif reason := acceptance(options, finding.tool, finding.path):
-        remark = f"accepted: {plain(reason)}"
+    elif reason:
+        remark = plain(reason)
     else:
         remark = f"last seen {date(finding.last_seen)}, written by {plain(finding.author)}"
-    return plain(finding.tool), plain(finding.path), state_words(finding), remark
+    if finding.copy:
+        remark += f" (in a run of {plain(finding.copy)}, which only has the tool's name)"
+    return plain(finding.tool), plain(finding.path), state_words(finding, bool(reason)), remark
 
 
 def finding_document(finding: Finding, options: Options) -> Document:
@@ -49,6 +52,7 @@ def finding_document(finding: Finding, options: Options) -> Document:
         "landed": finding.landed,
         "op": finding.op,
         "script": finding.author,
+        "copy": finding.copy,
         "run": finding.run,
         "first_seen": timestamp(finding.first_seen),
         "last_seen": timestamp(finding.last_seen),

@@ -1,5 +1,6 @@
 """The state of a corpus, read from the store: the model behind status, the metrics and the page."""
 
+import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +25,8 @@ from tracer.store.folder import Lock, check_binding, lock_holder
 from tracer.store.reader import Reader, open_reader, store_path
 from tracer.system.owner import find_owner
 from tracer.text import plain, timestamp
+
+log = logging.getLogger(__name__)
 
 _SAME_OPENINGS = 3
 _LATE_AFTER_CADENCES = 1.5
@@ -338,6 +341,9 @@ def due_tools(options: Options, corpus: Corpus, changed: bool, with_findings: bo
         check_binding(options.state, options.binding, store.binding() if store else None)
         view = StoreView(options, store).overview(corpus)
     chosen = {finding.tool for finding in view.open_findings if with_findings}
+    for name in sorted(chosen - corpus.scripts.keys()):
+        why = corpus.omitted.get(name, "it is gone, so the next pass closes the finding")
+        log.warning("%s has an open finding, but is not swept: %s", os.fsdecode(name), why)
     chosen.update(view.edited if changed else ())
     return [name for name in view.corpus.scripts if name in chosen]
 

@@ -41,11 +41,14 @@ class ToolStatus(Struct, frozen=True, omit_defaults=True):
     conclusive_source: RunSource | None = None
     contained: bool = False  # its last run that a pass started
     changes: tuple[VerdictChange, ...] = ()  # the latest, oldest first
+    before_interruption: Verdict | None = None  # set only if its last run was interrupted
 
     def after(self, run: Run) -> "ToolStatus":
-        changes = self.changes
-        if self.verdict and self.verdict is not run.verdict:
-            changes = (*changes, VerdictChange(run.started, self.verdict, run.verdict))
+        # A signal to the pass says nothing about the tool, so it is no change of verdict.
+        is_interrupted, changes = run.reason is Reason.INTERRUPTED, self.changes
+        before = self.before_interruption if self.reason is Reason.INTERRUPTED else self.verdict
+        if before and before is not run.verdict and not is_interrupted:
+            changes = (*changes, VerdictChange(run.started, before, run.verdict))
         status = replace(
             self,
             verdict=run.verdict,
@@ -55,6 +58,7 @@ class ToolStatus(Struct, frozen=True, omit_defaults=True):
             digest=run.digest,
             contained=run.contained if run.source is RunSource.SWEEP else self.contained,
             changes=changes[-limits.VERDICT_CHANGES :],
+            before_interruption=before if is_interrupted else None,
         )
         if run.verdict is Verdict.INCONCLUSIVE:
             return status
@@ -155,6 +159,11 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def seen_by(self) -> tuple[Sighting, ...]:
         return self.sightings or (Sighting(RunKind(), self.digest, self.scripts),)
+
+    @property
+    def copy(self) -> bytes | None:
+        """The script that was run, if it only has the tool's name. The tool is then not accused."""
+        return self.seen_by[0].kind.copy
 
     @property
     def opened_at(self) -> float:

@@ -81,7 +81,7 @@ class ToolTable(NamedTuple):
 def list_tools(view: Overview) -> ToolTable:
     labels = {FINDINGS: "open finding", QUARANTINED: "in quarantine"}
     labels |= {coverage: coverage.label for coverage in Coverage}
-    forgers = {finding.tool for finding in view.open_findings}
+    forgers = {finding.tool for finding in view.open_findings if not finding.copy}
     findings: defaultdict[bytes, list[Finding]] = defaultdict(list)
     for finding in (*view.open_findings, *view.accepted_findings):
         findings[finding.tool].append(finding)
@@ -99,7 +99,7 @@ def list_tools(view: Overview) -> ToolTable:
         )
     )
     counts = Counter(tag for entry in rows for tag in entry.tags)
-    choices = [Choice(tag, labels[tag], count) for tag, count in counts.items()]
+    choices = [Choice(tag, label, counts[tag]) for tag, label in labels.items() if counts[tag]]
     return ToolTable(choices, rows)
 
 
