@@ -19,12 +19,12 @@ time.time = lambda: _real() + _shift
 """
 
 
-def start_on(box, days_ago, *words):
+def start_on(box, days_ago, *words, **options):
     launcher = box.root / "shifted-meshtrace"
     if not launcher.exists():
         shebang, _, code = box.world.meshtrace.read_text().partition("\n")
         box.write(launcher, f"{shebang}\n{_SHIFT}{code}", 0o755)
-    return box.spawn(launcher, *words, env={"CLOCK_SHIFT": str(-days_ago * DAY)})
+    return box.spawn(launcher, *words, env={"CLOCK_SHIFT": str(-days_ago * DAY)}, **options)
 
 
 def sweep_on(box, days_ago, *words):

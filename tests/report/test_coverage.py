@@ -100,7 +100,7 @@ def test_a_verdict_goes_stale_in_status_and_the_alerts_alike(box):
         assert_alerts(box.root / "m.prom", time.time(), alerts)
 
 
-def test_an_observed_run_covers_its_tool_and_a_namesake_does_not(box):
+def test_an_observed_run_covers_its_tool_and_a_namesake_does_not(box, browser):
     box.tool("mesh-seen")
     box.tool("mesh-twin")
     box.forger(box.root / "checkout/mesh-twin")
@@ -116,6 +116,12 @@ def test_an_observed_run_covers_its_tool_and_a_namesake_does_not(box):
     assert [run["tool"] for run in box.read("dump")["runs"]] == ["mesh-seen"]
     assert box.read("dump", "mesh-twin", "--copies")["runs"][0]["is_copy"]
     assert "An open finding rests on this other run" in text_of(box, "dump", "mesh-twin")
+    copy = str(box.root / "checkout/mesh-twin")
+    assert [finding["copy"] for finding in box.read("status")["findings"]] == [copy]
+    browser.open(write_page(box))
+    for text in (text_of(box, "status"), browser.text("#findings")):
+        assert f"in a run of {copy}, which only has the tool's name" in text
+    assert "open finding" not in browser.text("#tools")
 
 
 def test_only_a_change_to_code_fixes_and_the_other_closings_say_why(box):
@@ -165,7 +171,7 @@ def test_an_accepted_finding_is_open_in_no_report(box, browser):
     assert box.read("status")["finding_counts"] == {"open": 1, "accepted": 1, "closed": 0}
     text = text_of(box, "status")
     assert "\n1 open finding." in text
-    assert "\n1 accepted finding\n" in text
+    assert f"\n1 accepted finding\nmesh-a {box.mesh}/chat.log accepted by design\n" in text
     assert (metrics(box)["findings_open",], metrics(box)["findings_accepted",]) == (1, 1)
     browser.open(write_page(box))
     assert "1 open finding " in browser.text("#action")
@@ -178,10 +184,30 @@ def test_with_nothing_changed_or_open_nothing_is_swept(box):
     keys = sweep(box, "--json").json.keys()
     result = sweep(box, "--changed", "--open", "--json")
     assert (result.code, result.json["runs"], result.json.keys()) == (0, [], keys)
-    assert sweep(box, "--open").out == "Nothing to sweep: no tool has an open finding.\n"
+    assert sweep(box, "--open").out == "Nothing to sweep: of 1 tool, none has an open finding.\n"
     assert box.read("sweep", "--changed", "--list")["tools"] == []
     assert sweep(box, "--changed", "mesh-typo").code == 64
     assert (box.root / "runs").read_text() == "\n"
+
+
+def test_open_names_the_findings_that_it_cannot_reach(box):
+    box.forger("mesh-a")
+    box.forger("mesh-b")
+    sweep(box)
+    (box.bin / "mesh-a").unlink()
+    said = sweep(box, "--open", *box.config('skip = ["mesh-b"]')).err
+    assert "mesh-a has an open finding, but is not swept: it is gone" in said
+    assert "mesh-b has an open finding, but is not swept: listed under skip" in said
+
+
+def test_the_metrics_keep_the_passes_jobs_and_budget_whoever_writes_them(box):
+    for name in ("mesh-a", "mesh-b"):
+        box.tool(name)
+    sweep(box, "--jobs", "2", "--budget", "1h")
+    sweep(box, "mesh-a", "--budget", "1m")
+    found = metrics(box)
+    assert found["lap_seconds",] == pytest.approx(box.read("forecast")["lap_seconds"] / 2)
+    assert found["window_seconds",] == 3600
 
 
 def test_since_gives_only_what_happened_in_that_time(box):

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import NamedTuple
 
 from scheduler.capacity import DAY, Capacity, PassEnding, PlannedWindow, plan, real_window
@@ -13,7 +13,6 @@ from tracer.report.forecast_words import advice, explain_tool, explanation
 from tracer.report.overview import Overview
 from tracer.report.sweeps import quarantine_lines
 from tracer.report.terminal import Document, columns, faint, heading, section
-from tracer.store.entries import Pass
 from tracer.text import counted, date, plain, span, time_of, timestamp
 
 _LEVELS = "▁▂▃▄▅▆▇█"
@@ -44,25 +43,8 @@ def build_forecast(overview: Overview) -> Forecast:
     size, cost = options.corpus_size, options.seconds_per_tool
     what_if = WhatIf(options.window, flagged.get("jobs"), size, cost, flagged.get("cadence"))
     cadence = options.filed.get("cadence", DAY)
-    samples = [
-        replace(entry.sample, ending=ending_of(entry))
-        for entry in overview.passes
-        if entry is not overview.running
-    ]
-    return forecast(
-        overview.costs, samples, overview.now, overview.budget, cadence, _jobs(overview), what_if
-    )
-
-
-def ending_of(entry: Pass) -> PassEnding:
-    """What ended a pass. Old stores do not say, but it follows from how the pass closed."""
-    if entry.sample.ending:
-        return entry.sample.ending
-    if not entry.closed:
-        return PassEnding.KILLED
-    if not entry.truncated:
-        return PassEnding.FINISHED
-    return PassEnding.SIGNAL if entry.sample.ended_by.is_early else PassEnding.BUDGET
+    history = overview.costs, overview.samples, overview.now
+    return forecast(*history, overview.budget, cadence, overview.jobs, what_if)
 
 
 def build_plan(overview: Overview) -> Plan:
@@ -70,7 +52,7 @@ def build_plan(overview: Overview) -> Plan:
     window: float | None = options.window
     if window is None:
         window = real_window(overview.samples, overview.budget)
-    jobs = options.flagged.get("jobs") or _jobs(overview)
+    jobs = options.flagged.get("jobs") or overview.jobs
     wall = overview.now
     if overview.passes:
         last = overview.passes[-1].sample.started
@@ -105,11 +87,6 @@ def _about_lap(
         return None
     when, (p10, p50, p90) = chosen[0]
     return EarlierForecast(when, p10, p50, p90, max(0.0, end - start) / DAY, is_closed)
-
-
-def _jobs(overview: Overview) -> int:
-    last = overview.passes[-1].sample.jobs if overview.passes else 1
-    return int(overview.options.filed.get("jobs", last))
 
 
 def forecast_lines(forecast: Forecast, earlier: EarlierForecast | None) -> Iterator[str]:

@@ -78,9 +78,7 @@ def _capacity(view: Overview) -> Metrics:
     yield "cadence_seconds", "The time between passes.", view.options.cadence
     yield "window_seconds", "The time that passes really get.", window
     if costs := [cost.seconds for cost in view.costs.values() if cost]:
-        fit = capacity(
-            len(view.tools), fmean(costs), window, view.options.cadence, view.options.jobs
-        )
+        fit = capacity(len(view.tools), fmean(costs), window, view.options.cadence, view.jobs)
         yield "seconds_per_tool", "The mean measured cost of a tool.", fit.seconds_per_tool
         yield "lap_seconds", "The time to sweep every tool once.", fit.lap_wall_seconds
 

@@ -90,10 +90,16 @@ class Overview:
 
     @property
     def budget(self) -> float:
-        """The config's, else what passes are usually given."""
+        """The config's, else what passes are usually given. One pass's flag does not count."""
         recent = [entry.sample.budget for entry in self.passes[-_USUAL_OF_LAST:]]
-        is_set = "budget" in self.options.given
+        is_set = "budget" in self.options.filed
         return self.options.budget if is_set or not recent else median_high(recent)
+
+    @property
+    def jobs(self) -> int:
+        """The config's, else the last pass's."""
+        last = self.passes[-1].sample.jobs if self.passes else 1
+        return int(self.options.filed.get("jobs", last))
 
     @property
     def costs(self) -> dict[bytes, ToolCost | None]:
@@ -103,7 +109,8 @@ class Overview:
     @property
     def samples(self) -> list[PassSample]:
         """Without the running pass, which would read as a short one."""
-        return [entry.sample for entry in self.passes if entry is not self.running]
+        ended = (entry for entry in self.passes if entry is not self.running)
+        return [replace(entry.sample, ending=entry.ending) for entry in ended]
 
     @property
     def in_lap(self) -> int:

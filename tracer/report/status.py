@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from scheduler.capacity import PassEnding
 from tracer.findings import finding_changes
 from tracer.report.concerns import FINDINGS, FORGED_FILES, QUARANTINED, concerns, tool_reason
 from tracer.report.coverage import Coverage, ToolRow
 from tracer.report.findings import finding_document, finding_row
+from tracer.report.forecast_words import ENDING_WORDS
 from tracer.report.liveness import liveness_row
 from tracer.report.overview import ObserverView, Overview
 from tracer.report.sweeps import window_words
@@ -135,8 +137,13 @@ def lap_words(view: Overview) -> str:
 def pass_words(entry: Pass, is_running: bool) -> str:
     sample = entry.sample
     window = window_words(sample.swept, sample.tools, entry.first, sample.wrapped)
-    ending = " TRUNCATED" if entry.truncated else "" if entry.closed or is_running else " KILLED"
+    unclosed = " FAILED" if entry.ending is PassEnding.ERROR else " KILLED"
+    ending = " TRUNCATED" if entry.truncated else "" if entry.closed or is_running else unclosed
     return f"{window} backend={entry.backend}{ending}"
+
+
+def ending_sentence(entry: Pass) -> str:
+    return f"It {ENDING_WORDS[entry.ending][0]} after {span(entry.sample.seconds)}."
 
 
 def observer_words(observer: ObserverView) -> str:
@@ -172,6 +179,8 @@ def _facts(view: Overview, in_full: bool) -> Iterator[tuple[str, str]]:
             "This pass" if view.running else "Last pass",
             f"{timestamp(last.sample.started)} {words}",
         )
+        if not view.running:
+            yield "", ending_sentence(last)
     if view.observer:
         yield "Observer", observer_words(view.observer)
         for gap in view.observer.gaps[-1:]:
@@ -203,7 +212,7 @@ def status_document(view: Overview, since: float | None = None, in_full: bool = 
 
 def _present_document(view: Overview) -> Document:
     ledger = view.ledger
-    running = view.running and _pass_document(view.running)
+    running = view.running and _pass_document(view, view.running)
     return {
         "tools": len(view.tools),
         "lap": {
@@ -214,7 +223,7 @@ def _present_document(view: Overview) -> Document:
         },
         "cursor": ledger.cursor,
         "running": running and running | {"now": view.running_tools},
-        "last_pass": _pass_document(view.passes[-1]) if view.passes else None,
+        "last_pass": _pass_document(view, view.passes[-1]) if view.passes else None,
         "observer": view.observer and _observer_document(view.observer),
         "forged_files": [file.path for file in view.forged_files],
         "warnings": view.warnings,
@@ -279,7 +288,7 @@ def _observer_document(observer: ObserverView) -> Document:
     }
 
 
-def _pass_document(entry: Pass) -> Document:
+def _pass_document(view: Overview, entry: Pass) -> Document:
     return {
         "pid": entry.pid,
         "started": timestamp(entry.sample.started),
@@ -290,5 +299,6 @@ def _pass_document(entry: Pass) -> Document:
         "wrapped": entry.sample.wrapped,
         "truncated": entry.truncated,
         "closed": entry.closed,
+        "ending": None if entry is view.running else entry.ending,
         "backend": entry.backend,
     }

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.msgpack import decode, encode
 from msgspec.structs import replace
 
-from scheduler.capacity import PassSample
+from scheduler.capacity import PassEnding, PassSample
 from scheduler.state import Ledger, ToolRecord
 from tracer import limits
 from tracer.results import Anchor, Category, MtimeChange, Op, Reason, Run, RunSource, Verdict
@@ -85,6 +85,17 @@ class Pass(Struct, frozen=True, kw_only=True, omit_defaults=True):
     events_lost: int = 0
     blind_runs: int = 0
     forecast: tuple[float | None, float | None, float | None] | None = None  # days per lap
+
+    @property
+    def ending(self) -> PassEnding:
+        """What ended it. Old stores do not say, but it follows from how the pass closed."""
+        if self.sample.ending:
+            return self.sample.ending
+        if not self.closed:
+            return PassEnding.KILLED
+        if not self.truncated:
+            return PassEnding.FINISHED
+        return PassEnding.SIGNAL if self.sample.ended_by.is_early else PassEnding.BUDGET
 
 
 class FindingState(StrEnum):

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from scheduler.capacity import DAY, PassEnding
 from scheduler.forecast import DaysPerLap
-from tracer.report.forecast import ending_of
 from tracer.report.forecast_words import ENDING_WORDS
 from tracer.report.overview import Overview
 from tracer.store.entries import Pass
@@ -159,8 +158,7 @@ def _days(view: Overview, names: list[bytes]) -> list[Day]:
 def _ending(view: Overview, entry: Pass) -> tuple[str, str]:
     if entry is view.running:
         return "running", "is running"
-    ending = ending_of(entry)
-    return _STYLES[ending], ENDING_WORDS[ending][0]
+    return _STYLES[entry.ending], ENDING_WORDS[entry.ending][0]
 
 
 def _bars(entry: Pass, names: list[bytes]) -> list[Bar]:

@@ -22,7 +22,7 @@ from tracer.report.liveness import FileLife
 from tracer.report.overview import Overview
 from tracer.report.page.charts import cost_chart, draw_windows, range_chart
 from tracer.report.runs import chain_words, change_words, dump_lines
-from tracer.report.status import gap_words, lap_words, observer_words, pass_words
+from tracer.report.status import ending_sentence, gap_words, lap_words, observer_words, pass_words
 from tracer.results import Run
 from tracer.store.entries import Finding
 from tracer.text import command_line, counted, date, plain, span, timestamp
@@ -32,7 +32,8 @@ _MOST_DUMPS = 1000
 _STATES = ("open", "accepted", "closed")
 _STYLING = re.compile(r"\x1b\[[0-9;]*m")
 _PACKAGE = "tracer.report.page"
-_WORDS = (counted, date, gap_words, lap_words, observer_words, pass_words, span, timestamp)
+_WORDS = (counted, date, span, timestamp)
+_STATUS_WORDS = (ending_sentence, gap_words, lap_words, observer_words, pass_words)
 _FINDING_WORDS = (closing_sentence, state_words)
 _FORECAST_WORDS = (advice, explain_tool, explanation, outlook.days_words, outlook.earlier_words)
 
@@ -184,7 +185,8 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        words.__name__: words for words in (*_WORDS, *_FINDING_WORDS, *_FORECAST_WORDS)
+        words.__name__: words
+        for words in (*_WORDS, *_STATUS_WORDS, *_FINDING_WORDS, *_FORECAST_WORDS)
     }
     environment.filters |= {"number": "{:,}".format, "percent": "{:.3%}".format}
     environment.filters |= {
