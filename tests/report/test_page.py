@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+from collections import Counter
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -321,3 +322,55 @@ def test_the_page_fetches_nothing_and_raises_nothing(browser, files, name):
     assert asked == [files[name].as_uri()]
     # A breach of the policy is logged here.
     assert browser.seen("Log.entryAdded") + browser.seen("Runtime.exceptionThrown") == []
+
+
+def tools_shown(browser):
+    return browser.visible("#tools tbody th")
+
+
+def test_one_tool_is_found_among_700_by_keyboard(browser, files):
+    browser.open(files["busy"])
+    assert browser.visible("#tools output") == ["25 of 700 shown"]
+    browser.press("/", *"VPN tail")
+    assert tools_shown(browser) == ["mesh-vpn-tail"]
+    browser.press(*["Backspace"] * 8, *"mesh-emit")
+    assert tools_shown(browser) == ["mesh-cam-probe", "mesh-chat-send", "mesh-wifi-scan"]
+    browser.press(*["Backspace"] * 9, "Tab", "ArrowRight", "ArrowRight")
+    assert tools_shown(browser) == ["mesh-power-drain"]
+    assert "3 passes ended while its test ran." in browser.text("#tools tbody")
+
+
+def test_the_tools_sort_both_ways_and_unfold_by_keyboard(browser, files):
+    browser.open(files["busy"])
+    assert tools_shown(browser)[0] == "mesh-backup-check"
+    browser.press("/", "Tab", "Tab", "Enter")
+    assert tools_shown(browser) == [name.decode() for name in NAMES[:25]]
+    browser.press("Enter")
+    assert tools_shown(browser)[0] == NAMES[-1].decode()
+    browser.press("Tab", "Tab", "Tab", "Enter")
+    view, _ = busy_box()
+    costliest = max(view.tools, key=lambda row: row.record.cost or 0)
+    assert tools_shown(browser)[0] == costliest.name.decode()
+    browser.press("Tab", "Enter")
+    shown = tools_shown(browser)
+    assert len(shown) == 700
+    assert browser.evaluate("document.activeElement.cells[0].textContent") == shown[25]
+
+
+def test_a_link_under_needs_action_shows_its_tools(browser, files):
+    browser.open(files["busy"])
+    browser.press("/", *"vpn")
+    browser.evaluate("document.querySelector('#action [data-show=quarantined]').click()")
+    assert tools_shown(browser) == ["mesh-power-drain"]
+
+
+def test_a_phone_loses_no_text(browser, files):
+    def words_at(width):
+        browser.open(files["busy"], width)
+        browser.evaluate(OPEN_ALL)
+        # The alphabet under the windows has fewer labels on a phone, as any axis would.
+        browser.evaluate("document.querySelector('.axis').remove()")
+        return Counter(browser.text("body").split())
+
+    # Sentences need no column title once each has its own line.
+    assert words_at(1280) - words_at(390) == {"Why": 1}
