@@ -240,6 +240,34 @@ MUTANTS = {
         "e2e/test_liveness.py::test_blame_names_nothing_where_a_trimmed_log_repeats_itself",
         ("report/spans.py", "self._matches(span, anchor), 2)", "self._matches(span, anchor), 1)"),
     ),
+    "coverage: an edit goes unmarked": (
+        "report/test_three_weeks.py",
+        ("report/coverage.py", "status.conclusive_digest not in (digest, None)", "False"),
+    ),
+    "coverage: a tool that is never judged counts as covered": (
+        "report/test_three_weeks.py",
+        ("report/coverage.py", "Coverage.NEVER_JUDGED if", "Coverage.COVERED if"),
+    ),
+    "coverage: an accepted finding counts as open": (
+        "report/test_three_weeks.py",
+        ("report/overview.py", " if not self.accepted(finding)]", "]"),
+    ),
+    "coverage: a signal to the pass counts as a change of verdict": (
+        "report/test_three_weeks.py",
+        ("store/entries.py", " and not is_interrupted:", ":"),
+    ),
+    "coverage: the page's ages are frozen": (
+        "report/test_three_weeks.py",
+        ("report/page/page.js", "Math.max(written, Date.now() / 1000)", "written"),
+    ),
+    "coverage: the metrics take the jobs of whoever writes them": (
+        "report/test_coverage.py::test_the_metrics_keep_the_passes_jobs_and_budget_whoever_writes_them",
+        ("report/metrics.py", "view.jobs", "view.options.jobs"),
+    ),
+    "coverage: a phone hides a column": (
+        "report/test_page.py::test_a_phone_loses_no_text",
+        ("report/page/page.css", "flex: 0 0 20%;", "display: none;"),
+    ),
 }
 
 # Each rule in turn is made to find nothing.
@@ -279,4 +307,5 @@ def main():
     sys.exit(bool(survivors))
 
 
-main()
+if __name__ == "__main__":
+    main()
