@@ -76,6 +76,8 @@ def test_an_edit_stays_marked_until_a_conclusive_verdict(box, browser):
     box.tool("mesh-d")
     assert box.read("status")["changed_since_judged"] == ["mesh-a", "mesh-b"]
     assert "2 tools changed since judged" in text_of(box, "status")
+    marked = ["has changed since this run" in run for run in text_of(box, "dump").split("\n\n")]
+    assert marked == [True, True, False, True]
     browser.open(write_page(box))
     assert "mesh-a changed since judged clean" in browser.text("#tools")
 
@@ -260,6 +262,7 @@ def test_all_cuts_nothing_short_and_adds_what_was_exempt(box):
         ("src/real", ["mesh-link"]),
         ("mesh-[x]", ["mesh-[x]"]),
         ("mesh-z*", "no tool with a test matches mesh-z*"),
+        ("bin/", "bin/ is not a tool in"),
         ("src/mesh-x", "src/mesh-x is not a tool in"),
         ("bin/mesh-voice-untested", "would do its real job"),
     ],

@@ -15,6 +15,7 @@ from tracer.config.parsing import TIME
 from tracer.corpus.scan import Corpus, scan, tool_names
 from tracer.errors import Failure, Status, UsageError, os_errors
 from tracer.findings import by_cause
+from tracer.report.concerns import edit_lines
 from tracer.report.liveness import (
     ages_asked_for,
     liveness_document,
@@ -77,10 +78,18 @@ def dump(
         elif options.json:
             show_json({"runs": (run_document(run, options) for run in found)})
         else:
+            present = _corpus_if_readable(options)
             for place, run in enumerate(found):
-                show([*([""] if place else []), *dump_lines(run, options)])
+                lines = [*dump_lines(run, options), *edit_lines(run, present)]
+                show(["", *lines] if place else lines)
             for run in (run for name in named for run in _proofs(stored, name, latest(name))):
                 show(["", "An open finding rests on this other run:", *dump_lines(run, options)])
+
+
+def _corpus_if_readable(options: Options) -> Corpus:
+    with suppress(Failure):
+        return scan(options)
+    return Corpus()
 
 
 def _proofs(stored: StoreView, tool: bytes, shown: list[Run]) -> list[Run]:
@@ -231,12 +240,8 @@ def forecast(flags: Values) -> None:
     from tracer.report import forecast as outlook
 
     with open_store(flags, os.environ) as stored:
-        corpus = None
-        if stored.options.corpus_size is not None:
-            corpus = Corpus()
-            with suppress(Failure):
-                corpus = scan(stored.options)
-        view = stored.overview(corpus)
+        needs_tools = stored.options.corpus_size is None
+        view = stored.overview(None if needs_tools else _corpus_if_readable(stored.options))
     forecasts = outlook.build_forecast(view), outlook.earlier_forecast(view)
     document = outlook.forecast_document(*forecasts) | {"quarantined": view.quarantined}
     lines = [*outlook.forecast_lines(*forecasts), *quarantine_lines(view.quarantined)]

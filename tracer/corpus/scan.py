@@ -102,7 +102,7 @@ def tool_names(words: Iterable[str], options: Options) -> list[bytes]:
 
 def _names_for(word: bytes, corpus: Corpus, tools: bytes) -> list[bytes]:
     folder, name = os.path.split(word)
-    if folder and os.path.realpath(folder) != os.path.realpath(tools):
+    if folder and (not name or os.path.realpath(folder) != os.path.realpath(tools)):
         real = os.path.realpath(word)
         found = [
             script.name

@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tracer.corpus.scan import Corpus
 from tracer.report.coverage import Coverage, ToolRow
 from tracer.report.overview import Overview
 from tracer.report.runs import ADVICE, doubt_rows
 from tracer.report.sweeps import shortfall_words
+from tracer.report.terminal import doubtful
+from tracer.results import Run
 from tracer.text import counted, date, span
 
 FINDINGS, FORGED_FILES, QUARANTINED = "findings", "forged-files", "quarantined"
@@ -74,6 +77,13 @@ def concerns(view: Overview) -> list[Concern]:
         ),
     ]
     return [concern for concern in every if concern.number]
+
+
+def edit_lines(run: Run, corpus: Corpus) -> list[str]:
+    """A warning to put under a run, if its verdict is about code that has since changed."""
+    script = corpus.scripts.get(run.tool)
+    is_edited = script and not run.is_copy and run.digest not in (None, script.digest)
+    return [doubtful("  The tool has changed since this run.")] if is_edited else []
 
 
 def tool_reason(view: Overview, row: ToolRow) -> str:
