@@ -124,6 +124,8 @@ def test_an_observed_run_covers_its_tool_and_a_namesake_does_not(box, browser):
     for text in (text_of(box, "status"), browser.text("#findings")):
         assert f"in a run of {copy}, which only has the tool's name" in text
     assert "open finding" not in browser.text("#tools")
+    (box.root / "checkout/mesh-twin").unlink()
+    assert "has been edited or removed" in sweep(box, "--open").out
 
 
 def test_only_a_change_to_code_fixes_and_the_other_closings_say_why(box):

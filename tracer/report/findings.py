@@ -24,6 +24,9 @@ def state_words(finding: Finding, is_accepted: bool) -> str:
 
 def closing_sentence(finding: Finding) -> str | None:
     """Why it closed. None while it is open."""
+    if finding.copy and finding.state is FindingState.FIXED:
+        # The tool's own run can close it, and says nothing of what the copy does now.
+        return "The script that was run has been edited or removed."
     return _CLOSINGS.get(finding.not_reproduced or finding.state)
 
 
