@@ -24,7 +24,7 @@ from scheduler.steps import Claimed, Finished, Start, apply, limit_of, next_step
 
 _RECENT_PASSES = 14
 # A timer or a budget gives several passes the same time. Power cuts do not.
-_ALIKE, _ALIKE_AMONG, _ALIKE_WITHIN = 3, 5, 0.05
+PASSES_ALIKE, _ALIKE_AMONG, _ALIKE_WITHIN = 3, 5, 0.05
 _LEAST_CHANGE_OF_SCHEDULE = 0.2
 # So that a window of exactly three tools, 0.3 s at 0.1 s each, holds three.
 _ROUNDING = 1 + 1e-12
@@ -104,16 +104,18 @@ def since_schedule_change(samples: Sequence[PassSample]) -> list[PassSample]:
     """The passes since their usual window or their jobs last changed, oldest first."""
     passes = sorted((s for s in samples if s.budget > 0), key=lambda s: s.started)
     sizes = [sample.window * sample.jobs for sample in passes]
-    present = None
+    present, begins = None, 0
     for end in range(len(sizes), 0, -1):
         latest = sizes[max(0, end - _ALIKE_AMONG) : end]
         size = latest[-1]
-        if sum(math.isclose(size, other, rel_tol=_ALIKE_WITHIN) for other in latest) < _ALIKE:
+        if present is not None and math.isclose(size, present, rel_tol=_ALIKE_WITHIN):
+            begins = end - 1
+        if sum(math.isclose(size, other, rel_tol=_ALIKE_WITHIN) for other in latest) < PASSES_ALIKE:
             continue
         if present is None:
-            present = size
+            present, begins = size, end - 1
         elif not math.isclose(size, present, rel_tol=_LEAST_CHANGE_OF_SCHEDULE):
-            return passes[end:]
+            return passes[begins:]
     return passes
 
 
@@ -135,6 +137,7 @@ class RecentPasses(NamedTuple):
     endings: dict[PassEnding, int]  # the most frequent first
     stopped_after: float | None  # the median length of those that ended early
     lost_seconds: float  # the mean, over those, of the time in runs that got no result
+    budget: float  # the median
     last: PassSample
 
     @property
@@ -155,6 +158,7 @@ def summarise_passes(samples: Sequence[PassSample]) -> RecentPasses | None:
         endings=dict(Counter(sample.ended_by for sample in recent).most_common()),
         stopped_after=median_high(s.seconds for s in early) if early else None,
         lost_seconds=fmean(s.lost_seconds for s in early) if early else 0.0,
+        budget=median_high(sample.budget for sample in recent),
         last=recent[-1],
     )
 

@@ -1,7 +1,7 @@
 """The work of the next lap, from times that were measured up to a lap ago.
 
 Each pass compares its tools' times with their previous ones. Those ratios give the machine's
-slowness on each day, which is modelled as a trend, daily noise and at most one sudden step.
+slowness on each day, which is modelled as a trend, daily noise and a few sudden steps.
 """
 
 import math
@@ -20,13 +20,13 @@ _RERUN_SIGMA = 0.25  # between two runs of one tool
 _DAILY_SIGMAS = (0.03, 0.06, 0.1, 0.16, 0.3)  # of a day's load; the likeliest is used
 _TREND_SIGMA = 0.01  # per day
 _STEP_SIGMA = 1.0
-_UNMODELLED_SIGMA = 0.02
+_UNMODELLED_SIGMA = 0.05
 _SIGMA_WITHOUT_RERUNS = 0.1
 
 _STEP_CHANCE = 0.002  # on any one day
+_MOST_STEPS = 4
 _MOST_DAYS_BACK = 120
 _MOST_DAYS_AHEAD = 14
-_TIMED_OUT_NEEDS = 1.7  # times the limit that it reached
 
 
 class CostStep(NamedTuple):
@@ -39,7 +39,7 @@ class ExpectedWork(NamedTuple):
 
     speed_change: float = 0.0  # the share that is added because tests now run slower, or faster
     limit_change: float = 0.0  # the share that is added because tools that timed out get new limits
-    step: CostStep | None = None
+    step: CostStep | None = None  # the latest
     sigma: float = _SIGMA_WITHOUT_RERUNS  # the doubt about the total
     daily_sigma: float = 0.0
 
@@ -54,14 +54,14 @@ class _Slowness(NamedTuple):
     mean: Array
     covariance: Array
     daily_sigma: float
-    step_day: int | None
-    step: float
+    steps: dict[int, float]  # by day
+    evidence: float  # the logarithm of how likely this model is, less a constant
 
 
 def expected_work(
     costs: Collection[ToolCost], samples: Sequence[PassSample], now: float, days_ahead: float
 ) -> ExpectedWork:
-    """`days_ahead` is the middle of the lap. `samples` are the recent passes."""
+    """`days_ahead` is the middle of the lap."""
     seconds = np.array([cost.seconds for cost in costs])
     if not (total := float(seconds.sum())):
         return ExpectedWork()
@@ -72,7 +72,11 @@ def expected_work(
     if reruns:
         first = min(each.earlier_day for each in reruns)
         rows = [(r.earlier_day - first, r.day - first, r.tools, r.log_ratio) for r in reruns]
-        slowness = _fit(np.array(rows), today - first + 1, min(days_ahead, _MOST_DAYS_AHEAD))
+        times = np.append(
+            np.arange(today - first + 1), today - first + min(days_ahead, _MOST_DAYS_AHEAD)
+        )
+        fits = (_fit(np.array(rows), times, sigma) for sigma in _DAILY_SIGMAS)
+        slowness = max(fits, key=lambda fit: fit.evidence)
         walls = np.array([now if c.measured_at is None else c.measured_at for c in costs])
         days = np.clip(walls // DAY - first, 0, today - first).astype(int)
         ratios = np.exp(slowness.mean[-1] - slowness.mean[days])
@@ -81,62 +85,61 @@ def expected_work(
         weights[-1] = 1
         variance = weights @ slowness.covariance @ weights + _UNMODELLED_SIGMA**2
         found = ExpectedWork(sigma=math.sqrt(variance), daily_sigma=slowness.daily_sigma)
-        if slowness.step_day is not None:
-            step = CostStep((first + slowness.step_day) * DAY, math.exp(slowness.step))
-            found = found._replace(step=step)
+        if slowness.steps:
+            day, size = max(slowness.steps.items())
+            found = found._replace(step=CostStep((first + day) * DAY, math.exp(size)))
 
     limits = np.array([cost.limit for cost in costs])
     timed_out = np.array([cost.timed_out for cost in costs])
     finishing = np.minimum(seconds * ratios, np.maximum(limits, seconds)) - seconds
-    retimed = np.minimum(seconds * ratios * _TIMED_OUT_NEEDS, limits) - seconds
+    # A tool that timed out is taken to need over k times as long with a chance of 1/k². This is
+    # the mean of that, cut off at its next limit.
+    at_least = np.minimum(seconds * ratios, limits)
+    retimed = at_least * (2 - at_least / limits) - seconds
     return found._replace(
         speed_change=float(finishing[~timed_out].sum()) / total,
         limit_change=float(retimed[timed_out].sum()) / total,
     )
 
 
-def _fit(reruns: Array, days: int, days_ahead: float) -> _Slowness:
-    """Bayesian linear regression, for the likeliest daily noise and day of a step.
+def _fit(reruns: Array, times: Array, daily_sigma: float) -> _Slowness:
+    """Bayesian linear regression, which adds steps for as long as one makes the model likelier.
 
     A row of `reruns` is the earlier day, the later day, the number of tools and their log ratio.
-    The unknowns are each day's noise, then the trend, then the step.
+    The unknowns are each day's noise, then the trend, then the steps.
     """
     earlier, later = reruns[:, 0].astype(int), reruns[:, 1].astype(int)
     precision, observed = reruns[:, 2] / _RERUN_SIGMA**2, reruns[:, 3]
-    times = np.append(np.arange(days), days - 1 + days_ahead)
+    days = len(times) - 1
     basis = np.column_stack([np.eye(days + 1, days), times])
-    step_days = np.unique(later)
+    priors = np.append(np.full(days, daily_sigma**-2), _TREND_SIGMA**-2)
+    step_days = np.union1d(earlier, later)[1:]
     steps = (times[:, None] >= step_days).astype(float)
-    design, step_design = basis[later] - basis[earlier], steps[later] - steps[earlier]
-
-    def prior(daily_sigma: float) -> Array:
-        return np.append(np.full(days, daily_sigma**-2), _TREND_SIGMA**-2)
-
-    weighted, step_weighted = design.T * precision, step_design.T * precision
-    normal, target, cross = weighted @ design, weighted @ observed, weighted @ step_design
-    candidates: list[tuple[float, float, int | None]] = []
-    for sigma in _DAILY_SIGMAS:
-        information = normal + np.diag(prior(sigma))
+    step_design = steps[later] - steps[earlier]
+    chosen: list[int] = []
+    while True:
+        design = basis[later] - basis[earlier]
+        weighted = design.T * precision
+        information, target = weighted @ design + np.diag(priors), weighted @ observed
         covariance = np.linalg.inv(information)
         mean = covariance @ target
-        volume = np.log(prior(sigma)).sum() - np.linalg.slogdet(information)[1]
-        evidence = (target @ mean + volume) / 2
-        # What each possible step adds to that evidence, for all of them at once.
+        # What one more step adds to the evidence, for each day at once.
+        cross = weighted @ step_design
         explained = (cross * (covariance @ cross)).sum(axis=0)
         known = step_design.T**2 @ precision - explained + _STEP_SIGMA**-2
-        residual = step_weighted @ observed - cross.T @ mean
+        residual = step_design.T * precision @ observed - cross.T @ mean
         gains = (residual**2 / known - np.log(known * _STEP_SIGMA**2)) / 2 + math.log(_STEP_CHANCE)
-        candidates += [
-            (evidence, sigma, None),
-            (evidence + gains.max(), sigma, int(gains.argmax())),
-        ]
+        if len(chosen) == _MOST_STEPS or gains.max() <= 0:
+            break
+        best = int(gains.argmax())
+        chosen.append(int(step_days[best]))
+        basis, priors = np.column_stack([basis, steps[:, best]]), np.append(priors, _STEP_SIGMA**-2)
 
-    _, sigma, step = max(candidates, key=lambda candidate: candidate[0])
-    priors = prior(sigma)
-    if step is not None:
-        basis, priors = np.column_stack([basis, steps[:, step]]), np.append(priors, _STEP_SIGMA**-2)
-    design = basis[later] - basis[earlier]
-    covariance = np.linalg.inv(design.T * precision @ design + np.diag(priors))
-    mean = covariance @ (design.T * precision @ observed)
-    step_day = None if step is None else int(step_days[step])
-    return _Slowness(basis @ mean, basis @ covariance @ basis.T, sigma, step_day, float(mean[-1]))
+    volume = np.log(priors).sum() - np.linalg.slogdet(information)[1]
+    return _Slowness(
+        mean=basis @ mean,
+        covariance=basis @ covariance @ basis.T,
+        daily_sigma=daily_sigma,
+        steps=dict(zip(chosen, mean[days + 1 :], strict=True)),
+        evidence=(target @ mean + volume) / 2 + len(chosen) * math.log(_STEP_CHANCE),
+    )

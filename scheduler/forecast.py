@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import chain, groupby, takewhile
 from statistics import fmean
 from typing import NamedTuple
 
@@ -26,9 +26,10 @@ from scheduler.capacity import (
     summarise_passes,
 )
 from scheduler.costs import Array, ExpectedWork, expected_work
+from scheduler.steps import LANE_SHARE
 
 PROVISIONAL_DAYS = 7
-HISTORY_DAYS = 28
+HISTORY_DAYS = 56
 _MOST_PERIODS = 112
 
 NO_TOOLS = "unknown: the corpus is empty"
@@ -44,6 +45,7 @@ _TRIALS = 2000
 _HORIZON = 48
 _OUTAGE_PERIODS = 3
 _ONE_OFF_OUTAGES = 0.5  # how many of the history's outages are taken as never to recur
+_UNSEEN_PERIODS, _MOST_UNSEEN_SIGMA = 0.8, 0.25
 _HORIZON_DAYS = 3650
 
 
@@ -79,9 +81,14 @@ class Delivery(NamedTuple):
 
     periods: int
     with_pass: int
+    since_pass: int  # the latest periods, in a row, that had none
+    passes: int
+    lasted: float  # their lengths, added up
     complete: int  # periods with a pass that swept every tool; each counts as one lap's work
     seconds: float  # tool-seconds in all
-    growth: float  # tool-seconds that new tools add in a period
+    new_tools: float  # in a period
+    walked_share: float  # of those, how many the walk has to run before the lap closes
+    growth: float  # the tool-seconds that this adds in a period
 
     @property
     def per_period(self) -> float:
@@ -97,7 +104,10 @@ class Forecast(NamedTuple):
     jobs: int
     capacity: Capacity | None  # against `window`
     against_budget: Capacity | None
-    reason: str | None  # why those two are None
+    # The same two, with the times that are expected instead of those last measured.
+    next_lap: Capacity | None
+    next_against_budget: Capacity | None
+    reason: str | None  # why those four are None
     what_if: WhatIf
     recent: RecentPasses | None
     unfinished: tuple[CostShare, ...]  # tools whose cost is that of a run with no result
@@ -117,9 +127,8 @@ class Forecast(NamedTuple):
     costliest_families: tuple[CostShare, ...]
 
     @property
-    def expected_seconds(self) -> float | None:
-        """The work of the next lap."""
-        return self.capacity.lap_seconds * self.expected.factor if self.capacity else None
+    def is_what_if(self) -> bool:
+        return self.what_if != _AS_IS
 
     @property
     def is_cut_short(self) -> bool:
@@ -165,7 +174,7 @@ def forecast(
     cadence = cadence if what_if.cadence is None else what_if.cadence
     jobs = jobs if what_if.jobs is None else what_if.jobs
 
-    fit = against_budget = delivery = None
+    fit = against_budget = next_lap = next_against_budget = delivery = None
     reason: str | None = NO_COSTS if tools else NO_TOOLS
     days, expected = DaysPerLap(reason=reason), ExpectedWork()
     if tools and per_tool is not None:
@@ -173,25 +182,20 @@ def forecast(
         against_budget = capacity(tools, per_tool, window, cadence, jobs)
         if what_if.seconds_per_tool is None:
             ahead = (fit.windows_per_lap or 0) * cadence / DAY / 2
-            expected = expected_work(known.values(), list(chain(*periods)), now, ahead)
-            if unfinished and what_if == _AS_IS and recent and recent.usually_end_early:
-                # Those tools need more than the time that they are counted with.
-                fit = fit._replace(lap_fits_window=False)
-        work = fit.lap_seconds * expected.factor
-        delivered = _delivered(current_periods, fit, work, what_if)
-        added = max(0.0, growth or 0.0) * cadence / DAY * per_tool * expected.factor
-        days = _days_per_lap(delivered, fit, expected, added, is_provisional)
+            expected = expected_work(known.values(), past, now, ahead)
+        each = per_tool * expected.factor
+        next_lap = capacity(tools, each, real, cadence, jobs)
+        next_against_budget = capacity(tools, each, window, cadence, jobs)
+        if unfinished and what_if == _AS_IS and recent and recent.usually_end_early:
+            # Those tools need more than the time that they are counted with.
+            fit = fit._replace(lap_fits_window=False)
+            next_lap = next_lap._replace(lap_fits_window=False)
+        delivered = _delivered(current_periods, next_lap, what_if)
         if delivered:
-            complete = delivered.count(math.inf)
-            seconds = sum(filter(math.isfinite, delivered)) + complete * work
-            with_pass = sum(map(bool, current_periods))
-            delivery = Delivery(len(delivered), with_pass, complete, seconds, added)
-
-    def remedy(room: float) -> Remedy | None:
-        if fit is None:
-            return None
-        each = fit.seconds_per_tool * max(1.0, expected.factor)
-        return least_change(capacity(tools, each, room, cadence, jobs))
+            new_tools = max(0.0, growth or 0.0) * cadence / DAY
+            delivery = _delivery(current_periods, delivered, next_lap, new_tools)
+        added = delivery.growth if delivery else 0.0
+        days = _days_per_lap(delivered, fit, expected, added, is_provisional)
 
     def outgrows(room: float) -> float | None:
         left = days_until_over(fit, room, growth or 0.0, cost_trend or 0.0) if fit else None
@@ -206,14 +210,16 @@ def forecast(
         jobs=jobs,
         capacity=fit,
         against_budget=against_budget,
+        next_lap=next_lap,
+        next_against_budget=next_against_budget,
         reason=reason,
         what_if=what_if,
         recent=recent,
         unfinished=_costliest(unfinished, lambda name: name),
         expected=expected,
         delivery=delivery,
-        change_with_budget=remedy(window),
-        change=remedy(real),
+        change_with_budget=least_change(next_against_budget) if next_against_budget else None,
+        change=least_change(next_lap) if next_lap else None,
         days_per_lap=days,
         delivered=tuple(math.fsum(s.rotation_seconds for s in period) for period in periods),
         cost_history=cost_history,
@@ -226,12 +232,10 @@ def forecast(
     )
 
 
-def _delivered(
-    periods: list[list[PassSample]], fit: Capacity, work: float, what_if: WhatIf
-) -> list[float]:
+def _delivered(periods: list[list[PassSample]], fit: Capacity, what_if: WhatIf) -> list[float]:
     """Each period's tool-seconds, as they were or as they would have been. Infinite is enough."""
     usual = real_window([sample for period in periods for sample in period], math.inf)
-    room = min(fit.window, fit.cadence)
+    room, work = min(fit.window, fit.cadence), fit.lap_seconds
 
     def of(sample: PassSample) -> float:
         if sample.wrapped:  # it stopped for want of work, so its own length says nothing
@@ -241,9 +245,34 @@ def _delivered(
         had = sample.seconds if math.isinf(had) else had
         longer = room / had if what_if.window is not None and had else 1.0
         wider = fit.jobs / sample.jobs if what_if.jobs is not None else 1.0
-        return sample.rotation_seconds * longer * wider
+        done = sample.rotation_seconds * longer * wider
+        return math.inf if what_if != _AS_IS and done >= work > 0 else done
 
     return [sum(of(sample) for sample in period) for period in periods]
+
+
+def _delivery(
+    periods: list[list[PassSample]], delivered: list[float], lap: Capacity, new_tools: float
+) -> Delivery:
+    complete = delivered.count(math.inf)
+    seconds = sum(filter(math.isfinite, delivered)) + complete * lap.lap_seconds
+    # New tools that the lane has room for are run outside the delivered work. The walk then has
+    # only the half of them that lie ahead of it.
+    added = new_tools * lap.seconds_per_tool
+    lane = seconds / len(periods) * LANE_SHARE / (1 - LANE_SHARE)
+    walked = 1 - min(1.0, lane / added) / 2 if added else 0.5
+    return Delivery(
+        periods=len(periods),
+        with_pass=sum(map(bool, periods)),
+        since_pass=len(list(takewhile(lambda period: not period, reversed(periods)))),
+        passes=sum(map(len, periods)),
+        lasted=sum(sample.seconds for sample in chain(*periods)),
+        complete=complete,
+        seconds=seconds,
+        new_tools=new_tools,
+        walked_share=walked,
+        growth=added * walked,
+    )
 
 
 def _days_per_lap(
@@ -273,7 +302,9 @@ def periods_per_lap(
     `delivered` is a period that covered the corpus alone.
     """
     rng, trials = np.random.default_rng(_SEED), np.arange(_TRIALS)
-    need = max(measured * expected.factor, 1e-9) * rng.lognormal(0.0, expected.sigma, _TRIALS)
+    # A short history may lack any bad period, which resampling it cannot show.
+    sigma = math.hypot(expected.sigma, min(_MOST_UNSEEN_SIGMA, _UNSEEN_PERIODS / len(delivered)))
+    need = max(measured * expected.factor, 1e-9) * rng.lognormal(0.0, sigma, _TRIALS)
     works, lengths, chances = _stretches(delivered)
     # Resampling the history first captures the uncertainty of the rate itself. Without it the band
     # holds only the variance of the next few days, and is too narrow.

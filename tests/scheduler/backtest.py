@@ -10,7 +10,15 @@ from typing import NamedTuple
 
 from scheduler.capacity import DAY
 from scheduler.forecast import forecast
-from tests.scheduler.machines import BUDGET, SETTLING_DAYS, Eve, Lap, Machine, Quantiles
+from tests.scheduler.machines import (
+    BUDGET,
+    SETTLING_DAYS,
+    Eve,
+    Lap,
+    Machine,
+    Quantiles,
+    best_forecast,
+)
 
 # Tune the forecast on the first range only. The second is for the figures in the docs.
 TUNING_SEEDS, REPORT_SEEDS = range(1000), range(1000, 1200)
@@ -96,7 +104,7 @@ def report(found: dict[str, list[Lap]]) -> bool:
         ours, days = score(laps), sorted(lap.days for lap in laps)
         print(f"{name}: {len(laps)} laps of {days[0]:.1f} to {days[-1]:.1f} days")
         print(f"  the forecast      {ours}")
-        print(f"  known parameters  {score(laps, lambda eve: eve.limit)}")
+        print(f"  known parameters  {score(laps, best_forecast)}")
         if not LEAST_HELD <= ours.held <= MOST_HELD:
             missed.append(f"{name}: held")
         if name == "steady" and ours.error >= MOST_STEADY_ERROR:

@@ -21,14 +21,29 @@ Quantiles = tuple[float, float, float]
 
 
 @dataclass(frozen=True)
+class Truth:
+    """A machine's parameters on one day. They give no knowledge of its future luck."""
+
+    seconds: np.ndarray  # what each tool needs at an average load
+    limits: np.ndarray
+    base_limit: float
+    jobs: int
+    drift: float
+    kill: float
+    cut: float
+    dark: float
+    outage_chance: float
+
+
+@dataclass(frozen=True)
 class Eve:
-    """What is stored before a pass, and what the true parameters predict at that time."""
+    """What is stored before a pass, and the truth about the machine at that time."""
 
     costs: dict[bytes, ToolCost | None]
     samples: list[PassSample]
     wall: float
     jobs: int
-    limit: Quantiles
+    truth: Truth
 
 
 @dataclass(frozen=True)
@@ -107,42 +122,55 @@ class Machine:
             records, samples, wall = before
             tools = [box.tools[name] for name in records]
             costs = tool_costs(tools, records, samples, MAX_TIMEOUT)
-            opened = day + part, Eve(costs, samples, wall, self.jobs, self._best_forecast())
+            opened = day + part, Eve(costs, samples, wall, self.jobs, self._truth())
         return found
 
-    def _best_forecast(self) -> Quantiles:
-        """Days per lap from today, given every parameter and each tool's true cost, but no luck."""
-        rng, box = np.random.default_rng(0), self.box
+    def _truth(self) -> Truth:
+        box = self.box
         known = tool_costs(box.tools.values(), box.records, [], MAX_TIMEOUT)
-        limits = np.array([cost.limit if cost else box.timeout for cost in known.values()])
-        weights = np.array([self.weights[name] for name in known])
-        # For a range of loads: a lap's work, and what a kill takes from the run that it lands on.
-        loads = self.scale * np.geomspace(0.2, 5, 40)
-        runs = np.minimum(loads[:, None] * weights, limits)
-        works, losses = runs.sum(axis=1), (runs**2).sum(axis=1) / runs.sum(axis=1) / 2
+        return Truth(
+            seconds=self.scale * np.array([self.weights[name] for name in known]),
+            limits=np.array([cost.limit if cost else box.timeout for cost in known.values()]),
+            base_limit=box.timeout,
+            jobs=self.jobs,
+            drift=self.drift,
+            kill=self.kill,
+            cut=self.cut,
+            dark=self.dark,
+            outage_chance=self.outage_chance,
+        )
 
-        days, done = np.zeros(_TRIALS), np.zeros(_TRIALS)
-        off, day = np.zeros(_TRIALS, dtype=int), 0
-        while (done < 1).any():
-            load = self.scale * self.drift**day * rng.lognormal(0, LOAD_SIGMA, _TRIALS)
-            is_cut = rng.random(_TRIALS) < self.cut
-            window = self.kill * np.where(is_cut, rng.random(_TRIALS), 1)
-            work = np.interp(load, loads, works)
-            share = self.jobs * np.maximum(0, window - np.interp(load, loads, losses)) / work
-            # Each new tool is run ahead of its turn, and half of them again by this lap's walk.
-            share = np.maximum(1e-9, share - 1.5 * NEW_PER_DAY / len(weights))
-            if day == 0:  # a lap opens anywhere in a pass, and more often in a long one
-                share, length = (
-                    rng.choice(share, _TRIALS, p=share / share.sum()),
-                    rng.random(_TRIALS),
-                )
-            else:
-                begins = (off == 0) & (rng.random(_TRIALS) < self.outage_chance)
-                off = np.where(begins, rng.integers(*OUTAGE_DAYS, _TRIALS, endpoint=True), off)
-                share = np.where((off > 0) | (rng.random(_TRIALS) < self.dark), 1e-9, share)
-                off, length = np.maximum(0, off - 1), np.ones(_TRIALS)
-            days += np.clip((1 - done) / share, 0, length)
-            done += share * length
-            day += 1
-        p10, p50, p90 = np.quantile(days, (0.1, 0.5, 0.9))
-        return p10, p50, p90
+
+def best_forecast(eve: Eve) -> Quantiles:
+    """Days per lap, for one who knows every parameter and each tool's true cost."""
+    rng, truth = np.random.default_rng(0), eve.truth
+    # For a range of loads: a lap's work, and what a kill takes from the run that it lands on.
+    loads = np.geomspace(0.2, 5, 40)
+    runs = np.minimum(loads[:, None] * truth.seconds, truth.limits)
+    works, losses = runs.sum(axis=1), (runs**2).sum(axis=1) / runs.sum(axis=1) / 2
+
+    days, done = np.zeros(_TRIALS), np.zeros(_TRIALS)
+    off, day = np.zeros(_TRIALS, dtype=int), 0
+    while (done < 1).any():
+        load = truth.drift**day * rng.lognormal(0, LOAD_SIGMA, _TRIALS)
+        is_cut = rng.random(_TRIALS) < truth.cut
+        window = truth.kill * np.where(is_cut, rng.random(_TRIALS), 1)
+        work = np.interp(load, loads, works)
+        share = truth.jobs * np.maximum(0, window - np.interp(load, loads, losses)) / work
+        # Each new tool is run ahead of its turn, and half of them again by this lap's walk.
+        share = np.maximum(1e-9, share - 1.5 * NEW_PER_DAY / len(truth.seconds))
+        if day == 0:  # a lap opens anywhere in a pass, and more often in a long one
+            share, length = (
+                rng.choice(share, _TRIALS, p=share / share.sum()),
+                rng.random(_TRIALS),
+            )
+        else:
+            begins = (off == 0) & (rng.random(_TRIALS) < truth.outage_chance)
+            off = np.where(begins, rng.integers(*OUTAGE_DAYS, _TRIALS, endpoint=True), off)
+            share = np.where((off > 0) | (rng.random(_TRIALS) < truth.dark), 1e-9, share)
+            off, length = np.maximum(0, off - 1), np.ones(_TRIALS)
+        days += np.clip((1 - done) / share, 0, length)
+        done += share * length
+        day += 1
+    p10, p50, p90 = np.quantile(days, (0.1, 0.5, 0.9))
+    return p10, p50, p90

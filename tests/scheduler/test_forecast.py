@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from scheduler import forecast as module
-from scheduler.capacity import DAY, PassSample, ToolCost, family, real_window
+from scheduler.capacity import DAY, PassSample, ToolCost, family, real_window, tool_costs
 from scheduler.forecast import WhatIf, forecast
 from tests.scheduler import backtest
+from tests.scheduler.box import Box
 
 BUDGET = 72000
 COSTS = {b"mesh-%d" % index: ToolCost(20.0) for index in range(675)}  # five windows of 2,700 s
@@ -47,7 +48,7 @@ def test_days_come_from_delivered_seconds_not_the_budget():
 
 def test_days_without_a_pass_count_as_zeros():
     assert told(daily(days=range(1, 28, 2))).days_per_lap.p50 == pytest.approx(9.5, rel=0.1)
-    assert told(daily(), day=42).delivered == (2700,) * 14 + (0,) * 14
+    assert told(daily(), day=70).delivered == (2700,) * 14 + (0,) * 42
 
 
 def test_a_start_that_jitters_round_midnight_is_still_one_pass_a_day():
@@ -146,6 +147,43 @@ def test_the_costliest_tools_and_families():
     assert families == [(b"mesh-voice-*", 2, 6), (b"mesh-cam-*", 1, 4)]
     assert report.capacity.lap_seconds == pytest.approx(40 / 3)
     assert family(b"lonely") == b"lonely"
+
+
+def test_passes_from_before_a_change_of_schedule_are_left_out():
+    power_cuts = [replace(KILLED, started=(28 + i) * DAY, seconds=500 * (i + 1)) for i in range(3)]
+    report = told([*daily(), *power_cuts, *daily(WRAPPED, range(31, 34))], day=34)
+    assert (report.recent.passes, report.recent.early, report.window) == (3, 0, BUDGET)
+
+
+def test_an_outage_is_drawn_whole():
+    def p90(missed):
+        return told(daily(days=set(range(28)) - set(missed))).days_per_lap.p90
+
+    assert p90([*range(4, 10), *range(16, 22)]) > p90(range(2, 26, 2)) + 1
+
+
+@pytest.mark.parametrize(
+    ("history", "factor"),
+    [([(20, 5), (2, 14)], 2.8), ([(20, 5), (6, 14), (1, 7)], 0.5), ([(20, 5), (40, 14)], 2.8)],
+)
+def test_a_change_in_cost_is_applied_to_tools_that_have_not_run_since(history, factor):
+    box = Box([b"mesh-%d" % index for index in range(100)])
+    for days, cost in history:
+        box.takes = dict.fromkeys(box.takes, cost)
+        for _ in range(days):
+            box.run(kill_at=101)
+    costs = tool_costs(box.tools.values(), box.records, box.samples, 300)
+    report = forecast(costs, box.samples, box.wall, BUDGET)
+    assert report.next_lap.lap_seconds == pytest.approx(100 * cost, rel=0.05)
+    assert report.expected.step.factor == pytest.approx(factor, rel=0.05)
+
+
+def test_a_tool_that_timed_out_is_expected_to_use_some_of_its_new_limit():
+    costs = {
+        b"slow": ToolCost(30, 0, 60, timed_out=True),
+        b"hung": ToolCost(300, 0, 30, timed_out=True),
+    }
+    assert forecast(costs, [], 0, BUDGET).next_lap.lap_seconds == pytest.approx(45 + 30)
 
 
 def test_only_the_forecast_imports_numpy():

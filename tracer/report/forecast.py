@@ -9,7 +9,13 @@ from typing import NamedTuple
 from scheduler.capacity import DAY, Capacity, PassEnding, PlannedWindow, plan, real_window
 from scheduler.forecast import PROVISIONAL_DAYS, CostShare, DaysPerLap, Forecast, WhatIf, forecast
 from scheduler.state import PassSettings
-from tracer.report.forecast_words import advice, explain_tool, explanation
+from tracer.report.forecast_words import (
+    advice,
+    explain_tool,
+    explanation,
+    seconds_words,
+    span_and_seconds,
+)
 from tracer.report.overview import Overview
 from tracer.report.sweeps import quarantine_lines
 from tracer.report.terminal import Document, columns, faint, heading, section
@@ -97,7 +103,7 @@ def forecast_lines(forecast: Forecast, earlier: EarlierForecast | None) -> Itera
     for paragraph in (*explanation(forecast), advice(forecast)):
         yield ""
         yield from _sentences(paragraph)
-    if fit := forecast.capacity:
+    if fit := forecast.next_lap:
         yield ""
         yield from columns(list(_figures(forecast, fit, earlier)))
         yield ""
@@ -129,8 +135,13 @@ def _figures(
 ) -> Iterator[tuple[str, str]]:
     costs = _sparkline([cost for _, cost in forecast.cost_history])
     trend = "" if forecast.cost_trend is None else f"  {forecast.cost_trend:+.2g} s a day"
-    yield "Seconds per tool", f"{round(fit.seconds_per_tool, 3):g}{trend}  {costs}"
-    yield "A lap", f"{fit.lap_seconds:,.1f} s of work ({span(fit.lap_seconds)})"
+    measured = forecast.capacity
+    assert measured is not None
+    yield "Seconds per tool", f"{round(measured.seconds_per_tool, 3):g}{trend}  {costs}"
+    yield "A lap", f"{span_and_seconds(measured.lap_seconds)} of work"
+    if span(fit.lap_seconds) != span(measured.lap_seconds):
+        each = seconds_words(fit.seconds_per_tool)
+        yield "The next lap", f"{span_and_seconds(fit.lap_seconds)} of work, at {each} a tool"
     laps = f"a lap takes {counted(fit.windows_per_lap, 'window')}" if fit.windows_per_lap else ""
     yield "A window", f"holds {counted(fit.tools_per_window, 'tool')}; {laps or 'no lap closes'}"
     days = forecast.days_per_lap
@@ -152,10 +163,10 @@ def _figures(
 
 
 def _lap_chart(forecast: Forecast, fit: Capacity) -> Iterator[str]:
-    assert forecast.against_budget is not None
+    assert forecast.next_against_budget is not None
     rooms = (
         ("window", fit.window, fit.lap_fits_window),
-        ("budget", forecast.budget, forecast.against_budget.lap_fits_window),
+        ("budget", forecast.budget, forecast.next_against_budget.lap_fits_window),
         ("cadence", fit.cadence, fit.work_fits_cadence),
     )
     longest = max(fit.lap_wall_seconds, *(seconds for _, seconds, _ in rooms))
@@ -238,6 +249,7 @@ def forecast_document(forecast: Forecast, earlier: EarlierForecast | None) -> Do
 def _explanation_document(forecast: Forecast) -> Document:
     """The sentences, and each figure in them that the other keys lack."""
     fit, recent, delivery = forecast.capacity, forecast.recent, forecast.delivery
+    coming, with_budget = forecast.next_lap, forecast.next_against_budget
     expected, step, change = forecast.expected, forecast.expected.step, forecast.change_with_budget
     return {
         "explanation": explanation(forecast),
@@ -245,8 +257,11 @@ def _explanation_document(forecast: Forecast) -> Document:
             {"name": each.name, "seconds": each.seconds} for each in forecast.unfinished
         ],
         "next_lap": fit
+        and coming
         and {
-            "seconds": forecast.expected_seconds,
+            "seconds": coming.lap_seconds,
+            "tools_per_window": coming.tools_per_window,
+            "windows_per_lap": coming.windows_per_lap,
             "speed_change": expected.speed_change * fit.lap_seconds,
             "limit_change": expected.limit_change * fit.lap_seconds,
             "step": step and {"since": timestamp(step.wall), "factor": step.factor},
@@ -257,11 +272,12 @@ def _explanation_document(forecast: Forecast) -> Document:
             "endings": {ending: recent.endings.get(ending, 0) for ending in PassEnding},
             "stopped_after": recent.stopped_after,
             "lost_seconds": recent.lost_seconds,
+            "budget": recent.budget,
         },
         "delivered": delivery and delivery._asdict() | {"per_period": delivery.per_period},
-        "with_whole_budget": forecast.against_budget
+        "with_whole_budget": with_budget
         and {
-            "windows_per_lap": forecast.against_budget.windows_per_lap,
+            "windows_per_lap": with_budget.windows_per_lap,
             "least_change": change and change._asdict(),
         },
     }

@@ -5,8 +5,8 @@ Each figure follows from the ones before it, so a reader can check the arithmeti
 
 from collections.abc import Iterator
 
-from scheduler.capacity import DAY, Capacity, PassEnding, RecentPasses, Remedy
-from scheduler.forecast import Delivery, Forecast, WhatIf
+from scheduler.capacity import DAY, PASSES_ALIKE, Capacity, PassEnding, RecentPasses, Remedy
+from scheduler.forecast import DaysPerLap, Delivery, Forecast, WhatIf
 from tracer.text import command_line, counted, date, plain, span
 
 # For one pass, and for several.
@@ -30,6 +30,8 @@ _CAUSES = {
     ),
 }
 _WORTH_SAYING = 0.005  # of a lap's work
+_LARGE_REST = 0.1  # of the time that passes ran
+_PERIODS_MISSED = 2  # in a row, to say that passes have stopped
 _TOO_OFTEN = 0.25  # of passes that end early, or of periods without one
 
 
@@ -38,11 +40,34 @@ def explain_tool(tool: bytes) -> str:
 
 
 def explanation(forecast: Forecast) -> list[str]:
-    """Up to three short paragraphs, which lead to the advice."""
+    """A few short paragraphs, which lead to the advice."""
     if (fit := forecast.capacity) is None:
         return []
-    parts = _work(forecast, fit), _time(forecast), _arithmetic(forecast)
+    parts = (
+        _supposed(forecast.what_if),
+        _work(forecast, fit),
+        _time(forecast),
+        _arithmetic(forecast),
+    )
     return [text for part in parts if (text := " ".join(part))]
+
+
+def _supposed(what_if: WhatIf) -> Iterator[str]:
+    window, jobs, tools, cost, cadence = what_if
+    figures = [
+        window is not None and f"a window of {span(window)}",
+        jobs and counted(jobs, "job"),
+        tools and counted(tools, "tool"),
+        cost is not None and f"{seconds_words(cost)} a tool",
+        cadence and f"a pass every {span(cadence)}",
+    ]
+    if given := [figure for figure in figures if isinstance(figure, str)]:
+        yield f"Suppose {_listed(given)}."
+
+
+def _listed(items: list[str]) -> str:
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _work(forecast: Forecast, fit: Capacity) -> Iterator[str]:
@@ -74,6 +99,11 @@ def seconds_words(seconds: float) -> str:
     return f"{seconds:,.1f} s" if seconds >= 10 else f"{seconds:.3g} s"
 
 
+def span_and_seconds(seconds: float) -> str:
+    words = span(seconds)
+    return words if words.endswith((" s", " ms")) else f"{words} ({seconds:,.0f} s)"
+
+
 def _time(forecast: Forecast) -> Iterator[str]:
     budget, recent = span(forecast.budget), forecast.recent
     if recent is None:
@@ -81,17 +111,17 @@ def _time(forecast: Forecast) -> Iterator[str]:
     else:
         link = "but" if forecast.is_cut_short else "and"
         yield f"The budget is {budget}, {link} {_endings(recent)}."
+        if recent.budget < forecast.budget:
+            yield f"Recent passes were started with a budget of only {span(recent.budget)}."
         if recent.stopped_after is not None:
             after, lost = span(recent.stopped_after), span(recent.lost_seconds)
             is_one = recent.early == 1
             subject = "The pass that ended early" if is_one else "Passes that ended early typically"
             loss = f", and lost {lost}{'' if is_one else ' each'} in tests that were still running"
-            yield f"{subject} lasted {after}{loss if recent.lost_seconds else ''}."
-    if forecast.what_if.window is not None:
-        yield f"Suppose that a pass gets {span(forecast.window)}."
-    elif forecast.window < forecast.budget:
-        why = "" if forecast.is_cut_short else ", since recent ones were given less or ended early"
-        yield f"So a pass really gets {span(forecast.window)}{why}."
+            is_loss = recent.lost_seconds > _WORTH_SAYING * recent.stopped_after
+            yield f"{subject} lasted {after}{loss if is_loss else ''}."
+    if forecast.what_if.window is None and forecast.window < forecast.budget:
+        yield f"So a pass really gets {span(forecast.window)}."
 
 
 def _endings(recent: RecentPasses) -> str:
@@ -100,8 +130,8 @@ def _endings(recent: RecentPasses) -> str:
         return f"the last pass {ENDING_WORDS[endings[0][0]][0]}"
     if len(endings) == 1:
         return f"the last {recent.passes} passes {ENDING_WORDS[endings[0][0]][1]}"
-    *others, last = (f"{count} {ENDING_WORDS[ending][count > 1]}" for ending, count in endings)
-    return f"of the last {recent.passes} passes {', '.join(others)} and {last}"
+    counts = [f"{count} {ENDING_WORDS[ending][count > 1]}" for ending, count in endings]
+    return f"of the last {recent.passes} passes {_listed(counts)}"
 
 
 def _period(forecast: Forecast) -> str:
@@ -109,10 +139,32 @@ def _period(forecast: Forecast) -> str:
 
 
 def _arithmetic(forecast: Forecast) -> Iterator[str]:
-    delivery, work, period = forecast.delivery, forecast.expected_seconds, _period(forecast)
-    if delivery is None or work is None:
+    delivery, period = forecast.delivery, _period(forecast)
+    if delivery is None or forecast.next_lap is None:
         return
-    did = "did" if forecast.what_if == WhatIf() else "would have done"
+    yield from _work_done(forecast, delivery)
+    if delivery.complete == delivery.periods:
+        return
+    work, net = forecast.next_lap.lap_seconds, delivery.per_period - delivery.growth
+    if delivery.growth and delivery.growth >= _WORTH_SAYING * delivery.per_period:
+        left = f"which leaves {span(net)}" if net > 0 else "which is more, so no lap closes"
+        yield (
+            f"Of {delivery.new_tools:,.1f} new tools a {period}, {delivery.walked_share:.0%} "
+            f"join the lap under way and add {span(delivery.growth)}, {left}."
+        )
+    if net <= 0:
+        return
+    if (periods := work / net) < 1:
+        yield f"That is enough for a lap each {period}."
+    else:
+        days = "" if period == "day" else f", or {periods * forecast.cadence / DAY:,.1f} days,"
+        quotient = f"{span(work)} ÷ {span(net)} = {periods:,.1f} {period}s"
+        yield f"So a lap takes {quotient}{days} on average."
+    yield from _spread(forecast.days_per_lap)
+
+
+def _work_done(forecast: Forecast, delivery: Delivery) -> Iterator[str]:
+    period, did = _period(forecast), "would have done" if forecast.is_what_if else "did"
     length = "" if period == "day" else f" of {span(forecast.cadence)}"
     over = f"In the last {counted(delivery.periods, period)}{length}".replace("last 1 ", "last ")
     if missed := delivery.periods - delivery.with_pass:
@@ -121,42 +173,54 @@ def _arithmetic(forecast: Forecast) -> Iterator[str]:
         each = f" each {period}" if delivery.periods > 1 else ""
         yield f"{over}, a single pass {did} a whole lap{each}."
         return
+    # With a what-if or a complete pass, the work is not a part of the time that passes ran.
+    is_plain = not forecast.is_what_if and not delivery.complete
+    ran = f" ran for {span(delivery.lasted)} and" if is_plain else ""
     yield (
-        f"{over}, passes {did} {span(delivery.seconds)} of that work: "
-        f"{span(delivery.per_period)} a {period}."
+        f"{over}, {counted(delivery.passes, 'pass', 'passes')}{ran} {did} "
+        f"{span(delivery.seconds)} of that work: {span(delivery.per_period)} a {period}."
     )
-    net = delivery.per_period - delivery.growth
-    if delivery.growth and delivery.growth >= _WORTH_SAYING * delivery.per_period:
-        left = f"which leaves {span(net)}" if net > 0 else "which is more, so no lap closes"
-        yield f"New tools add {span(delivery.growth)} a {period}, {left}."
-    if net > 0:
-        periods = work / net
-        days = "" if period == "day" else f", or {periods * forecast.cadence / DAY:,.1f} days"
-        floor = f", but never less than one {period}" if periods < 1 else ""
-        yield f"So a lap takes {span(work)} ÷ {span(net)} = {periods:,.1f} {period}s{days}{floor}."
+    if delivery.complete:
+        whole = counted(delivery.complete, period)
+        yield f"That counts one lap for each {period} with a whole pass: {whole}."
+    elif is_plain and delivery.seconds < (1 - _LARGE_REST) * delivery.lasted * forecast.jobs:
+        idle = "idle jobs, " if forecast.jobs > 1 else ""
+        yield (
+            f"The rest of their time went to starting up, {idle}tests run out of turn "
+            "or tests left unfinished."
+        )
+
+
+def _spread(days: DaysPerLap) -> Iterator[str]:
+    if days.p10 and days.p50 and days.p90 and round(days.p10, 1) < round(days.p90, 1):
+        yield (
+            f"Passes and tests vary, so expect {days.p50:,.1f} days, "
+            f"and {days.p10:,.1f} to {days.p90:,.1f} in 8 laps of 10."
+        )
 
 
 def advice(forecast: Forecast) -> str:
     """The one change that would help most."""
-    fit, recent = forecast.capacity, forecast.recent
+    fit, recent, delivery = forecast.next_lap, forecast.recent, forecast.delivery
     if fit is None:
         hint = "Run a sweep, or try `meshtrace forecast --seconds-per-tool S`."
         found = f"The cost of a lap is {forecast.reason}. {hint}"
         return f"{_stop_the_cause(recent)} {found}" if recent and recent.early else found
-    if forecast.delivery and _missed_passes_cost_most(forecast.delivery, fit):
-        delivery = forecast.delivery
+    if delivery and (missed := _missed_passes(delivery, fit, _period(forecast))):
         return (
-            f"A pass ran on only {delivery.with_pass} of the last {delivery.periods} "
-            f"{_period(forecast)}s. The change that would help most: start one every "
-            f"{span(fit.cadence)}. Check the timer or cron entry, and that the machine is on then."
+            f"{missed} The change that would help most: start one every {span(fit.cadence)}. "
+            "Check the timer or cron entry, and that the machine is on then."
         )
+    is_doubtful = forecast.unfinished and forecast.what_if.seconds_per_tool is None
+    if forecast.is_what_if and not forecast.change and not is_doubtful:
+        return "With that, a lap fits in one pass, and the pass in the cadence."
     if recent and forecast.is_cut_short:
-        return f"{_stop_the_cause(recent)} {_with_whole_budget(forecast)}"
+        return f"{_stop_the_cause(recent)} {_with_whole_budget(forecast)}{_if_stopped(recent)}"
     if forecast.change:
         return _least_change(forecast, fit, forecast.change)
     if recent and forecast.what_if.window is None and _early_endings_matter(recent):
         return f"A lap fits in a pass that is left to run. {_stop_the_cause(recent)}"
-    if forecast.unfinished and forecast.what_if.seconds_per_tool is None:
+    if is_doubtful:
         name = forecast.unfinished[0].name
         return (
             f"A lap may fit in one pass, but {plain(name)} has had no result since a pass ended "
@@ -169,11 +233,26 @@ def _early_endings_matter(recent: RecentPasses) -> bool:
     return recent.last.ended_by.is_early or recent.early > _TOO_OFTEN * recent.passes
 
 
-def _missed_passes_cost_most(delivery: Delivery, fit: Capacity) -> bool:
-    share = delivery.with_pass / delivery.periods
+def _missed_passes(delivery: Delivery, fit: Capacity, period: str) -> str | None:
+    """A sentence about missed passes, if they cost more than short ones do."""
     # A pass that outlasts the cadence holds the lock, and is itself why the next one is missed.
-    overruns = fit.window > fit.cadence and not fit.work_fits_cadence
-    return not overruns and share < 1 - _TOO_OFTEN and share * (fit.windows_per_lap or 1) < 1
+    if fit.window > fit.cadence and not fit.work_fits_cadence:
+        return None
+    if delivery.since_pass >= _PERIODS_MISSED:
+        return f"The last {delivery.since_pass} {period}s had no pass."
+    share = delivery.with_pass / delivery.periods
+    if share < 1 - _TOO_OFTEN and share * (fit.windows_per_lap or 1) < 1:
+        return f"A pass ran on only {delivery.with_pass} of the last {delivery.periods} {period}s."
+    return None
+
+
+def _if_stopped(recent: RecentPasses) -> str:
+    if recent.last.ended_by.is_early or recent.last.seconds <= (recent.stopped_after or 0):
+        return ""
+    return (
+        f" The last pass did run for {span(recent.last.seconds)}. If the cause is gone, "
+        f"the forecast will follow after {PASSES_ALIKE} such passes."
+    )
 
 
 def _stop_the_cause(recent: RecentPasses) -> str:
@@ -185,7 +264,7 @@ def _stop_the_cause(recent: RecentPasses) -> str:
 
 
 def _with_whole_budget(forecast: Forecast) -> str:
-    fit, change = forecast.against_budget, forecast.change_with_budget
+    fit, change = forecast.next_against_budget, forecast.change_with_budget
     assert fit is not None
     passes = counted(fit.windows_per_lap or 0, "pass", "passes")
     gain = f"With the whole budget of {span(forecast.budget)}, a lap takes {passes}"
@@ -195,7 +274,7 @@ def _with_whole_budget(forecast: Forecast) -> str:
 def _ways(change: Remedy) -> list[str]:
     """In the order to try them: time is free, jobs make tools collide, and speed takes work."""
     ways = [
-        change.window and f"let a pass run for {span(change.window)} ({change.window:,.0f} s)",
+        change.window and f"let a pass run for {span_and_seconds(change.window)}",
         change.jobs and f"use --jobs {change.jobs}",
         change.seconds_per_tool and f"bring tests down to {span(change.seconds_per_tool)} each",
     ]
@@ -204,7 +283,7 @@ def _ways(change: Remedy) -> list[str]:
 
 def _least_change(forecast: Forecast, fit: Capacity, change: Remedy) -> str:
     least, *others = _ways(change)
-    lap = span(fit.lap_wall_seconds * max(1.0, forecast.expected.factor))
+    lap = span(fit.lap_wall_seconds)
     if change.window is None:
         problem = f"A lap needs {lap}, more than the cadence: no budget can close the pass."
     elif fit.window < forecast.budget and change.window <= forecast.budget:

@@ -10,7 +10,7 @@ from functools import cached_property
 from statistics import median_high
 from typing import Literal, NamedTuple
 
-from scheduler.capacity import PassSample, ToolCost, tool_costs
+from scheduler.capacity import PassSample, ToolCost, recent_passes, tool_costs
 from scheduler.opening import open_pass
 from scheduler.state import Ledger, Moment, PassSettings, ToolRecord
 from scheduler.steps import swept_in_lap
@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 
 _SAME_OPENINGS = 3
 _LATE_AFTER_CADENCES = 1.5
-_USUAL_OF_LAST = 14
 _STALLED_AFTER_SECONDS = 120
 _STALE_AFTER_CADENCES = 14
 _STORING_SECONDS = 4.0
@@ -91,7 +90,7 @@ class Overview:
     @property
     def budget(self) -> float:
         """The config's, else what passes are usually given. One pass's flag does not count."""
-        recent = [entry.sample.budget for entry in self.passes[-_USUAL_OF_LAST:]]
+        recent = [sample.budget for sample in recent_passes([each.sample for each in self.passes])]
         is_set = "budget" in self.options.filed
         return self.options.budget if is_set or not recent else median_high(recent)
 

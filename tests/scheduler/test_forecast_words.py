@@ -1,0 +1,67 @@
+"""The forecast's sentences, for the real scheduler at a scale of hours."""
+
+import copy
+
+import pytest
+
+from scheduler.capacity import DAY, tool_costs
+from scheduler.forecast import WhatIf, forecast
+from tests.scheduler.box import Box
+from tracer.report.forecast_words import advice, explanation
+
+BUDGET = 20 * 3600
+
+
+@pytest.fixture(scope="module")
+def killed():
+    """A lap of 25.1 h, and ten passes that were killed after 46 minutes."""
+    box = Box([b"mesh-%d" % index for index in range(602)], cost=150, timeout=300)
+    for _ in range(10):
+        box.run(BUDGET, kill_at=46 * 60)
+    return box
+
+
+def told(box, days_later=0, **what_if):
+    costs = tool_costs(box.tools.values(), box.records, box.samples, 300)
+    report = forecast(
+        costs, box.samples, box.wall + days_later * DAY, BUDGET, DAY, 1, WhatIf(**what_if)
+    )
+    return explanation(report), advice(report)
+
+
+def test_a_kill_is_named_as_the_cause_with_the_arithmetic(killed):
+    (work, time, result), change = told(killed)
+    assert work == "A lap is 602 tools at 150.0 s each: 25.1 h of work."
+    assert time == (
+        "The budget is 20.0 h, but the last 10 passes were killed. Passes that ended early "
+        "typically lasted 46.0 min, and lost 60.0 s each in tests that were still running. "
+        "So a pass really gets 46.0 min."
+    )
+    assert result.startswith(
+        "In the last 10 days, 10 passes ran for 7.7 h and did 7.5 h of that work: 45.0 min a day. "
+        "So a lap takes 25.1 h ÷ 45.0 min = 33.4 days on average."
+    )
+    assert change.startswith("The change that would help most: find what kills passes after 46.0")
+    assert change.endswith("a lap takes 2 passes. For one pass to be enough, also use --jobs 2.")
+
+
+def test_passes_that_have_stopped_come_before_any_other_advice(killed):
+    assert told(killed, days_later=4)[1].startswith("The last 4 days had no pass.")
+
+
+def test_a_what_if_is_stated_and_does_no_more_than_a_lap_in_a_pass(killed):
+    paragraphs, change = told(killed, window=BUDGET, jobs=4)
+    assert paragraphs[0] == "Suppose a window of 20.0 h and 4 jobs."
+    assert paragraphs[-1].endswith("a single pass would have done a whole lap each day.")
+    assert change.startswith("With that, a lap fits in one pass")
+
+
+def test_the_advice_follows_once_the_kill_is_gone(killed):
+    box = copy.deepcopy(killed)
+    box.run(BUDGET)
+    assert "The last pass did run for 20.0 h." in told(box)[1]
+    box.run(BUDGET)
+    box.run(BUDGET)
+    paragraphs, change = told(box)
+    assert paragraphs[1] == "The budget is 20.0 h, and the last 3 passes used up their budget."
+    assert "kill" not in change and "The least change: use --jobs 2." in change
