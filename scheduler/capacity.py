@@ -116,7 +116,14 @@ def since_schedule_change(samples: Sequence[PassSample]) -> list[PassSample]:
             present, begins = size, end - 1
         elif not math.isclose(size, present, rel_tol=_LEAST_CHANGE_OF_SCHEDULE):
             return passes[begins:]
-    return passes
+    # A first pass is often run by hand, and gets more time than the schedule will ever give.
+    by_hand = (
+        place
+        for place, sample in enumerate(passes[:begins])
+        if not sample.ended_by.is_early
+        and sizes[place] * (1 - _LEAST_CHANGE_OF_SCHEDULE) > (present or 0.0)
+    )
+    return passes[max(by_hand, default=-1) + 1 :]
 
 
 def recent_passes(samples: Sequence[PassSample]) -> list[PassSample]:
@@ -182,7 +189,10 @@ def tool_costs(
     """Each tool's last time, or the time of a later run with no result if that was longer."""
     settings = PassSettings(0, max_timeout=max_timeout)
     costs: dict[bytes, ToolCost | None] = {}
-    limits = {tool.name: limit_of(tool, records[tool.name], settings) for tool in tools}
+    limits = {
+        tool.name: records[tool.name].next_limit or limit_of(tool, records[tool.name], settings)
+        for tool in tools
+    }
     for name, limit in limits.items():
         record = records[name]
         costs[name] = (

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, groupby, takewhile
+from itertools import chain, takewhile
 from statistics import fmean
 from typing import NamedTuple
 
@@ -85,6 +85,7 @@ class Delivery(NamedTuple):
     passes: int
     lasted: float  # their lengths, added up
     complete: int  # periods with a pass that swept every tool; each counts as one lap's work
+    partial: float  # the tool-seconds of the other periods
     seconds: float  # tool-seconds in all
     new_tools: float  # in a period
     walked_share: float  # of those, how many the walk has to run before the lap closes
@@ -255,7 +256,8 @@ def _delivery(
     periods: list[list[PassSample]], delivered: list[float], lap: Capacity, new_tools: float
 ) -> Delivery:
     complete = delivered.count(math.inf)
-    seconds = sum(filter(math.isfinite, delivered)) + complete * lap.lap_seconds
+    partial = sum(filter(math.isfinite, delivered))
+    seconds = partial + complete * lap.lap_seconds
     # New tools that the lane has room for are run outside the delivered work. The walk then has
     # only the half of them that lie ahead of it.
     added = new_tools * lap.seconds_per_tool
@@ -268,6 +270,7 @@ def _delivery(
         passes=sum(map(len, periods)),
         lasted=sum(sample.seconds for sample in chain(*periods)),
         complete=complete,
+        partial=partial,
         seconds=seconds,
         new_tools=new_tools,
         walked_share=walked,
@@ -327,7 +330,7 @@ def periods_per_lap(
     rate = capped.sum(axis=1) / lengths[history].sum(axis=1) - growth
     with np.errstate(all="ignore"):  # both arms of each `where` are computed
         spare = np.where(np.isinf(work[last]), 0.0, (done[last] - need) / work[last])
-        within = elapsed[last] - spare * time[last]
+        within = elapsed[last] - spare * np.minimum(1.0, time[last])
         # Over a longer lap the daily variance has averaged out, so the mean rate finishes it.
         beyond = np.where(rate > 0, elapsed[:, -1] + (need - done[:, -1]) / rate, np.inf)
     # No tool runs twice in a pass, so spare capacity doesn't make a lap shorter than one.
@@ -339,15 +342,14 @@ def periods_per_lap(
 def _stretches(delivered: Sequence[float]) -> tuple[Array, Array, Array]:
     """The history's parts: the work of each, its periods, and the chance of drawing it.
 
-    Periods in a row that delivered nothing are one part, so that an outage is drawn whole.
+    A part is a period that delivered work and the empty ones before it, so that an outage is drawn
+    whole. The empty periods at the end of the history go to the first part.
     """
-    parts: list[tuple[float, int]] = []
-    for has_work, group in groupby(delivered, bool):
-        periods = list(group)
-        parts += [(work, 1) for work in periods] if has_work else [(0.0, len(periods))]
-    works, lengths = np.array(parts, dtype=np.float64).T
-    weights = np.ones(len(parts))
-    if (is_outage := lengths >= _OUTAGE_PERIODS).any():
+    places = np.flatnonzero(delivered)
+    works = np.array(delivered)[places]
+    lengths = np.diff(places, prepend=places[-1] - len(delivered)).astype(np.float64)
+    weights = np.ones(len(works))
+    if (is_outage := lengths > _OUTAGE_PERIODS).any():
         weights[is_outage] = 1 - _ONE_OFF_OUTAGES / is_outage.sum()
     return works, lengths, weights / weights.sum()
 

@@ -58,6 +58,7 @@ class ToolRecord:
     limit: float | None = None  # a grown limit
     hangs: bool = False  # it timed out at the ceiling, so more time is wasted on it
     timed_out: bool = False  # `cost` is the limit that it reached, and it needed more
+    next_limit: float | None = None  # by its last pass's options, which a reader does not know
 
     @property
     def quarantined(self) -> bool:

@@ -201,7 +201,9 @@ def _finished(state: PassState, event: Finished) -> PassState:
     agenda, ledger, seconds = state.agenda, state.ledger, max(0.0, event.seconds)
     run, others = _without(state, event.name)
     before = state.records[run.name]
-    limit, hangs = _next_limit(agenda.tools[run.name], before, agenda.settings, event.timed_out)
+    tool = agenda.tools[run.name]
+    limit, hangs = _next_limit(tool, before, agenda.settings, event.timed_out)
+    next_limit = _bounded(limit, tool, agenda.settings)
     record = replace(
         before,
         changed=False,
@@ -213,6 +215,7 @@ def _finished(state: PassState, event: Finished) -> PassState:
         limit=limit,
         hangs=hangs,
         timed_out=event.timed_out,
+        next_limit=before.next_limit if agenda.named else next_limit,
         # A named sweep is no part of a lap, so the pass still owes the tool its run.
         owed=before.owed and agenda.named,
         lap=before.lap if agenda.named else ledger.lap,
@@ -289,9 +292,11 @@ def _without(state: PassState, name: bytes) -> tuple[Running, tuple[Running, ...
 
 
 def limit_of(tool: Tool, record: ToolRecord, settings: PassSettings) -> float:
-    if record.limit is None:
-        return tool.timeout
-    return max(tool.timeout, min(record.limit, settings.max_timeout))
+    return _bounded(record.limit, tool, settings)
+
+
+def _bounded(grown: float | None, tool: Tool, settings: PassSettings) -> float:
+    return max(tool.timeout, min(grown or 0.0, settings.max_timeout))
 
 
 def _next_limit(

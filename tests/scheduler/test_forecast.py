@@ -186,6 +186,19 @@ def test_a_tool_that_timed_out_is_expected_to_use_some_of_its_new_limit():
     assert forecast(costs, [], 0, BUDGET).next_lap.lap_seconds == pytest.approx(45 + 30)
 
 
+def test_limits_are_those_of_the_passes_and_not_of_the_reader():
+    box = Box([b"mesh-slow"], cost=1000, timeout=600)
+    box.run()
+    as_read = [replace(tool, timeout=30) for tool in box.tools.values()]
+    costs = tool_costs(as_read, box.records, box.samples, 300)
+    assert forecast(costs, box.samples, box.wall, BUDGET).next_lap.lap_seconds == 600
+
+
+def test_a_few_missed_days_do_not_make_a_lap_endless():
+    days = told(daily(WRAPPED, [0]), day=3).days_per_lap
+    assert (days.p90, days.reason) == (3, None)
+
+
 def test_only_the_forecast_imports_numpy():
     modules = "scheduler.opening, scheduler.steps, scheduler.capacity"
     code = f"import sys, {modules}; sys.exit('numpy' in sys.modules)"
