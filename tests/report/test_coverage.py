@@ -1,5 +1,6 @@
 """Coverage and the closing of findings, as every report gives them after real passes."""
 
+import re
 import time
 
 import pytest
@@ -171,7 +172,7 @@ def test_an_accepted_finding_is_open_in_no_report(box, browser):
     box.forger("mesh-a")
     box.forger("mesh-b")
     config = box.config('[tool.mesh-a]\naccept = [{path = "chat.log", reason = "by design"}]')
-    sweep(box, *config)
+    assert "This sweep opened 2 findings, 1 of them accepted\n" in sweep(box, *config).out
     assert box.read("status")["finding_counts"] == {"open": 1, "accepted": 1, "closed": 0}
     text = text_of(box, "status")
     assert "\n1 open finding." in text
@@ -181,6 +182,26 @@ def test_an_accepted_finding_is_open_in_no_report(box, browser):
     assert "1 open finding " in browser.text("#action")
     assert "Open findings 1 1 accepted" in browser.text("#glance")
     assert list(sweep(box, *config, "--open", "--json").runs) == ["mesh-b"]
+
+
+def test_every_report_gives_the_explain_command_of_a_finding_and_a_timeout(box, browser):
+    box.tool("mesh-a", 'echo | tee -a "$MESH_HOME/a.log" >> "$MESH_HOME/b.log"')
+    box.tool("mesh-b", "exit 1")
+    box.tool("mesh-hang", "[[ ! -e $BOX/hang ]] || sleep 600")
+    sweep(box)
+    box.write("hang")
+    summary = sweep(box, "--timeout", "1").out
+    forger, hang = re.findall("sudo meshtrace explain .*", summary)
+    assert (forger.endswith(" mesh-a"), hang.endswith(" --timeout 1 mesh-hang")) == (True, True)
+
+    status = box.read("status")
+    assert [finding["explain"] for finding in status["findings"]] == [forger, forger]
+    assert [row["explain"] for row in status["verdicts"] if row["explain"]] == [hang]
+    assert re.findall("sudo meshtrace explain .*", text_of(box, "status")) == [forger, hang]
+    assert hang in text_of(box, "forecast")
+    browser.open(write_page(box))
+    browser.evaluate("document.querySelector('.finding').open = true")
+    assert browser.visible(".command") == [forger, hang, hang]
 
 
 def test_with_nothing_changed_or_open_nothing_is_swept(box):

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from scheduler.capacity import DAY, tool_costs
+from scheduler.capacity import DAY, ToolCost, tool_costs
 from scheduler.forecast import WhatIf, forecast
 from tests.scheduler.box import Box
 from tracer.report.forecast_words import advice, explanation
@@ -26,7 +26,7 @@ def told(box, days_later=0, **what_if):
     report = forecast(
         costs, box.samples, box.wall + days_later * DAY, BUDGET, DAY, 1, WhatIf(**what_if)
     )
-    return explanation(report), advice(report)
+    return explanation(report), advice(report, bytes.decode)
 
 
 def test_a_kill_is_named_as_the_cause_with_the_arithmetic(killed):
@@ -54,6 +54,37 @@ def test_a_what_if_is_stated_and_does_no_more_than_a_lap_in_a_pass(killed):
     assert paragraphs[0] == "Suppose a window of 20.0 h and 4 jobs."
     assert paragraphs[-1].endswith("a single pass would have done a whole lap each day.")
     assert change.startswith("With that, a lap fits in one pass")
+
+
+def test_a_first_pass_by_hand_does_not_flatter_the_killed_ones():
+    box = Box([b"mesh-%d" % index for index in range(602)], cost=100, timeout=300)
+    box.run(BUDGET)
+    box.run(BUDGET, kill_at=46 * 60)
+    assert "passes did 1 whole lap and 45.0 min of other work: 8.7 h a day" in told(box)[0][2]
+    box.run(BUDGET, kill_at=46 * 60)
+    box.run(BUDGET, kill_at=46 * 60)
+    assert "16.7 h ÷ 45.0 min = 22.3 days" in told(box)[0][2]
+
+
+def test_weekly_passes_under_a_daily_cadence_take_a_week():
+    box = Box([b"mesh-a", b"mesh-b"])
+    for _ in range(10):
+        box.wall += 6 * DAY
+        box.run(BUDGET)
+    paragraphs, change = told(box)
+    # With no sentence on the spread: P10 and P90 are the same.
+    assert paragraphs[2] == (
+        "In the last 56 days, 48 of them without a pass, passes did 8 whole laps. "
+        "So a lap takes 56 ÷ 8 = 7.0 days on average."
+    )
+    assert change.endswith("set `cadence` in the config.")
+
+
+@pytest.mark.parametrize(("seconds", "is_said"), [(160, False), (3600, True)])
+def test_an_unfinished_run_is_named_only_if_it_counts_for_something(seconds, is_said):
+    costs = {b"mesh-%d" % index: ToolCost(150) for index in range(602)}
+    costs[b"mesh-0"] = ToolCost(seconds, is_unfinished=True)
+    assert ("at least" in explanation(forecast(costs, [], 0, BUDGET))[0]) == is_said
 
 
 def test_the_advice_follows_once_the_kill_is_gone(killed):

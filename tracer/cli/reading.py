@@ -242,9 +242,9 @@ def forecast(flags: Values) -> None:
     with open_store(flags, os.environ) as stored:
         needs_tools = stored.options.corpus_size is None
         view = stored.overview(None if needs_tools else _corpus_if_readable(stored.options))
-    forecasts = outlook.build_forecast(view), outlook.earlier_forecast(view)
-    document = outlook.forecast_document(*forecasts) | {"quarantined": view.quarantined}
-    lines = [*outlook.forecast_lines(*forecasts), *quarantine_lines(view.quarantined)]
+        forecasts = outlook.build_forecast(view), outlook.earlier_forecast(view), view.explain_tool
+        document = outlook.forecast_document(*forecasts) | {"quarantined": view.quarantined}
+        lines = [*outlook.forecast_lines(*forecasts), *quarantine_lines(view.quarantined)]
     show_either(view.options.json, document, lines)
 
 

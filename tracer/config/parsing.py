@@ -68,7 +68,7 @@ def duration(value: object) -> float:
     elif text and not _PART.sub("", text):
         seconds = sum(float(number) * _UNITS[unit] for number, unit in _PART.findall(text))
     else:
-        raise ValueError(f"'{value}' is not a duration such as 2700, 45m, 1.5h or 1h30m")
+        raise ValueError(f"'{value}' is not a duration such as 2700, 45m, 1.5h, 1h30m or 7d")
     if seconds > 3650 * _UNITS["d"]:
         raise ValueError(f"'{value}' is over ten years")
     return seconds

@@ -44,8 +44,7 @@ def concerns(view: Overview) -> list[Concern]:
             FINDINGS,
             findings,
             counted(findings, "open finding"),
-            "`sudo meshtrace explain TOOL` names the line that wrote. After the fix, run "
-            "`sudo meshtrace sweep --open`.",
+            "Fix the line that `explain` names, then run `sudo meshtrace sweep --open`.",
         ),
         Concern(
             FORGED_FILES,

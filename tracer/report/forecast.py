@@ -10,8 +10,8 @@ from scheduler.capacity import DAY, Capacity, PassEnding, PlannedWindow, plan, r
 from scheduler.forecast import PROVISIONAL_DAYS, CostShare, DaysPerLap, Forecast, WhatIf, forecast
 from scheduler.state import PassSettings
 from tracer.report.forecast_words import (
+    Explainer,
     advice,
-    explain_tool,
     explanation,
     seconds_words,
     span_and_seconds,
@@ -95,12 +95,14 @@ def _about_lap(
     return EarlierForecast(when, p10, p50, p90, max(0.0, end - start) / DAY, is_closed)
 
 
-def forecast_lines(forecast: Forecast, earlier: EarlierForecast | None) -> Iterator[str]:
+def forecast_lines(
+    forecast: Forecast, earlier: EarlierForecast | None, explain: Explainer
+) -> Iterator[str]:
     yield heading(
         f"{counted(forecast.tools, 'tool')} ({forecast.measured:,} measured), "
         f"{counted(forecast.jobs, 'job')}, a pass every {span(forecast.cadence)}"
     )
-    for paragraph in (*explanation(forecast), advice(forecast)):
+    for paragraph in (*explanation(forecast), advice(forecast, explain)):
         yield ""
         yield from _sentences(paragraph)
     if fit := forecast.next_lap:
@@ -110,7 +112,7 @@ def forecast_lines(forecast: Forecast, earlier: EarlierForecast | None) -> Itera
         yield from _lap_chart(forecast, fit)
     yield from _cost_table("Costliest tools", forecast.costliest_tools)
     for costliest in forecast.costliest_tools[:1]:
-        yield faint(f"  To see a test's slowest lines: {explain_tool(costliest.name)}")
+        yield faint(f"  To see a test's slowest lines: {explain(costliest.name)}")
     if any(family.tools > 1 for family in forecast.costliest_families):
         yield from _cost_table("Costliest families", forecast.costliest_families)
 
@@ -137,7 +139,7 @@ def _figures(
     trend = "" if forecast.cost_trend is None else f"  {forecast.cost_trend:+.2g} s a day"
     measured = forecast.capacity
     assert measured is not None
-    yield "Seconds per tool", f"{round(measured.seconds_per_tool, 3):g}{trend}  {costs}"
+    yield "Seconds per tool", f"{seconds_words(measured.seconds_per_tool)}{trend}  {costs}"
     yield "A lap", f"{span_and_seconds(measured.lap_seconds)} of work"
     if span(fit.lap_seconds) != span(measured.lap_seconds):
         each = seconds_words(fit.seconds_per_tool)
@@ -199,7 +201,7 @@ def _sparkline(values: Sequence[float]) -> str:
 
 def plan_lines(plan: Plan) -> Iterator[str]:
     yield heading(
-        f"The corpus is covered in {counted(len(plan.windows), 'window')} of {span(plan.window)}, "
+        f"Every tool is reached in {counted(len(plan.windows), 'window')} of {span(plan.window)}, "
         f"with {counted(plan.jobs, 'job')}"
         if plan.windows
         else "No tool would run: the window is 0, or no tool is free to run"
@@ -215,7 +217,9 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     yield from quarantine_lines(plan.quarantined)
 
 
-def forecast_document(forecast: Forecast, earlier: EarlierForecast | None) -> Document:
+def forecast_document(
+    forecast: Forecast, earlier: EarlierForecast | None, explain: Explainer
+) -> Document:
     fit, against_budget = forecast.capacity, forecast.against_budget
     return {
         "tools": forecast.tools,
@@ -236,10 +240,9 @@ def forecast_document(forecast: Forecast, earlier: EarlierForecast | None) -> Do
         "outgrows_cadence": time_of(forecast.outgrows_cadence_at),
         "least_change": forecast.change._asdict() if forecast.change else None,
         **_explanation_document(forecast),
-        "advice": advice(forecast),
+        "advice": advice(forecast, explain),
         "costliest_tools": [
-            each._asdict() | {"explain": explain_tool(each.name)}
-            for each in forecast.costliest_tools
+            each._asdict() | {"explain": explain(each.name)} for each in forecast.costliest_tools
         ],
         "costliest_families": [each._asdict() for each in forecast.costliest_families],
         "earlier_forecast": earlier and earlier._asdict() | {"made": timestamp(earlier.made)},

@@ -3,11 +3,11 @@
 Each figure follows from the ones before it, so a reader can check the arithmetic.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from scheduler.capacity import DAY, PASSES_ALIKE, Capacity, PassEnding, RecentPasses, Remedy
 from scheduler.forecast import DaysPerLap, Delivery, Forecast, WhatIf
-from tracer.text import command_line, counted, date, plain, span
+from tracer.text import counted, date, plain, span
 
 # For one pass, and for several.
 ENDING_WORDS = {
@@ -35,8 +35,8 @@ _PERIODS_MISSED = 2  # in a row, to say that passes have stopped
 _TOO_OFTEN = 0.25  # of passes that end early, or of periods without one
 
 
-def explain_tool(tool: bytes) -> str:
-    return command_line([b"sudo", b"meshtrace", b"explain", *[b"--"] * tool.startswith(b"-"), tool])
+# Gives a tool's `explain` command.
+Explainer = Callable[[bytes], str]
 
 
 def explanation(forecast: Forecast) -> list[str]:
@@ -70,9 +70,17 @@ def _listed(items: list[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
+def _is_floor(forecast: Forecast) -> bool:
+    """Whether a noticeable part of the lap's work is the time of runs that did not finish."""
+    if forecast.capacity is None or forecast.what_if.seconds_per_tool is not None:
+        return False
+    unfinished = sum(each.seconds for each in forecast.unfinished)
+    return unfinished > _WORTH_SAYING * forecast.capacity.lap_seconds
+
+
 def _work(forecast: Forecast, fit: Capacity) -> Iterator[str]:
     lap, expected = fit.lap_seconds, forecast.expected
-    is_floor = forecast.unfinished and forecast.what_if.seconds_per_tool is None
+    is_floor = _is_floor(forecast)
     shared = f", or {span(fit.lap_wall_seconds)} with {fit.jobs} jobs" if fit.jobs > 1 else ""
     yield (
         f"A lap is {counted(fit.tools, 'tool')} at {seconds_words(fit.seconds_per_tool)} each: "
@@ -145,6 +153,14 @@ def _arithmetic(forecast: Forecast) -> Iterator[str]:
     yield from _work_done(forecast, delivery)
     if delivery.complete == delivery.periods:
         return
+    if delivery.complete == delivery.with_pass:
+        yield _average(
+            forecast,
+            f"{delivery.periods} ÷ {delivery.complete}",
+            delivery.periods / delivery.complete,
+        )
+        yield from _spread(forecast.days_per_lap)
+        return
     work, net = forecast.next_lap.lap_seconds, delivery.per_period - delivery.growth
     if delivery.growth and delivery.growth >= _WORTH_SAYING * delivery.per_period:
         left = f"which leaves {span(net)}" if net > 0 else "which is more, so no lap closes"
@@ -157,10 +173,14 @@ def _arithmetic(forecast: Forecast) -> Iterator[str]:
     if (periods := work / net) < 1:
         yield f"That is enough for a lap each {period}."
     else:
-        days = "" if period == "day" else f", or {periods * forecast.cadence / DAY:,.1f} days,"
-        quotient = f"{span(work)} ÷ {span(net)} = {periods:,.1f} {period}s"
-        yield f"So a lap takes {quotient}{days} on average."
+        yield _average(forecast, f"{span(work)} ÷ {span(net)}", periods)
     yield from _spread(forecast.days_per_lap)
+
+
+def _average(forecast: Forecast, quotient: str, periods: float) -> str:
+    period = _period(forecast)
+    days = "" if period == "day" else f", or {periods * forecast.cadence / DAY:,.1f} days,"
+    return f"So a lap takes {quotient} = {periods:,.1f} {period}s{days} on average."
 
 
 def _work_done(forecast: Forecast, delivery: Delivery) -> Iterator[str]:
@@ -173,18 +193,22 @@ def _work_done(forecast: Forecast, delivery: Delivery) -> Iterator[str]:
         each = f" each {period}" if delivery.periods > 1 else ""
         yield f"{over}, a single pass {did} a whole lap{each}."
         return
-    # With a what-if or a complete pass, the work is not a part of the time that passes ran.
-    is_plain = not forecast.is_what_if and not delivery.complete
-    ran = f" ran for {span(delivery.lasted)} and" if is_plain else ""
-    yield (
-        f"{over}, {counted(delivery.passes, 'pass', 'passes')}{ran} {did} "
-        f"{span(delivery.seconds)} of that work: {span(delivery.per_period)} a {period}."
-    )
+    rate = f"{span(delivery.per_period)} a {period}"
     if delivery.complete:
-        whole = counted(delivery.complete, period)
-        yield f"That counts one lap for each {period} with a whole pass: {whole}."
-    elif is_plain and delivery.seconds < (1 - _LARGE_REST) * delivery.lasted * forecast.jobs:
-        idle = "idle jobs, " if forecast.jobs > 1 else ""
+        has_rest = delivery.complete < delivery.with_pass
+        rest = f" and {span(delivery.partial)} of other work: {rate}" if has_rest else ""
+        yield f"{over}, passes {did} {counted(delivery.complete, 'whole lap')}{rest}."
+        return
+    passes = counted(delivery.passes, "pass", "passes")
+    done = f"{did} {span(delivery.seconds)} of that work: {rate}."
+    if forecast.is_what_if:
+        yield f"{over}, {passes} {done}"
+        return
+    jobs = forecast.recent.last.jobs if forecast.recent else 1
+    shared = f" with {jobs} jobs" if jobs > 1 else ""
+    yield f"{over}, {passes} ran for {span(delivery.lasted)}{shared} and {done}"
+    if delivery.seconds < (1 - _LARGE_REST) * delivery.lasted * jobs:
+        idle = "idle jobs, " if jobs > 1 else ""
         yield (
             f"The rest of their time went to starting up, {idle}tests run out of turn "
             "or tests left unfinished."
@@ -199,7 +223,7 @@ def _spread(days: DaysPerLap) -> Iterator[str]:
         )
 
 
-def advice(forecast: Forecast) -> str:
+def advice(forecast: Forecast, explain: Explainer) -> str:
     """The one change that would help most."""
     fit, recent, delivery = forecast.next_lap, forecast.recent, forecast.delivery
     if fit is None:
@@ -209,7 +233,8 @@ def advice(forecast: Forecast) -> str:
     if delivery and (missed := _missed_passes(delivery, fit, _period(forecast))):
         return (
             f"{missed} The change that would help most: start one every {span(fit.cadence)}. "
-            "Check the timer or cron entry, and that the machine is on then."
+            "Check the timer or cron entry, and that the machine is on then. "
+            "If passes are meant to be rarer, set `cadence` in the config."
         )
     is_doubtful = forecast.unfinished and forecast.what_if.seconds_per_tool is None
     if forecast.is_what_if and not forecast.change and not is_doubtful:
@@ -224,7 +249,7 @@ def advice(forecast: Forecast) -> str:
         name = forecast.unfinished[0].name
         return (
             f"A lap may fit in one pass, but {plain(name)} has had no result since a pass ended "
-            f"during its test. See why with `{explain_tool(name)}`."
+            f"during its test. See why with `{explain(name)}`."
         )
     return "A lap fits in one pass, and the pass in the cadence. Nothing needs to change."
 
@@ -268,7 +293,10 @@ def _with_whole_budget(forecast: Forecast) -> str:
     assert fit is not None
     passes = counted(fit.windows_per_lap or 0, "pass", "passes")
     gain = f"With the whole budget of {span(forecast.budget)}, a lap takes {passes}"
-    return f"{gain}. For one pass to be enough, also {_ways(change)[0]}." if change else f"{gain}."
+    if not change:
+        return f"{gain}."
+    aim = "that pass to fit the cadence" if fit.lap_fits_window else "one pass to be enough"
+    return f"{gain}. For {aim}, also {_ways(change)[0]}."
 
 
 def _ways(change: Remedy) -> list[str]:

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import median_high
 from typing import Literal, NamedTuple
@@ -19,12 +19,12 @@ from tracer.corpus.scan import Corpus, acceptance, scan
 from tracer.errors import Failure
 from tracer.report.coverage import BlindSpot, Coverage, ToolRow, blind_spots, coverage_of
 from tracer.report.liveness import FileLife, Liveness, declared_ages, judge_file
-from tracer.results import Run
+from tracer.results import Reason, Run
 from tracer.store.entries import Finding, Gap, GapCause, MtimeRecord, Pass, Snapshot, ToolStatus
 from tracer.store.folder import Lock, check_binding, lock_holder
 from tracer.store.reader import Reader, open_reader, store_path
 from tracer.system.owner import find_owner
-from tracer.text import plain, timestamp
+from tracer.text import command_line, plain, timestamp
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +82,8 @@ class Overview:
     observer: ObserverView | None = None  # None if there has never been one
     files: Sequence[Liveness] = ()  # those that tools declare with a TTL
     load_run: RunLoader = lambda _: None
+    # By run. Thousands of findings can share one, and it is then large.
+    _explain_commands: dict[int, tuple[bytes, ...]] = field(default_factory=dict, init=False)
 
     @property
     def forged_files(self) -> list[Liveness]:
@@ -167,6 +169,26 @@ class Overview:
 
     def last_run(self, row: ToolRow) -> Run | None:
         return None if row.status.run is None else self.load_run(row.status.run)
+
+    def explain_tool(self, name: bytes) -> str:
+        """The `explain` command for a tool, with the options of its last run."""
+        return self._explain(name, next((r.status.run for r in self.tools if r.name == name), None))
+
+    def explain_finding(self, finding: Finding) -> str:
+        """The `explain` command that repeats the run which last made the write."""
+        return self._explain(finding.tool, finding.run)
+
+    def explain_timeout(self, row: ToolRow) -> str | None:
+        """None unless the tool's last run was inconclusive for a timeout."""
+        is_timeout = row.status.reason is Reason.TIMEOUT
+        return self._explain(row.name, row.status.run) if is_timeout else None
+
+    def _explain(self, tool: bytes, number: int | None) -> str:
+        if number is not None and number not in self._explain_commands:
+            run = self.load_run(number)
+            self._explain_commands[number] = run.explain_command if run else ()
+        by_name = (b"sudo", b"meshtrace", b"explain", *[b"--"] * tool.startswith(b"-"), tool)
+        return command_line((number is not None and self._explain_commands[number]) or by_name)
 
     @property
     def never_swept(self) -> list[bytes]:

@@ -52,6 +52,13 @@ def status_lines(view: Overview, in_full: bool = False) -> Iterator[str]:
         most = len(rows) if in_full else _FINDINGS if concern.kind == FINDINGS else _ROWS
         yield from ["", f"{paint(concern.headline)}. {faint(concern.advice)}"]
         yield from some(list(columns(rows)), most, flag="--all")
+        if concern.kind == FINDINGS:
+            commands = dict.fromkeys(map(view.explain_finding, view.open_findings[:most]))
+            yield faint("  To see the line that wrote:")
+            yield from (faint(f"    {command}") for command in commands)
+    timeouts = [(command,) for command in map(view.explain_timeout, view.tools) if command]
+    title = f"{counted(len(timeouts), 'test')} timed out when last run. To see where it waits:"
+    yield from listed(title, timeouts, _ROWS)
     yield ""
     yield from columns(list(_facts(view, in_full)), indent="")
     accepted = [finding_row(finding, view.options) for finding in view.accepted_findings]
@@ -240,7 +247,10 @@ def _present_document(view: Overview) -> Document:
             for spot in view.blind_spots
         ],
         "finding_counts": view.finding_counts,
-        "findings": [finding_document(f, view.options) for f in view.unclosed_findings],
+        "findings": [
+            finding_document(f, view.options) | {"explain": view.explain_finding(f)}
+            for f in view.unclosed_findings
+        ],
         "closed_findings": [
             finding_document(f, view.options) for f in view.findings if not f.is_open
         ],
@@ -253,6 +263,7 @@ def _present_document(view: Overview) -> Document:
                 "coverage": row.coverage,
                 "why": tool_reason(view, row) or None,
                 "last_reason": row.status.reason,
+                "explain": view.explain_timeout(row),
                 "seconds": row.record.cost,
             }
             for row in view.stalest

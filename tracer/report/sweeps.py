@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tracer.config.options import Options
-from tracer.corpus.scan import Corpus, refusal_to_run
+from tracer.corpus.scan import Corpus, acceptance, refusal_to_run
 from tracer.report.findings import finding_document, finding_row
 from tracer.report.runs import (
     ADVICE,
@@ -50,7 +50,12 @@ def sweep_lines(sweep: SweepResult, options: Options) -> Iterator[str]:
         yield f"{doubtful('skipped')} {plain(name)}: {why}"
     for verb, findings in sweep.finding_changes()._asdict().items():
         if findings:
-            yield heading(f"This sweep {verb} {counted(len(findings), 'finding')}")
+            # No other report counts an accepted finding as open.
+            accepted = sum(
+                bool(f.is_open and acceptance(options, f.tool, f.path)) for f in findings
+            )
+            remark = f", {accepted:,} of them accepted" if accepted else ""
+            yield heading(f"This sweep {verb} {counted(len(findings), 'finding')}{remark}")
             rows = [finding_row(finding, options) for finding in findings]
             yield from some(list(columns(rows)), _FINDING_LINES)
     yield from landed_lines(sweep)

@@ -17,7 +17,7 @@ from tracer.report import forecast as outlook
 from tracer.report.concerns import FINDINGS, QUARANTINED, concerns, tool_reason
 from tracer.report.coverage import Coverage, ToolRow
 from tracer.report.findings import closing_sentence, state_words
-from tracer.report.forecast_words import advice, explain_tool, explanation
+from tracer.report.forecast_words import advice, explanation, seconds_words
 from tracer.report.liveness import FileLife
 from tracer.report.overview import Overview
 from tracer.report.page.charts import cost_chart, draw_windows, range_chart
@@ -25,7 +25,7 @@ from tracer.report.runs import chain_words, change_words, dump_lines
 from tracer.report.status import ending_sentence, gap_words, lap_words, observer_words, pass_words
 from tracer.results import Run
 from tracer.store.entries import Finding
-from tracer.text import command_line, counted, date, plain, span, timestamp
+from tracer.text import counted, date, plain, span, timestamp
 
 _MOST_FINDINGS = 2000
 _MOST_DUMPS = 1000
@@ -35,7 +35,7 @@ _PACKAGE = "tracer.report.page"
 _WORDS = (counted, date, span, timestamp)
 _STATUS_WORDS = (ending_sentence, gap_words, lap_words, observer_words, pass_words)
 _FINDING_WORDS = (closing_sentence, state_words)
-_FORECAST_WORDS = (advice, explain_tool, explanation, outlook.days_words, outlook.earlier_words)
+_FORECAST_WORDS = (advice, explanation, seconds_words, outlook.days_words, outlook.earlier_words)
 
 
 class Choice(NamedTuple):
@@ -55,7 +55,6 @@ class FindingRow(NamedTuple):
 class Dump(NamedTuple):
     lines: list[str]
     changes: dict[bytes, str]  # by path, since a long dump leaves some writes out
-    explain: str  # the command
 
 
 class Listing(NamedTuple):
@@ -140,7 +139,7 @@ def _dump(view: Overview, run: Run | None, paths: list[bytes]) -> Dump | None:
         if (write := forged.get(path))
     }
     lines = [_STYLING.sub("", line) for line in dump_lines(run, view.options)]
-    return Dump(lines, changes, command_line(run.explain_command))
+    return Dump(lines, changes)
 
 
 def _left_out(view: Overview) -> dict[str, list[bytes]]:
