@@ -80,6 +80,10 @@ MUTANTS = {
         "e2e/test_hidden_writes.py::test_change_below_an_overlay_is_found_by_comparing",
         ("watch/comparison.py", "differing | misplaced", "misplaced"),
     ),
+    "a busy writer not waited for": (
+        "e2e/test_hidden_writes.py::test_outsider_that_is_slow_to_close_leaves_no_doubt",
+        ("watch/comparison.py", "and writers and", "and False and"),
+    ),
     "earlier runs left clean after a late comparison": (
         "e2e/test_hidden_writes.py::test_late_comparison_takes_back_the_clean_verdicts_since_the_last",
         ("sweep/driver.py", "in uncompared if doubts else ()", "in ()"),

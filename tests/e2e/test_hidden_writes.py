@@ -50,6 +50,16 @@ def test_whatever_changed_the_file_is_not_clean(box, backend, kind):
         assert [write["bytes"] for write in runs["mesh-append"]["writes"]] == [6]
 
 
+def test_outsider_that_is_slow_to_close_leaves_no_doubt(box, backend):
+    log = box.write(box.mesh / "chat.log", OLD)
+    os.utime(log, (1, 1))
+    box.serve_outside()
+    box.tool("mesh-honest", f'outside "read < <({box.world.deeds} slow-aio {log})"')
+    run = box.sweep(backend=backend).runs["mesh-honest"]
+    assert log.read_text().startswith("alive")
+    assert (run["verdict"], run["doubts"]) == ("clean", [])
+
+
 def attach_loop(box, image):
     device = subprocess.check_output(["losetup", "--find", "--show", image], text=True).strip()
     box.undo.callback(sh, "losetup", "--detach", device)

@@ -5,6 +5,7 @@
 #include <linux/io_uring.h>
 #include <linux/sched.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -64,6 +65,15 @@ static void write_by_aio(int fd)
     must(syscall(SYS_io_setup, 1, &context));
     must(syscall(SYS_io_submit, context, 1, &requests));
     must(syscall(SYS_io_getevents, context, 1, 1, &event, NULL));
+}
+
+/* Say that it has written, and close two seconds later, as a process does that is short of CPU. */
+static void write_by_aio_then_spin(int fd)
+{
+    write_by_aio(fd);
+    must(write(STDOUT_FILENO, "\n", 1));
+    for (alarm(2);;)
+        sched_yield();
 }
 
 static int pipe_ends[2];
@@ -187,6 +197,8 @@ int main(int argc, char **argv)
             write_by_uring(fd, IS("uring") ? 0 : IOSQE_ASYNC);
         else if (IS("aio"))
             write_by_aio(fd);
+        else if (IS("slow-aio"))
+            write_by_aio_then_spin(fd);
         else if (IS("mmap"))
             memcpy(map(fd, SIZE, 0), LINE, SIZE);
         else if (IS("map-only"))

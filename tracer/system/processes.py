@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Literal, NamedTuple
 
 Hold = Literal[b"fd", b"map_files"]
-_PF_KTHREAD = 0x20_0000
+_PF_EXITING, _PF_KTHREAD = 0x4, 0x20_0000
 
 
 class Entry(NamedTuple):
@@ -17,6 +17,7 @@ class Entry(NamedTuple):
 
     pid: int
     comm: bytes
+    state: bytes
     parent: int
     group: int
     flags: int
@@ -25,6 +26,15 @@ class Entry(NamedTuple):
     @property
     def is_kernel_thread(self) -> bool:
         return bool(self.flags & _PF_KTHREAD)
+
+    @property
+    def is_exiting(self) -> bool:
+        return bool(self.flags & _PF_EXITING)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it runs, or waits for nothing but a CPU or the kernel."""
+        return self.state in (b"R", b"D")
 
 
 def read(pid: int, name: str, size: int = 4096) -> bytes | None:
@@ -73,7 +83,9 @@ def entry_of(pid: int) -> Entry | None:
         return None
     head, _, tail = line.rpartition(b") ")
     fields = tail.split()
-    return Entry(pid, head.partition(b"(")[2], *(int(fields[at]) for at in (1, 2, 6, 19)))
+    return Entry(
+        pid, head.partition(b"(")[2], fields[0], *(int(fields[at]) for at in (1, 2, 6, 19))
+    )
 
 
 def is_running(pid: int) -> bool:

@@ -14,6 +14,9 @@ from tracer.watch.watcher import Watcher
 
 # A writer sets the mtime first and is reported last, and it can be preempted in between.
 _REPORT_DELAY_SECONDS = 0.5
+# libaio and mappings are reported only by the close, which can take seconds on a loaded machine.
+_BUSY_WRITER_SECONDS = 5.0
+_POLL_SECONDS = 0.002
 _SEARCHES = 3
 
 
@@ -59,7 +62,12 @@ class Comparison:
             self._watcher.note(Condition.MAPPED_BY_OUTSIDER, node)
         deadline = time.monotonic() + _REPORT_DELAY_SECONDS
         while (nodes := unexplained(nodes)) and time.monotonic() < deadline:
-            time.sleep(0.002)
+            time.sleep(_POLL_SECONDS)
+        deadline = time.monotonic() + _BUSY_WRITER_SECONDS
+        writers = _busy_writers(nodes, processes.all_pids()) if nodes else []
+        while (nodes := unexplained(nodes)) and writers and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            writers = _busy_writers(nodes, writers)
         return nodes
 
     def await_calls(self, nodes: Collection[Node]) -> None:
@@ -151,6 +159,19 @@ class Comparison:
                 found.append(watcher.note(Condition.NEW_LINK_TARGET, entry))
         self._link_changes = index.link_changes
         return found
+
+
+def _busy_writers(nodes: Collection[Node], pids: list[int]) -> list[int]:
+    """The busy processes that hold one of these files, or are exiting and no longer show theirs."""
+    files = {(node.state.device, node.state.inode) for node in nodes if node.state}
+
+    def is_one(pid: int) -> bool:
+        # In this order, since a process may begin to exit between the two readings.
+        holds = not files.isdisjoint(processes.open_or_mapped(pid))
+        entry = processes.entry_of(pid)
+        return bool(entry and entry.is_busy and (holds or entry.is_exiting))
+
+    return list(filter(is_one, pids))
 
 
 def _leads_to(link: bytes, node: Node | None) -> bool:
