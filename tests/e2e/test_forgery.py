@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.cases import OLD, SQLITE, Case, excuse_if_allowed, swept_table
-from tests.support.world import SLOWNESS
+from tests.support.world import KERNEL, SLOWNESS
 
 pytestmark = pytest.mark.kernel
 
@@ -11,6 +11,8 @@ DIRTY = 'outside "printf x 1<> $L"; '
 STRANGE = r"$'a b\nc\e[31m\xff.state'"
 # An emulated machine would need minutes for the whole million.
 LINES = 1_000_000 if SLOWNESS == 1 else 10_000
+# The tracepoint that counts a direct write's bytes came with Linux 6.4.
+DIRECT = 8192 if KERNEL >= (6, 4) else None
 
 CASES = {
     "helper": Case(
@@ -247,7 +249,9 @@ CASES = {
         '$DEEDS fault-then-touch "$L" mapped', before="echo some > mapped", op="touch", hard=True
     ),
     "read-into-map": Case('$DEEDS read-into-map "$L"', hard=True, rule="mapped-store"),
-    "direct": Case('dd if=/dev/zero of="$L" bs=4096 count=2 oflag=direct conv=notrunc', size=8192),
+    "direct": Case(
+        'dd if=/dev/zero of="$L" bs=4096 count=2 oflag=direct conv=notrunc', size=DIRECT
+    ),
     "many-pages": Case('head -c 300000 /dev/zero >> "$L"', size=300000),
     "daemon-holds-log": Case(
         """./ssh -c 'while kill -0 $0; do :; done; sleep 0.3; echo alive' $$ >> "$L" 2>&- &""",

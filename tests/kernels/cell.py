@@ -15,7 +15,15 @@ from tests.kernels.packages import BACKPORTED, DOWNLOADS, Kernel
 
 # The other kernel-facing tests run on ext4 only.
 _FOR_EVERY_FILESYSTEM = {
-    f"tests/e2e/test_{name}.py" for name in ("forgery", "clean", "inconclusive", "generated")
+    f"tests/e2e/test_{name}.py"
+    for name in (
+        "forgery",
+        "clean",
+        "inconclusive",
+        "generated",
+        "contained_cases",
+        "observed_cases",
+    )
 }
 # Both are multiplied by the machine's slowness.
 _TEST_SECONDS = 300
@@ -29,6 +37,7 @@ export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/root LANG=C.UTF-8
 export MESHTRACE_TEST_SCRATCH={scratch} MESHTRACE_TEST_SLOWNESS={slowness}
 export MESHTRACE_TEST_DISK={scratch}
 {mount}
+[ -d {sources} ] || {{ mkdir -p {sources}; mount --bind /run/host{sources} {sources}; }}
 cd {sources}
 {load}
 {pytest} </dev/null >/run/results/pytest.log 2>&1 && status=0 || status=$?
@@ -40,10 +49,12 @@ echo $status >/run/results/status
 class Cell:
     kernel: Kernel
     filesystem: Filesystem
+    userland: Path | None = None  # a disk image, for a guest that cannot run the host's programs
 
     @property
     def results(self):
-        return DOWNLOADS / "results" / f"{self.kernel.series}-{self.filesystem.name}"
+        name = f"{self.kernel.series}-{self.kernel.architecture}-{self.filesystem.name}"
+        return DOWNLOADS / "results" / name
 
     @property
     def is_refused(self):
@@ -56,15 +67,20 @@ class Cell:
         began = time.monotonic()
         with tempfile.TemporaryDirectory(dir=DOWNLOADS) as scratch:
             job = self._job(machine.slowness, sources, arguments)
-            initramfs = build_initramfs(self.kernel, self.filesystem, job, Path(scratch))
+            initramfs = build_initramfs(
+                self.kernel, self.filesystem, self.userland, job, Path(scratch)
+            )
             disk = self.filesystem.make_disk(Path(scratch, "disk"))
             seconds = _GUEST_SECONDS * machine.slowness
-            machine.run(self.kernel, initramfs, disk, self.results, seconds)
+            machine.run(
+                self.kernel, initramfs, filter(None, [disk, self.userland]), self.results, seconds
+            )
         return read_outcome(self.results, time.monotonic() - began)
 
     def _job(self, slowness, sources, arguments):
+        python = "/usr/bin/python3" if self.userland else sys.executable
         pytest = [
-            *(sys.executable, "-m", "pytest", "-v", "-rx"),
+            *(python, "-m", "pytest", "-v", "-rx"),
             f"--timeout={_TEST_SECONDS * slowness}",
             f"--basetemp={SCRATCH}/pytest",
             "--junit-xml=/run/results/junit.xml",

@@ -12,11 +12,15 @@ _MODULES = ("virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "overlay", "loop",
 _MODULES += ("ext4", "xfs", "btrfs", "fuse")
 
 
-def build_initramfs(kernel, filesystem, job, folder):
+def build_initramfs(kernel, filesystem, userland, job, folder):
     tree, archive = folder / "initramfs", folder / "initramfs.cpio"
     for name in ("bin", "modules"):
         (tree / name).mkdir(parents=True)
-    shutil.copy("/bin/busybox", tree / "bin")
+    if userland:
+        dump = "dump -p /usr/bin/busybox busybox"
+        sh("/sbin/debugfs", "-R", dump, userland, cwd=tree / "bin", capture_output=True)
+    else:
+        shutil.copy("/bin/busybox", tree / "bin")
     shutil.copy(Path(__file__).with_name("init"), tree)
     (tree / "job").write_text(job)
     for place, module in enumerate(_in_load_order(kernel, _MODULES + filesystem.modules)):
@@ -37,5 +41,5 @@ def _in_load_order(kernel, names):
     listing = subprocess.run(words, text=True, capture_output=True)
     steps = [line.split() for line in listing.stdout.splitlines()]
     paths = dict.fromkeys(Path(step[1]) for step in steps if step[0] == "insmod")
-    # Those under arch/ are optional accelerators, which refuse to load on some processors.
-    return [path for path in paths if "/kernel/arch/" not in str(path)]
+    # These are optional accelerators, which refuse to load on some processors.
+    return [path for path in paths if not path.match("arch/*/crypto/*")]

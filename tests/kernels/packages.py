@@ -1,9 +1,11 @@
 """What the host needs from Debian: a few programs, and kernels that are only ever unpacked."""
 
+import os
 import re
 import subprocess
 import tempfile
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from tests.support.world import CHECKOUT, sh
@@ -11,12 +13,14 @@ from tests.support.world import CHECKOUT, sh
 DOWNLOADS = CHECKOUT / "build" / "kernels"
 BACKPORTED = "7.3"  # preemptible by default, so it skips probes
 _AS_ROOT = "-oAPT::Sandbox::User=root"
+_KEYS = "/usr/share/keyrings/debian-archive-keyring.gpg"
 _PROGRAMS = ("qemu-system-x86", "busybox-static", "kmod", "e2fsprogs", "xfsprogs", "btrfs-progs")
 
 
 @dataclass(frozen=True)
 class Kernel:
     series: str
+    architecture: str  # as Debian names it
     release: str  # as `uname -r` gives it
     version: str  # the package's, which names the upstream release
     root: Path
@@ -26,31 +30,46 @@ class Kernel:
         return next(self.root.glob("**/vmlinuz*"))
 
 
-def prepare_host():
+def as_root(*words):
+    sh(*(["sudo"] if os.geteuid() else []), *words)
+
+
+def prepare_host(*programs):
     # A stale list names kernels that the archive has dropped.
     script = '. scripts/packages.sh; refresh_package_lists; install_missing "$@"'
-    sh("bash", "-ec", script, "packages", *_PROGRAMS, cwd=CHECKOUT)
+    sh("bash", "-ec", script, "packages", *_PROGRAMS, *programs, cwd=CHECKOUT)
 
 
-def fetch_kernel(series):
-    apt = _backports() if series == BACKPORTED else []
-    release, packages = _newest_release(series, apt)
+def debian_sources(label="Origin: Debian", suite="$(RELEASE)"):
+    """Lines for a sources.list, which name the mirrors that this machine uses."""
+    line = f"deb [signed-by={_KEYS}] $(REPO_URI) {suite} main"
+    query = ["apt-get", "indextargets", "--format", line, label, "Created-By: Packages"]
+    return tuple(dict.fromkeys(subprocess.check_output(query, text=True).splitlines()))
+
+
+def fetch_kernel(series, architecture="amd64"):
+    if series == BACKPORTED:
+        sources = debian_sources("Label: Debian", "trixie-backports")
+        apt = _private_apt(f"backports-{architecture}", architecture, sources)
+    else:
+        apt = _private_apt(f"stable-{architecture}", architecture, debian_sources())
+    release, packages = _newest_release(series, architecture, apt)
     root = DOWNLOADS / release
     if not root.exists():
         _unpack(release, packages, apt, root)
     version = (root / "version").read_text().strip()
-    return Kernel(series, release, version, root)
+    return Kernel(series, architecture, release, version, root)
 
 
-def _backports():
-    """Options that point apt at trixie-backports, and leave the machine's own lists alone."""
-    home = DOWNLOADS / "backports"
+@cache
+def _private_apt(name, architecture, sources):
+    """Options that point apt at these sources, and leave the machine's own lists alone."""
+    home = DOWNLOADS / name
     (home / "lists/partial").mkdir(parents=True, exist_ok=True)
-    query = ["apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian"]
-    mirror = subprocess.check_output(query, text=True).split()[0]
-    keys = "/usr/share/keyrings/debian-archive-keyring.gpg"
-    (home / "sources.list").write_text(f"deb [signed-by={keys}] {mirror} trixie-backports main\n")
+    (home / "sources.list").write_text("\n".join([*sources, ""]))
     settings = {
+        "APT::Architecture": architecture,
+        "APT::Architectures": architecture,
         "Dir::Etc::SourceList": home / "sources.list",
         "Dir::Etc::SourceParts": "-",
         "Dir::State::Lists": home / "lists",
@@ -62,14 +81,14 @@ def _backports():
     return apt
 
 
-def _newest_release(series, apt):
+def _newest_release(series, architecture, apt):
     """Also the packages that hold its image and its modules."""
     names = subprocess.check_output(["apt-cache", *apt, "pkgnames", "linux-"], text=True).split()
     # The cloud and real-time flavours have a word before the architecture.
-    pattern = rf"linux-(?:image|binary-unsigned)-({re.escape(series)}\.[\d.-]+(?:\+\w+)?-amd64)"
+    pattern = rf"linux-(?:image|binary-unsigned)-({re.escape(series)}\.[\d.-]+(?:\+\w+)?-{architecture})(?:-unsigned)?$"
     releases = {found[1] for name in names if (found := re.match(pattern, name))}
     if not releases:
-        raise SystemExit(f"apt offers no Linux {series} for amd64; Debian 12 with its updates does")
+        raise SystemExit(f"apt offers no Linux {series} for {architecture}; Debian 12 does")
     release = max(releases, key=lambda release: [int(n) for n in re.findall(r"\d+", release)])
     # Newer releases come in three packages, and older ones in one.
     parts = [f"linux-{part}-{release}" for part in ("binary-unsigned", "modules", "base")]

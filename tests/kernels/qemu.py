@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 _BOOT_SECONDS = 20
 _KERNEL_OPTIONS = (
-    "console=ttyS0 quiet",
+    "quiet",
     "panic=-1 softlockup_panic=1",  # a guest that is stuck ends at once, and says where
     "mitigations=off init_on_alloc=0 tsc=reliable",  # each is dear under emulation
     "norandmaps",  # or the emulator translates each library again for every process
@@ -18,14 +18,16 @@ class Machine:
     processor: str
     cpus: int
     slowness: int
+    board: tuple[str, ...] = ("qemu-system-x86_64",)
+    console: str = "ttyS0"
 
-    def run(self, kernel, initramfs, disk, results, seconds):
+    def run(self, kernel, initramfs, disks, results, seconds):
         """Run a guest until it powers off or its time is up. Its console is kept in `results`."""
         share = "security_model=none,multidevs=remap"
         words = [
-            *self._command(kernel),
+            *self.command(kernel.image),
             *("-smp", str(self.cpus), "-initrd", initramfs),
-            *("-drive", f"file={_escaped(disk)},format=raw,if=virtio,cache=unsafe"),
+            *(word for disk in disks for word in drive(disk, "format=raw,snapshot=on")),
             *("-virtfs", f"local,path=/,mount_tag=host,readonly=on,{share}"),
             *("-virtfs", f"local,path={_escaped(results)},mount_tag=results,{share}"),
         ]
@@ -40,17 +42,18 @@ class Machine:
         """Given no root, a kernel that runs at all gets as far as saying so."""
         streams = {"stdin": subprocess.DEVNULL, "capture_output": True}
         try:
-            ended = subprocess.run(self._command(kernel), timeout=_BOOT_SECONDS, **streams)
+            ended = subprocess.run(self.command(kernel.image), timeout=_BOOT_SECONDS, **streams)
         except subprocess.TimeoutExpired:
             return False
         return b"Unable to mount root fs" in ended.stdout
 
-    def _command(self, kernel):
+    def command(self, image, *kernel_options):
+        options = (f"console={self.console}", *_KERNEL_OPTIONS, *kernel_options)
         return [
-            *("qemu-system-x86_64", "-nodefaults", "-no-user-config", "-no-reboot"),
+            *(*self.board, "-nodefaults", "-no-user-config", "-no-reboot"),
             *("-display", "none", "-nic", "none", "-serial", "stdio", "-m", "3G"),
             *("-accel", self.accelerator, "-cpu", self.processor),
-            *("-kernel", kernel.image, "-append", " ".join(_KERNEL_OPTIONS)),
+            *("-kernel", image, "-append", " ".join(options)),
         ]
 
 
@@ -58,11 +61,19 @@ KVM = Machine("kvm", "host", cpus=2, slowness=1)
 # The oldest model that numpy's wheels accept, since wider vectors are slower to emulate.
 # One CPU: with two, QEMU 7.2 guests can lock up while the probes attach.
 EMULATOR = Machine("tcg", "Nehalem", cpus=1, slowness=4)
+# A model without pointer authentication, which is slow to emulate.
+ARM64 = Machine("tcg", "cortex-a72", 1, 4, ("qemu-system-aarch64", "-machine", "virt"), "ttyAMA0")
 
 
 def choose_machine(kernel):
     """/dev/kvm can be there and still not run a guest, as in many nested machines."""
+    if kernel.architecture == "arm64":
+        return ARM64
     return KVM if KVM.boots(kernel) else EMULATOR
+
+
+def drive(path, options):
+    return "-drive", f"file={_escaped(path)},if=virtio,{options}"
 
 
 def _escaped(path):

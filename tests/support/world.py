@@ -4,6 +4,7 @@ import compileall
 import ctypes
 import os
 import pwd
+import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ OWNER, STRANGER = "meshowner", "meshstranger"
 EXTRA_GROUP = "meshextra"
 # Emulated machines set this, to stretch every limit that is not itself under test.
 SLOWNESS = float(os.environ.get("MESHTRACE_TEST_SLOWNESS", "1"))
+KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 _CLONE_NEWNS = 0x20000
 _LAUNCHER = """#!{python} -I
@@ -40,7 +42,7 @@ class World:
     @property
     def skips_probes(self):
         """Whether the kernel may preempt a probe, and so skip it, as 7.3 does."""
-        is_new = int(os.uname().release.partition(".")[0]) >= 7
+        is_new = KERNEL >= (7, 0)
         return is_new and "preempt=none" not in Path("/proc/cmdline").read_text().split()
 
 
