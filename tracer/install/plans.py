@@ -63,6 +63,7 @@ class FileChange(NamedTuple):
             with paths.for_writing(os.path.dirname(self.path)) as folder:
                 os.makedirs(folder, exist_ok=True)
                 self._apply_in(folder)
+                paths.sync_folder(folder)
         except OSError as error:
             raise Failure(
                 f"cannot change {os.fsdecode(self.path)} ({error.strerror})",
@@ -299,7 +300,7 @@ def apply(changes: list[FileChange], options: Options) -> None:
     if receipt_path(options) in changed:
         folder.prepare(options.state, options.owner)
     for unit in leaving:
-        systemctl("stop", os.path.basename(unit).decode())
+        _retire(os.path.basename(unit).decode())
     for change in changes:
         change.apply()
     if touched:
@@ -309,6 +310,17 @@ def apply(changes: list[FileChange], options: Options) -> None:
             systemctl("restart", os.path.basename(unit).decode())
     if FileChange("remove", OBSERVER) in changes:
         expect_no_observer(options)
+
+
+def _retire(unit: str) -> None:
+    """Stop a unit, and have systemd forget what would outlast its files."""
+    stem, kind = unit.split(".")
+    systemctl("stop", unit)
+    # A pattern, since a unit that is not loaded is an error by name.
+    systemctl("reset-failed", f"{stem}.*")
+    if kind == "timer":
+        # Or a later install would at once catch up on the days between.
+        systemctl("clean", "--what=state", unit)
 
 
 def expect_no_observer(options: Options) -> None:

@@ -119,6 +119,15 @@ def replace_file(path: bytes, content: bytes, mode: int, owner: Owner | None = N
         raise
 
 
+def sync_folder(folder: bytes) -> None:
+    """Make the names that were added to it or removed from it outlast a power cut."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def open_regular(path: bytes, flags: int = os.O_RDONLY, mode: int = 0o644) -> int:
     """Open a regular file, and never block on a pipe or device that stands in its place."""
     descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, mode)
