@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Only the step that traces gets root, and it leaves no root-owned caches in the checkout.
 ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI,NO_COLOR) env PYTHONDONTWRITEBYTECODE=1
 
-.PHONY: setup setup-dev demo lint test test-kernels mutants soak bench install uninstall
+.PHONY: setup setup-dev demo lint test test-kernels test-system mutants soak bench install uninstall
 
 setup:
 	@scripts/setup
@@ -25,6 +25,9 @@ test: lint
 
 test-kernels: setup-dev
 	$(BIN)/python -m tests.kernels $(ARGS)
+
+test-system: setup-dev
+	$(BIN)/pytest -v --timeout=7200 tests/system/scenarios.py $(ARGS)
 
 mutants: setup-dev
 	$(ROOT) $(BIN)/python -m tests.mutants $(ARGS)
