@@ -82,6 +82,7 @@ class Delivery(NamedTuple):
     periods: int
     with_pass: int
     since_pass: int  # the latest periods, in a row, that had none
+    outages: int  # runs of three or more periods that delivered nothing
     passes: int
     lasted: float  # their lengths, added up
     complete: int  # periods with a pass that swept every tool; each counts as one lap's work
@@ -222,7 +223,9 @@ def forecast(
         change_with_budget=least_change(next_against_budget) if next_against_budget else None,
         change=least_change(next_lap) if next_lap else None,
         days_per_lap=days,
-        delivered=tuple(math.fsum(s.rotation_seconds for s in period) for period in periods),
+        delivered=tuple(
+            math.fsum(s.rotation_seconds for s in period) for period in current_periods
+        ),
         cost_history=cost_history,
         cost_trend=cost_trend,
         growth=growth,
@@ -267,6 +270,7 @@ def _delivery(
         periods=len(periods),
         with_pass=sum(map(bool, periods)),
         since_pass=len(list(takewhile(lambda period: not period, reversed(periods)))),
+        outages=int((_stretches(delivered)[1] > _OUTAGE_PERIODS).sum()) if any(delivered) else 0,
         passes=sum(map(len, periods)),
         lasted=sum(sample.seconds for sample in chain(*periods)),
         complete=complete,

@@ -333,7 +333,9 @@ def test_one_tool_is_found_among_700_by_keyboard(browser, files):
     assert browser.visible("#tools output") == ["25 of 700 shown"]
     browser.press("/", *"VPN tail")
     assert tools_shown(browser) == ["mesh-vpn-tail"]
-    browser.press(*["Backspace"] * 8, *"mesh-emit")
+    browser.press(*["Backspace"] * 8, *"mesh-vpn-ta*")
+    assert tools_shown(browser) == ["mesh-vpn-tail"]
+    browser.press(*["Backspace"] * 12, *"mesh-emit")
     assert tools_shown(browser) == ["mesh-cam-probe", "mesh-chat-send", "mesh-wifi-scan"]
     browser.press(*["Backspace"] * 9, "Tab", "ArrowRight", "ArrowRight")
     assert tools_shown(browser) == ["mesh-power-drain"]

@@ -49,6 +49,11 @@ def test_passes_that_have_stopped_come_before_any_other_advice(killed):
     assert told(killed, days_later=4)[1].startswith("The last 4 days had no pass.")
 
 
+def test_the_reason_for_a_median_below_the_average_is_given(killed):
+    said = "The one long outage may not recur"
+    assert (said in told(killed)[0][2], said in told(killed, days_later=4)[0][2]) == (False, True)
+
+
 def test_a_what_if_is_stated_and_does_no_more_than_a_lap_in_a_pass(killed):
     paragraphs, change = told(killed, window=BUDGET, jobs=4)
     assert paragraphs[0] == "Suppose a window of 20.0 h and 4 jobs."

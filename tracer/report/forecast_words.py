@@ -159,7 +159,7 @@ def _arithmetic(forecast: Forecast) -> Iterator[str]:
             f"{delivery.periods} ÷ {delivery.complete}",
             delivery.periods / delivery.complete,
         )
-        yield from _spread(forecast.days_per_lap)
+        yield from _spread(forecast.days_per_lap, delivery)
         return
     work, net = forecast.next_lap.lap_seconds, delivery.per_period - delivery.growth
     if delivery.growth and delivery.growth >= _WORTH_SAYING * delivery.per_period:
@@ -174,7 +174,7 @@ def _arithmetic(forecast: Forecast) -> Iterator[str]:
         yield f"That is enough for a lap each {period}."
     else:
         yield _average(forecast, f"{span(work)} ÷ {span(net)}", periods)
-    yield from _spread(forecast.days_per_lap)
+    yield from _spread(forecast.days_per_lap, delivery)
 
 
 def _average(forecast: Forecast, quotient: str, periods: float) -> str:
@@ -215,8 +215,10 @@ def _work_done(forecast: Forecast, delivery: Delivery) -> Iterator[str]:
         )
 
 
-def _spread(days: DaysPerLap) -> Iterator[str]:
+def _spread(days: DaysPerLap, delivery: Delivery) -> Iterator[str]:
     if days.p10 and days.p50 and days.p90 and round(days.p10, 1) < round(days.p90, 1):
+        if delivery.outages == 1:
+            yield "The one long outage may not recur, so it counts half."
         yield (
             f"Passes and tests vary, so expect {days.p50:,.1f} days, "
             f"and {days.p10:,.1f} to {days.p90:,.1f} in 8 laps of 10."

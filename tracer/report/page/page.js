@@ -42,7 +42,8 @@ function makeSearchable(section, selector, textOf) {
   let most = FIRST_ROWS[section.id];
 
   function apply() {
-    const words = filter.querySelector("[type=search]").value.toLowerCase().split(/\s+/);
+    // A star also parts words, so that a family such as mesh-voice-* can be pasted in.
+    const words = filter.querySelector("[type=search]").value.toLowerCase().split(/[\s*]+/);
     const tag = filter.querySelector(":checked").value;
     let matches = 0;
     for (const row of rows()) {
