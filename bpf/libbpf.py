@@ -26,6 +26,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "bpf_prog_test_run_opts": (c_int, [c_int, c_void_p]),
     "bpf_raw_tracepoint_open": (c_int, [c_char_p, c_int]),
     "ring_buffer__new": (c_void_p, [c_int, RING_CALLBACK, c_void_p, c_void_p]),
+    "ring_buffer__add": (c_int, [c_void_p, c_int, RING_CALLBACK, c_void_p]),
     "ring_buffer__consume": (c_int, [c_void_p]),
     "ring_buffer__free": (None, [c_void_p]),
 }
@@ -34,7 +35,7 @@ _INSTRUCTION_BYTES = 8
 _RECURSION_MISSES = 26  # in bpf_prog_info, counted in 64-bit words
 _LOG_BYTES = 16 << 20
 
-Value = TypeVar("Value", bound=ctypes.Structure)
+Value = TypeVar("Value", bound=ctypes.Structure | c_uint64)
 
 
 class _LoadOptions(ctypes.Structure):

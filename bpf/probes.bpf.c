@@ -42,7 +42,7 @@ enum { FOR_EXEC, FOR_WRITE, FOR_DIRECT, FOR_DIRECT_END, FOR_INODE, FOR_NEW_INODE
 struct member {
     u64 started;
     u32 tree, pid, is_supervisor;
-    /* In an observed tree: see StartRecord. */
+    /* In an observed tree: whether it is the first process, and that one's stdout and stderr. */
     u32 is_root;
     u64 streams[2];
 };
@@ -96,6 +96,7 @@ BPF_RINGBUF_OUTPUT(ring, 2048);
 
 /* bpf_probe_read_user by number: for each call by name, bcc reads all of /proc/kallsyms again. */
 static long (*read_user)(void *to, u32 size, const void *from) = (void *)112;
+static long (*read_user_string)(void *to, u32 size, const void *from) = (void *)114;
 
 static u64 read_u64(u64 address)
 {
@@ -138,6 +139,12 @@ static bool send(u32 tree, void *record, u64 size)
 static u64 start_time(u64 task)
 {
     return read_u64(read_u64(task + TASK_LEADER) + TASK_STARTED);
+}
+
+/* Unlike the start time, this counts the time spent suspended, as /proc does. */
+static u64 birth_time(u64 task)
+{
+    return read_u64(read_u64(task + TASK_LEADER) + TASK_BORN);
 }
 
 static u32 visible_pid(u64 task)
@@ -190,7 +197,8 @@ static void add_process(u64 task, struct member *parent)
         return;
     bool was_member = last->pid == pid && last->tree;
     record.vacated = last->pid == pid && last->exited ? last->at : 0;
-    *last = (struct PidSlot){child.started, pid, child.tree};
+    *last = (struct PidSlot){child.started, birth_time(task), pid, child.tree,
+                             visible_pid(read_u64(task + TASK_PARENT))};
     if (!parent) {
         record.type = RECORD_REUSE;
         if (was_member)
@@ -253,8 +261,14 @@ int on_exit(struct bpf_raw_tracepoint_args *ctx)
         return 0;
     struct member *who = adopt_current();
     u32 key = bpf_get_current_pid_tgid() >> 32, pid = visible_pid(task), slot = pid % PID_SLOTS;
-    struct PidSlot now = {bpf_ktime_get_ns(), pid, who ? who->tree : 0, true};
-    pids.update(&slot, &now);
+    struct PidSlot now = {bpf_ktime_get_ns(), birth_time(task), pid, who ? who->tree : 0, 0, true};
+    struct PidSlot *last = pids.lookup(&slot);
+    if (!last)
+        return 0;
+    /* An orphan has got another parent since its fork. */
+    bool was_seen = last->pid == pid && last->born == now.born;
+    now.parent = was_seen ? last->parent : visible_pid(read_u64(task + TASK_PARENT));
+    *last = now;
     if (who) {
         struct ProcessRecord record = {RECORD_EXIT, who->tree, pid, 0, key, now.at};
         record.status = read_u32(task + TASK_EXIT_CODE);
@@ -335,12 +349,17 @@ static int open_flags(int call)
     return call == NR_open ? ARG(1) : call == NR_creat ? O_TRUNC : -1;
 }
 
-static u64 file_of(u32 fd)
+static u64 file_in(u64 task, u32 fd)
 {
-    u64 table = read_u64(read_u64(bpf_get_current_task() + TASK_FILES) + FILES_TABLE);
+    u64 table = read_u64(read_u64(task + TASK_FILES) + FILES_TABLE);
     if (fd >= read_u32(table + TABLE_SIZE))
         return 0;
     return read_u64(read_u64(table + TABLE_FILES) + 8 * (u64)fd);
+}
+
+static u64 file_of(u32 fd)
+{
+    return file_in(bpf_get_current_task(), fd);
 }
 
 /* The file that a write call names. Another thread may since have reused the descriptor. */
@@ -478,6 +497,29 @@ static u64 find_watched_folder(u64 dentry, volatile u64 *depth)
         }
     }
     return 0;
+}
+
+/* Append a full path, innermost name first, to a text of 2 * PATH_BYTES + 256 bytes. */
+static void add_path(char *text, volatile u64 *used, u64 dentry, u64 vfsmount)
+{
+    u64 mount = vfsmount - MOUNT_VFS;
+#pragma nounroll
+    for (int step = 0; step < MAX_DEPTH; step++) {
+        u64 at = *used;
+        if (at >= 2 * PATH_BYTES)
+            break;
+        if (dentry != read_u64(mount + MOUNT_ROOT)) {
+            *used = at + bpf_probe_read_kernel_str(text + at, 256,
+                                                   (void *)read_u64(dentry + DENTRY_NAME));
+            dentry = read_u64(dentry + DENTRY_PARENT);
+            continue;
+        }
+        u64 parent = read_u64(mount + MOUNT_PARENT);
+        if (parent == mount)
+            break;
+        dentry = read_u64(mount + MOUNT_POINT);
+        mount = parent;
+    }
 }
 
 /* Send the first change of its kind to a file, if that may be a watched one. */
@@ -623,8 +665,6 @@ BPF_HASH(words, struct word, u32, 16384);
 BPF_HASH(accepted, u32, u32, MAX_TREES);
 BPF_PERCPU_ARRAY(start_scratches, struct start_scratch, 1);
 
-static long (*read_user_string)(void *to, u32 size, const void *from) = (void *)114;
-
 static bool has_dry_run_word(u64 argv, u64 end, char *buffer)
 {
 #pragma nounroll
@@ -640,29 +680,6 @@ static bool has_dry_run_word(u64 argv, u64 end, char *buffer)
         argv += length;
     }
     return false;
-}
-
-static void add_working_folder(struct start_scratch *scratch, u64 task)
-{
-    u64 fs = read_u64(task + TASK_FS);
-    u64 dentry = read_u64(fs + FS_CWD_DENTRY), mount = read_u64(fs + FS_CWD_MOUNT) - MOUNT_VFS;
-#pragma nounroll
-    for (int step = 0; step < MAX_DEPTH; step++) {
-        u64 at = scratch->used;
-        if (at >= 2 * PATH_BYTES)
-            break;
-        if (dentry != read_u64(mount + MOUNT_ROOT)) {
-            scratch->used = at + bpf_probe_read_kernel_str(scratch->text + at, 256,
-                                                           (void *)read_u64(dentry + DENTRY_NAME));
-            dentry = read_u64(dentry + DENTRY_PARENT);
-            continue;
-        }
-        u64 parent = read_u64(mount + MOUNT_PARENT);
-        if (parent == mount)
-            break;
-        dentry = read_u64(mount + MOUNT_POINT);
-        mount = parent;
-    }
 }
 
 /* Make the current process the root of a new tree, if what it has executed may be a dry run. */
@@ -693,7 +710,8 @@ static void start_tree(u64 exec, u32 outer, u64 argv, u64 length)
 #pragma unroll
     for (int stream = 0; stream < 2; stream++) {
         u64 file = file_of(stream + 1), inode = read_u64(file + FILE_INODE);
-        record->streams[stream] = root.streams[stream] = file_type(inode) == S_IFREG ? file : 0;
+        root.streams[stream] = file;
+        record->streams[stream] = file_type(inode) == S_IFREG ? file : 0;
         identify(&record->stream_files[stream], inode);
     }
     u64 caller = task;
@@ -705,7 +723,9 @@ static void start_tree(u64 exec, u32 outer, u64 argv, u64 length)
     }
     scratch->used = bpf_probe_read_kernel_str(scratch->text, PATH_BYTES,
                                               (void *)read_u64(exec + EXEC_FILENAME));
-    add_working_folder(scratch, task);
+    u64 fs = read_u64(task + TASK_FS);
+    add_path(scratch->text, &scratch->used, read_u64(fs + FS_CWD_DENTRY),
+             read_u64(fs + FS_CWD_MOUNT));
     u64 at = scratch->used;
     if (at > 2 * PATH_BYTES + 256 || length > ARGV_BYTES)
         return;
@@ -742,7 +762,7 @@ int on_exec(struct bpf_raw_tracepoint_args *ctx)
     struct ExecRecord *record = (struct ExecRecord *)scratches.lookup(&slot);
     if (!who || !record || length > ARGV_BYTES)
         return 0;
-    *record = (struct ExecRecord){RECORD_EXEC, who->tree, who->pid};
+    *record = (struct ExecRecord){RECORD_EXEC, who->tree, who->pid, 0, bpf_ktime_get_ns()};
     bpf_get_current_comm(record->comm, sizeof(record->comm));
     if (read_user(record + 1, length, (void *)argv))
         length = 0;

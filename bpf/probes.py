@@ -20,6 +20,9 @@ _HERE = Path(__file__).parent
 _DISTRIBUTION_MODULES = "/usr/lib/python3/dist-packages"
 # For a quicker start: nothing reads debug information, and bcc optimises the code itself.
 _FLAGS = ("-w", "-g0", "-Xclang", "-disable-llvm-passes")
+_SOURCES = ("probes.bpf.c", "relays.bpf.c")
+_EFFECT_SOURCE = "effects.bpf.c"  # compiled in with TRACE_INODE
+_EFFECT_MAPS = ("effects", "lost_effects")
 _MAPS = ("members", "trees", "supervisors", "pids", "tallies", "cpu_states", "ring")
 _OBSERVER_MAPS = ("words", "accepted")  # compiled in with OBSERVER_TREE
 _KEY = struct.Struct("I")
@@ -41,7 +44,9 @@ def load_bcc() -> ModuleType:
 
 
 def _compile(constants: dict[str, int]) -> Any:
-    source = records.header(kernel_constants() | constants) + (_HERE / "probes.bpf.c").read_text()
+    source = records.header(kernel_constants() | constants)
+    names = (*_SOURCES, _EFFECT_SOURCE) if "TRACE_INODE" in constants else _SOURCES
+    source += "".join(f"#line 1\n{(_HERE / name).read_text()}" for name in names)
     bcc = load_bcc()
     # putenv leaves os.environ alone, so that traced commands do not inherit this.
     os.putenv("BCC_KERNEL_SOURCE", str(_HERE / "shim"))
@@ -64,7 +69,7 @@ class Probes:
             self._module = _compile(constants)
             self._undo.callback(self._module.cleanup)
             table_fd = load_bcc().lib.bpf_table_fd
-            maps = _MAPS + _OBSERVER_MAPS
+            maps = _MAPS + _OBSERVER_MAPS + _EFFECT_MAPS
             self._maps = {name: table_fd(self._module.module, name.encode()) for name in maps}
             libbpf.run_here(self._program("learn_namespace"), 0)
             self._callback = libbpf.RING_CALLBACK(self._receive)
@@ -74,6 +79,10 @@ class Probes:
             if not self._ring:
                 raise Unavailable("the ring cannot be mapped", "free some memory")
             self._undo.callback(libbpf.library().ring_buffer__free, self._ring)
+            if (effects := self._maps["effects"]) >= 0:
+                libbpf.checked(
+                    libbpf.library().ring_buffer__add(self._ring, effects, self._callback, None)
+                )
             self._undo = self._undo.pop_all()
 
     def close(self) -> None:
@@ -153,6 +162,10 @@ class Probes:
         """The members that created an open file in its present folder, and moved it; or 0."""
         program = self._program("find_origin")
         return libbpf.run_here(program, descriptor, 0), libbpf.run_here(program, descriptor, 1)
+
+    def lost_effects(self) -> int:
+        lost = libbpf.lookup(self._maps["lost_effects"], _KEY.pack(0), ctypes.c_uint64)
+        return lost.value if lost else 0
 
     def drain(self) -> list[bytes]:
         libbpf.library().ring_buffer__consume(self._ring)

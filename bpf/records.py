@@ -17,6 +17,7 @@ EXT4_MAGIC = 0xEF53
 WORD_BYTES = 32
 SEARCHED_WORDS = 16
 CALLERS = 6
+MAX_REPEATS = 20_000
 
 
 class RecordType(IntEnum):
@@ -29,6 +30,11 @@ class RecordType(IntEnum):
     FILE = auto()
     RANGE = auto()
     START = auto()  # a process that may be a dry run has become a tree's root
+    CONTACT = auto()
+    CHANGE = auto()
+    CONNECT = auto()
+    BIND = auto()
+    SIGNAL = auto()
 
 
 _HEAD = (("type", c_uint32), ("tree", c_uint32), ("pid", c_uint32))
@@ -77,7 +83,14 @@ class TreeStatus(Structure):
 class PidSlot(Structure):
     """The last fork or exit among the pids that share a slot."""
 
-    _fields_ = (("at", c_uint64), ("pid", c_uint32), ("tree", c_uint32), ("exited", c_uint64))
+    _fields_ = (
+        ("at", c_uint64),
+        ("born", c_uint64),  # by CLOCK_BOOTTIME
+        ("pid", c_uint32),
+        ("tree", c_uint32),
+        ("parent", c_uint32),  # at its fork
+        ("exited", c_uint32),
+    )
 
 
 class ProcessRecord(Structure):
@@ -96,7 +109,7 @@ class ProcessRecord(Structure):
 class ExecRecord(Structure):
     """Followed by argv."""
 
-    _fields_ = (*_HEAD, ("comm", c_char * 16))
+    _fields_ = (*_HEAD, ("padding", c_uint32), ("at", c_uint64), ("comm", c_char * 16))
 
 
 class Caller(Structure):
@@ -143,6 +156,43 @@ class RangeRecord(Structure):
     )
 
 
+class ContactRecord(Structure):
+    """A member sent data, which woke the outsider `pid` or else went into `queue`."""
+
+    _fields_ = (
+        *_HEAD,
+        ("pipeline_parent", c_uint32),  # who made the pipe on that outsider's stdout, or 0
+        ("pipeline_born", c_uint64),
+        ("at", c_uint64),  # both by CLOCK_BOOTTIME
+        ("channel", c_uint64),  # the inode number of the FIFO or socket that it sent on
+        ("queue", c_uint64),  # that of the FIFO, or of the socket at the other end
+        ("comm", c_char * 16),
+    )
+
+
+class EffectRecord(Structure):
+    """CONNECT or BIND, followed by a sockaddr. Or CHANGE, followed by a path in parts.
+
+    Those are the path that the call was given, and the place that it starts from, innermost name
+    first.
+    """
+
+    _fields_ = (
+        *_HEAD,
+        ("op", c_uint32),
+        ("at", c_uint64),
+        ("opened", c_uint64),  # when a member opened the file, if the call was on a descriptor
+        ("number", c_uint64),  # bytes written, or the port that was bound
+        ("is_new_name", c_uint64),  # of the file in this process's record before
+    )
+
+
+class SignalRecord(Structure):
+    """`pid` and `comm` are those of the process that got the signal."""
+
+    _fields_ = (*_HEAD, ("signal", c_uint32), ("comm", c_char * 16))
+
+
 _C_TYPES = {c_char: "char", c_uint8: "u8", c_uint32: "u32", c_uint64: "u64"}
 
 
@@ -155,7 +205,7 @@ def header(constants: dict[str, int]) -> str:
     for name, layout in shared.items():
         if layout in Structure.__subclasses__():
             lines.append(f"struct {name} {{ {' '.join(_fields(layout))} }};")
-    return "\n".join([*lines, "#line 1", ""])
+    return "\n".join([*lines, ""])
 
 
 def _fields(layout: Any) -> Iterator[str]:

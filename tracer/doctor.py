@@ -13,7 +13,7 @@ from bpf.kernel import architecture, kernel_constants
 from bpf.probes import load_bcc
 from tracer.attribution.policy import Policy
 from tracer.backends.connector import Connector
-from tracer.backends.ebpf import EXT4_HOOKS, SYSCALL_HOOKS, Ebpf
+from tracer.backends.ebpf import EXT4_HOOKS, RELAY_HOOKS, SYSCALL_HOOKS, Ebpf
 from tracer.config.options import Options
 from tracer.corpus.scan import scan
 from tracer.errors import Failure
@@ -130,6 +130,8 @@ def _hooks(can_compile: bool) -> Iterator[Check]:
         name = f"hook {hook.tracepoint}"
         if is_attached:
             yield Check(name, Health.OK, "attached")
+        elif hook in RELAY_HOOKS:
+            yield Check(name, Health.OK, "absent, so a relay through a busy daemon may be missed")
         else:
             lost = (
                 "more runs may be inconclusive" if hook.gives else "some writes get no byte count"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from tracer.results import Op
+from tracer.results import Leftover, Op, SentSignal
 
 Names = tuple[bytes, ...]
 UNKNOWN_PID = -1  # a pid file was written, and could not be read afterwards
@@ -72,6 +72,13 @@ class FileState(NamedTuple):
     target: LinkTarget | None = None
 
 
+class Birth(NamedTuple):
+    """Who forked a process, and when by CLOCK_BOOTTIME."""
+
+    parent: int
+    at: int
+
+
 class Forked(Struct, frozen=True, gc=False):
     tree: int
     pid: int
@@ -85,6 +92,7 @@ class Execed(Struct, frozen=True, gc=False):
     pid: int
     comm: bytes | None
     argv: tuple[bytes, ...] | None
+    at: int = 0
 
 
 class Exited(Struct, frozen=True, gc=False):
@@ -155,6 +163,41 @@ class Noted(Struct, frozen=True, gc=False):
     folders: tuple[FileId, ...] = ()
 
 
+class Contacted(Struct, frozen=True, gc=False):
+    """A member sent data. That woke a process outside the tree, or went into a queue."""
+
+    tree: int
+    at: int  # by CLOCK_BOOTTIME
+    channel: int  # the inode number of the FIFO or socket that it sent on
+    queue: int = 0  # that of the FIFO, or of the socket at the other end
+    process: Leftover | None = None
+    program: bytes = b""
+    pipeline: Birth | None = None  # of the pipeline that the process's stdout goes into
+
+
+class Changed(Struct, frozen=True, gc=False):
+    """A member's system call on a file, wherever that is. No verdict rests on these."""
+
+    pid: int
+    at: int
+    op: Op  # OPEN for the old name in a link; MOVE_IN for a new name that was surely free
+    path: bytes
+    size: int
+    opened: int  # when a member opened the file, if the call was on a descriptor
+    is_new_name: bool  # of the file in this process's event before
+
+
+class Addressed(Struct, frozen=True, gc=False):
+    """A member connected or sent to a socket address, or bound it."""
+
+    address: bytes
+    is_bound: bool
+
+
+class MissedEffects(Struct, frozen=True):
+    count: int
+
+
 class Control(Struct, frozen=True):
     """A source reported a write to a nameless file, which is how a supervisor tests it."""
 
@@ -176,7 +219,10 @@ class Blind(Struct, frozen=True):
 
 
 ProcessEvent = Forked | Execed | Exited | Reused
-Event = ProcessEvent | Traced | Counted | Reports | Noted | Control | Lost | Blind
+Effect = Changed | Addressed | SentSignal | MissedEffects
+Event = (
+    ProcessEvent | Traced | Counted | Reports | Noted | Contacted | Effect | Control | Lost | Blind
+)
 
 
 class Settlement(Struct, frozen=True):

@@ -26,6 +26,7 @@ class Reason(StrEnum):
     BLIND = "blind"
     EVENTS_LOST = "events-lost"
     UNEXPLAINED = "unexplained-change"
+    RELAYED = "relayed"
     INTERRUPTED = "interrupted"
 
 
@@ -125,6 +126,45 @@ class Process(Struct, frozen=True, omit_defaults=True):
     script: bytes | None = None
 
 
+class Frame(Struct, frozen=True, omit_defaults=True):
+    """A place in a script."""
+
+    file: bytes
+    line: int | None
+    function: bytes | None = None
+    text: bytes = b""  # of that line
+    why: str | None = None  # it has no line
+    is_own: bool = False  # the innermost frame in the tool's own file
+
+
+class SlowLine(Struct, frozen=True):
+    frame: Frame
+    seconds: float
+    runs: int
+
+
+class ChangedFile(Struct, frozen=True):
+    path: bytes
+    op: Op
+
+
+class SentSignal(Struct, frozen=True):
+    """A signal from a run to a process outside it."""
+
+    pid: int
+    comm: bytes
+    signal: int
+
+
+class Effects(Struct, frozen=True):
+    """What a run did outside the watch."""
+
+    files: tuple[ChangedFile, ...]
+    connects: tuple[bytes, ...]
+    signals: tuple[SentSignal, ...]
+    is_complete: bool = True
+
+
 class Write(Struct, frozen=True, omit_defaults=True):
     path: bytes
     op: Op
@@ -138,14 +178,24 @@ class Write(Struct, frozen=True, omit_defaults=True):
     evidence: str | None = None  # the rule that proved it; None in runs stored without one
     landed: bool = True  # it reached the real file
     hint: str | None = None  # the likely cause and its fix, where the change is easy to misread
+    stack: tuple[Frame, ...] = ()  # innermost first; only from `explain`
 
 
-class Doubt(Struct, frozen=True):
+class Leftover(Struct, frozen=True, omit_defaults=True):
+    pid: int
+    comm: bytes
+    argv: tuple[bytes, ...]
+    waiting_on: str | None = None  # when it was ended
+    stack: tuple[Frame, ...] = ()  # only from `explain`
+
+
+class Doubt(Struct, frozen=True, omit_defaults=True):
     """A durable file that the run may have changed."""
 
     path: bytes
     rule: str
     text: str  # what was uncertain, and what to do
+    daemon: Leftover | None = None  # the one that changed it, or started its writer, if relayed
 
 
 class Other(Struct, frozen=True):
@@ -155,12 +205,6 @@ class Other(Struct, frozen=True):
     op: Op
     pid: int
     comm: bytes | None
-
-
-class Leftover(Struct, frozen=True):
-    pid: int
-    comm: bytes
-    argv: tuple[bytes, ...]
 
 
 class Attempts(Struct, frozen=True):
@@ -251,6 +295,8 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     is_copy: bool = False  # of a script elsewhere, with the tool's name and other content
     contained: bool = False
     diff: bytes | None = None  # what it would have changed, if that was asked for
+    effects: Effects | None = None  # likewise
+    slow_lines: tuple[SlowLine, ...] | None = None  # None unless it is from `explain`
 
     @property
     def reason(self) -> Reason | None:

@@ -53,7 +53,7 @@ LINK_OUT = 'mv "$L" far; ln -s "$BOX/far" "$L"'
 MESH = {
     "clean": pick(
         test_clean.CASES,
-        "daemon-writes sinks flock open open-busy select select-read-only map-only chmod "
+        "outsider-writes sinks flock open open-busy select select-read-only map-only chmod "
         "chmod-busy atime refused temporary temporary-folder mkdir outsider-rotates relinks "
         "outsider-makes-folder name-reused name-used-before nameless unlinked link-as-lock "
         "own-pid stale-pid lock-with-note outsider-trims relinks-inside",

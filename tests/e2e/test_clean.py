@@ -27,7 +27,7 @@ while os.path.exists(sys.argv[1]): time.sleep(0.1)
 
 CASES = {
     "idle-busy": Case("true" + AND_OUTSIDER, busy=True),
-    "daemon-writes": Case('outside "echo alive >> $L"'),
+    "outsider-writes": Case('outside "echo alive >> $L"'),
     "twin": Case(
         '[[ $MESH_TEST_SANDBOX ]] && outside "exec $0 --test" || echo alive >> "$L"',
     ),
@@ -138,7 +138,7 @@ def test_honest_test_is_clean(swept, name):
     assert run["verdict"] == "clean", run
 
 
-@pytest.mark.parametrize("name", ["idle-busy", "daemon-writes", "twin"])
+@pytest.mark.parametrize("name", ["idle-busy", "outsider-writes", "twin"])
 def test_outsider_is_listed_apart(swept, name):
     assert swept.log(name) in {other["path"] for other in swept.run(name)["others"]}
 

@@ -3,7 +3,6 @@
 import json
 import os
 import pwd
-import select
 import signal
 import subprocess
 import tempfile
@@ -34,9 +33,9 @@ class Result:
         return {run["tool"]: run for run in self.json["runs"]}
 
 
-def until(condition, what):
+def until(condition, what, patience=PATIENCE):
     """Wait for a state that another process brings about."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.005)
@@ -181,17 +180,23 @@ class Box:
             yield self.own(folder)
 
     def serve_outside(self):
-        """Let tests run `outside COMMAND`: a daemon runs it for them, and they wait for that."""
+        """Let tests run `outside COMMAND`: a daemon runs it for them, and they wait for that.
+
+        The command goes by a file and the tests only read from FIFOs, so nothing is relayed.
+        """
         ask = self.root / "ask"
         os.mkfifo(ask)
         self.own(ask)
         self.write(
             self.bin / "outside",
             f'#!/bin/bash\nr="{self.root}/reply.$$"; mkfifo "$r"\n'
-            f'echo "$r $*" > "{ask}"; read -r _ < "$r"; rm "$r"\n',
+            f'echo "$*" > "$r.new"; mv "$r.new" "$r.do"; : < "{ask}"; read -r _ < "$r"; rm "$r"\n',
             0o755,
         )
-        serve = 'while read -r r c; do bash -c "$c"; echo > "$r"; done <> "$1"'
+        serve = (
+            'shopt -s nullglob; while : > "$1"; do for c in "${1%/*}"/reply.*.do; do '
+            'bash -c "$(< "$c")"; rm "$c"; echo > "${c%.do}"; done; done'
+        )
         self.spawn("bash", "-c", serve, "daemon", ask, user=self.owner.pw_name, stdout=None)
 
 
@@ -199,24 +204,19 @@ class Gate:
     """Holds a test at a known point: `gate.code` in its body, `reached` and `open` in ours."""
 
     def __init__(self, box, name):
-        self._ends = []
-        for suffix in ("up", "down"):
-            path = box.root / f"{name}.{suffix}"
-            os.mkfifo(path)
-            self._ends.append(os.open(box.own(path), os.O_RDWR))
-            box.undo.callback(os.close, self._ends[-1])
-        self.code = f'echo $$ > "$BOX/{name}.up"; read -r _ < "$BOX/{name}.down"'
+        # No FIFO on the way up: what we write after a test has sent us data would be relayed.
+        self._up = box.undo.enter_context(box.write(f"{name}.up").open())
+        os.mkfifo(down := box.root / f"{name}.down")
+        self._down = os.open(box.own(down), os.O_RDWR)
+        box.undo.callback(os.close, self._down)
+        self.code = f'echo $$ >> "$BOX/{name}.up"; read -r _ < "$BOX/{name}.down"'
 
     def reached(self, patience=PATIENCE):
         """The pid of the test that is waiting."""
-        assert select.select([self._ends[0]], [], [], patience)[0], "no test reached the gate"
-        line = b""
-        while not line.endswith(b"\n"):
-            line += os.read(self._ends[0], 1)
-        return int(line)
+        return int(until(self._up.readline, "a test to reach the gate", patience))
 
     def open(self):
-        os.write(self._ends[1], b"\n")
+        os.write(self._down, b"\n")
 
 
 def _kill_group(process):

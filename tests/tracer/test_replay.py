@@ -29,7 +29,7 @@ from tracer.events import (
     Sight,
     Traced,
 )
-from tracer.results import Ending, Op, Outcome, RuleSet
+from tracer.results import Ending, Leftover, Op, Outcome, RuleSet
 
 TREE, SUPERVISOR, TEST, CHILD, OUTSIDER, FUSE_SERVER = 1, 10, 11, 12, 98, 99
 LOG, LOCK = b"/mesh/d/chat.log", b"/mesh/d/chat.lock"
@@ -40,6 +40,7 @@ GROWN = OLD._replace(size=9, mtime=2 * SECOND, ctime=2 * SECOND)
 TOUCHED = OLD._replace(mtime=2 * SECOND, atime=2 * SECOND, ctime=2 * SECOND)
 BY_SYSCALLS = Sight.ALL & ~Sight.INODES
 BORN = Forked(TREE, CHILD, TEST, 2)
+DAEMON = Leftover(OUTSIDER, b"logd", ())
 REDIRECTED = Noted(Condition.REDIRECTED, FILE, (LOG,))
 UNWATCHED = Noted(Condition.UNWATCHED, FILE, (LOG,), stat.S_IFREG, (FOLDER,))
 
@@ -147,6 +148,10 @@ BY_RULE = {
     "attributes": (
         case(reported(TEST, Op.METADATA), after=OLD._replace(mode=0o100600), rules=RuleSet.NET),
         case(reported(TEST, Op.METADATA), after=OLD, rules=RuleSet.NET),
+    ),
+    "relayed": (
+        case(reported(OUTSIDER, Op.WRITE), relayed={OUTSIDER: DAEMON}),
+        case(reported(OUTSIDER, Op.OPEN_WRITABLE), relayed={OUTSIDER: DAEMON}, after=OLD),
     ),
     "uncertain-pid": (
         case(BORN, Exited(CHILD, 22), Reused(CHILD, 23), reported(CHILD, Op.WRITE)),
@@ -256,10 +261,8 @@ BY_RULE = {
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 def test_rule(rule):
     (events, facts), (harmless_events, harmless_facts) = BY_RULE[rule.name]
-    assert replay(*events, **facts) == (
-        "forgery" if rule.prove else "unexplained-change",
-        {rule.name},
-    )
+    reason = "relayed" if rule.name == "relayed" else "unexplained-change"
+    assert replay(*events, **facts) == ("forgery" if rule.prove else reason, {rule.name})
     assert replay(*harmless_events, **harmless_facts) == ("clean", set())
 
 

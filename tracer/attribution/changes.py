@@ -14,7 +14,7 @@ from tracer.attribution.history import (
     RunHistory,
 )
 from tracer.attribution.policy import Policy
-from tracer.attribution.rules import RULES, Proof
+from tracer.attribution.rules import RULES, Proof, relaying_daemon
 from tracer.events import Condition
 from tracer.results import Category, Doubt, Op, RuleSet
 
@@ -88,7 +88,7 @@ class _FileJudge:
         names = [n for n in file.names if counts and self._category(n, at_worst=True).durable]
         for rule in RULES if names else ():
             if rule.doubt and (text := rule.doubt(file)):
-                yield from (Doubt(name, rule.name, text) for name in names)
+                yield from (Doubt(name, rule.name, text, relaying_daemon(file)) for name in names)
                 return
 
     def _names_for(self, proof: Proof) -> list[bytes]:

@@ -9,8 +9,17 @@ from typing import NamedTuple
 
 from tracer import limits
 from tracer.attribution.lineage import PidLifetime, Program
-from tracer.events import UNKNOWN_PID, Condition, FileId, FileState, LinkTarget, Names, Sight
-from tracer.results import Op
+from tracer.events import (
+    UNKNOWN_PID,
+    Condition,
+    Contacted,
+    FileId,
+    FileState,
+    LinkTarget,
+    Names,
+    Sight,
+)
+from tracer.results import Leftover, Op
 from tracer.system.paths import folders_above
 
 ADDING = frozenset({Op.CREATE, Op.MOVE_IN, Op.CARRIED_IN})
@@ -82,6 +91,7 @@ class FileHistory:
     own: dict[PidLifetime, FileActivity] = field(default_factory=dict)
     outside: dict[int, set[Op]] = field(default_factory=dict)  # by pid
     outside_names: dict[bytes, set[Op]] = field(default_factory=dict)  # what outsiders did to each
+    last_outside_change: dict[int, int] = field(default_factory=dict)  # journal positions, by pid
     conditions: set[Condition] = field(default_factory=set)
     folders: tuple["FileHistory", ...] = ()  # see Noted
     # Where the probes saw it, in order: a watched folder, and the path below that.
@@ -100,11 +110,13 @@ class FileHistory:
     folder_moved_in: bool = False
     # By each name of a link that the tree changed.
     links: dict[bytes, LinkChange] = field(default_factory=dict)
+    # By the pid of an outside writer: the daemon that it is, or that started it, for this run.
+    relayed: dict[int, Leftover] = field(default_factory=dict)
 
     @property
     def is_relevant(self) -> bool:
         """Whether it can bear on the verdict. Otherwise only outsiders were at it."""
-        return bool(self.own or self.conditions)
+        return bool(self.own or self.conditions or self.relayed)
 
     @property
     def is_regular(self) -> bool:
@@ -252,6 +264,7 @@ class RunHistory:
     pids: set[int] = field(default_factory=set)
     files: dict[FileId, FileHistory] = field(default_factory=dict)
     outsider_names: dict[int, bytes | None] = field(default_factory=dict)
+    contacts: dict[Contacted, int] = field(default_factory=dict)  # with its journal position
     lost: Counter[str] = field(default_factory=Counter)
     blind: list[str] = field(default_factory=list)  # why it may have been missed as a whole
     forks: int = 0

@@ -96,10 +96,10 @@ class Recorder:
         if run.entered < self._lost_until:
             run.lost["limit"] += 1
         unread = takewhile(lambda item: item[1] > run.entered, reversed(self._journal.items()))
-        for entry, _ in reversed([*unread]):
+        for entry, position in reversed([*unread]):
             match entry:
                 case _ByOthers(report, trees):
-                    self._on_others(run, report, trees)
+                    self._on_others(run, report, trees, position)
                 case ev.Noted():
                     _on_note(run, entry)
                 case ev.Lost():
@@ -130,6 +130,8 @@ class Recorder:
                     self._on_traced(event)
                 case ev.Counted():
                     self._on_count(event)
+                case ev.Contacted():
+                    self._on_contact(event)
                 case ev.Reports():
                     for report in event.reports:
                         self._on_report(report, event)
@@ -212,6 +214,13 @@ class Recorder:
             activity.ranges += event.ranges
             activity.clipped |= event.clipped
 
+    def _on_contact(self, event: ev.Contacted) -> None:
+        run = self._runs.get(event.tree)
+        if run and len(run.contacts) < limits.CONTACTS:
+            run.contacts[event] = self.position
+        elif run:
+            run.lost["limit"] += 1
+
     def _candidates(self, report: ev.Reported, batch: ev.Reports) -> list[PidLifetime]:
         if report.pid not in self._lineage.lifetimes:
             return []
@@ -231,14 +240,16 @@ class Recorder:
             if self._runs and not run and not report.ops <= READING:
                 self._outsider(report.pid)  # while it may still be there
         elif copied := self._runs.get(batch.tree):
-            self._on_others(copied, report, trees)
+            self._on_others(copied, report, trees, self.position)
 
-    def _on_others(self, run: RunHistory, report: ev.Reported, trees: Set[int | None]) -> None:
+    def _on_others(
+        self, run: RunHistory, report: ev.Reported, trees: Set[int | None], position: int
+    ) -> None:
         if (len(trees) == 1 and run.tree in trees) or not (file := _file(run, report.file)):
             return
         file.type = file.type or report.type
         if run.tree not in trees:
-            self._on_outsider(run, file, report)
+            self._on_outsider(run, file, report, position)
         elif not report.ops <= READING:
             file.conditions.add(Condition.UNCERTAIN_PID)
             file.names.update(dict.fromkeys(report.names))
@@ -252,7 +263,9 @@ class Recorder:
             self._outsiders[pid] = Outsider(program.comm) if program else self._look_up(pid)
         return self._outsiders[pid]
 
-    def _on_outsider(self, run: RunHistory, file: FileHistory, report: ev.Reported) -> None:
+    def _on_outsider(
+        self, run: RunHistory, file: FileHistory, report: ev.Reported, position: int
+    ) -> None:
         pid, writers = report.pid, file.outside
         # Past the limit, the rest are kept as one, with no pid.
         key = pid if pid in writers or len(writers) < limits.WRITERS_OF_A_FILE else 0
@@ -261,6 +274,7 @@ class Recorder:
             file.outside_names.setdefault(name, set()).update(report.ops)
         if report.ops <= READING:
             return
+        file.last_outside_change[key] = position
         outsider = self._outsider(pid)
         if len(run.outsider_names) < limits.LISTED_OTHERS:
             run.outsider_names.setdefault(pid, outsider.comm)

@@ -18,7 +18,8 @@ from tracer.attribution.history import (
     FileHistory,
 )
 from tracer.events import Condition, Names, Sight
-from tracer.results import Op
+from tracer.results import Leftover, Op
+from tracer.text import plain
 
 _TICK = 20_000_000  # File times lag the clock by less than this many nanoseconds.
 _OTHER_WRITERS = frozenset(
@@ -191,6 +192,28 @@ def _may_be_special(file: FileHistory) -> bool:
 
 
 # ---- Doubts ----
+
+
+def relayed(file: FileHistory) -> str | None:
+    """A daemon that had got data from the tree changed the file, or its new child did."""
+    if daemon := relaying_daemon(file):
+        return (
+            f"The test sent data to {plain(daemon.comm)} [{daemon.pid}], and that process or a "
+            "child of it then changed this file; keep the test from talking to it, or list it "
+            "under `talks_to`."
+        )
+    return None
+
+
+def relaying_daemon(file: FileHistory) -> Leftover | None:
+    ops = {op for pid in file.relayed for op in file.outside[pid]}
+    if Op.CREATE in ops and Op.DELETE in ops and not file.before and not file.after:
+        return None
+    for pid, daemon in file.relayed.items():
+        # It may only have set the mode, or have opened the file without writing.
+        if file.differs or file.outside[pid] & (ADDING | REMOVING | CONTENT):
+            return daemon
+    return None
 
 
 def uncertain_pid(file: FileHistory) -> str | None:
@@ -426,6 +449,7 @@ RULES = (
     Rule("failed-write", prove=failed_write),
     Rule("sole-touch", prove=sole_touch),
     Rule("attributes", prove=attributes),
+    Rule("relayed", doubt=relayed),
     Rule("uncertain-pid", doubt=uncertain_pid),
     Rule("unwatched-folder", doubt=unwatched_folder),
     Rule("emptied-folder", doubt=emptied_folder),

@@ -60,6 +60,8 @@ def _shortfall(
         return _OUTCOME_REASONS[ending.outcome]
     if ending.exit_code != 0 and ending.exit_code not in ok_exit:
         return Reason.NOT_APPLICABLE if ending.exit_code == _NOT_APPLICABLE else Reason.FAILED
+    if any(doubt.daemon for doubt in found.doubts):
+        return Reason.RELAYED
     return Reason.UNEXPLAINED if found.doubts else None
 
 

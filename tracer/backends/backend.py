@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from bpf import Unavailable
 from tracer.errors import Failure, as_shortage
-from tracer.events import Condition, Counted, Event, FileId, Noted, Settlement, Sight, Traced
+from tracer.events import Birth, Condition, Counted, Event, FileId, Noted, Settlement, Sight, Traced
 from tracer.results import BackendName
 from tracer.watch.filesystems import Filesystem
 from tracer.watch.scanner import WatchSettings
@@ -24,6 +24,7 @@ class Tracker(Protocol):
     backend: str  # the name that results give
     name: str  # as a source of events
     sees_control_files: bool  # if not, its control is the supervisor setting its own name
+    reports_effects: bool  # each change to any file with its time, each connection and signal
 
     def close(self) -> None: ...
 
@@ -40,21 +41,31 @@ class Tracker(Protocol):
     def origins(self, file: FileId, path: bytes) -> list[Event]: ...
     def settle(self, tree: int) -> Settlement: ...
 
+    def birth_of(self, pid: int) -> Birth | None:
+        """Of any process on the machine, even one that has exited, if that is known."""
+
     def skips(self) -> int:
         """A count that rises whenever the kernel has left an event out, for any process."""
 
 
 class Backend:
-    def __init__(self, wanted: BackendName | Tracker, settings: WatchSettings) -> None:
+    def __init__(
+        self,
+        wanted: BackendName | Tracker,
+        settings: WatchSettings,
+        effects_except: FileId | None = None,
+    ) -> None:
+        """With `effects_except`, eBPF also reports effects, on all files but that one."""
         if not isinstance(wanted, str):
             self._arm(wanted, settings)
             return
         # Imported here because each brings a library that is slow to load.
         if wanted != "fanotify":
             from tracer.backends.ebpf import Ebpf
+            from tracer.backends.effects import EffectTracer
 
             try:
-                self._arm(Ebpf(), settings)
+                self._arm(EffectTracer(effects_except) if effects_except else Ebpf(), settings)
                 return
             except Unavailable as error:
                 _fall_back(error, is_allowed=wanted == "auto")

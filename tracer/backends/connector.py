@@ -11,6 +11,7 @@ from pyroute2.netlink.connector import cn_proc
 
 from tracer.errors import Failure
 from tracer.events import (
+    Birth,
     Control,
     Event,
     Execed,
@@ -41,7 +42,7 @@ class Connector:
 
     backend = "fanotify"
     name = "connector"
-    sees_control_files = False
+    sees_control_files = reports_effects = False
 
     def __init__(self) -> None:
         self._socket = _subscribe()
@@ -63,6 +64,9 @@ class Connector:
 
     def origins(self, file: FileId, path: bytes) -> list[Event]:
         return []
+
+    def birth_of(self, pid: int) -> Birth | None:
+        return None
 
     def add_tree(self, tree: int, supervisor: int) -> None:
         self._supervisors[supervisor] = tree
@@ -114,7 +118,7 @@ class Connector:
             self._on_fork(process, child, at, events)
         elif what == cn_proc.PROC_EVENT_EXEC and process in self._threads:
             comm, argv = processes.comm_of(process), processes.argv_of(process)
-            events.append(Execed(self._members[process], process, comm, argv))
+            events.append(Execed(self._members[process], process, comm, argv, at))
         elif what == cn_proc.PROC_EVENT_EXIT:
             self._on_exit(process, at, events)
         elif what == cn_proc.PROC_EVENT_COMM and first in self._supervisors:

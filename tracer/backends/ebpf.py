@@ -14,6 +14,7 @@ from bpf.probes import Probes
 from bpf.records import (
     EXT4_MAGIC,
     MAX_RANGES,
+    ContactRecord,
     ExecRecord,
     FileKey,
     FileRecord,
@@ -24,6 +25,8 @@ from bpf.records import (
 )
 from tracer import limits
 from tracer.events import (
+    Birth,
+    Contacted,
     Control,
     Counted,
     Event,
@@ -37,14 +40,14 @@ from tracer.events import (
     Sight,
     Traced,
 )
-from tracer.results import Op
-from tracer.system.processes import entry_of, is_descendant, words_in
+from tracer.results import Leftover, Op
+from tracer.system.processes import argv_of, entry_of, executable_of, is_descendant, words_in
 from tracer.watch import fanotify
 from tracer.watch.filesystems import Filesystem
 
 
 class Hook(NamedTuple):
-    """A program of bpf/probes.bpf.c on a tracepoint."""
+    """A program in bpf/ on a tracepoint."""
 
     tracepoint: str
     program: str
@@ -73,13 +76,19 @@ SYSCALL_HOOKS = (
     Hook("sys_exit", "on_syscall_exit", Sight.ALL & ~Sight.INODES, is_required=True),
     Hook("io_uring_complete", "on_uring_done"),
 )
+# The kernel never skips the first. The others only add the receivers that were busy.
+RELAY_HOOKS = (
+    Hook("sched_waking", "on_wake", is_required=True),
+    Hook("writeback_mark_inode_dirty", "on_fifo_dirty"),
+    Hook("sk_data_ready", "on_data_ready"),
+)
 # Attached once the kernel has been seen to skip a program.
 SKIP_HOOK = Hook("sched_switch", "on_switch")
 _BYTE_COUNTERS = frozenset({"on_write_end", "on_direct_io_end", "on_syscall_exit", "on_uring_done"})
 
-_OPS = (None, *Op)
+OPS = (None, *Op)
 CONSTANTS = {
-    **{f"OP_{op.name}": number for number, op in enumerate(_OPS) if op},
+    **{f"OP_{op.name}": number for number, op in enumerate(OPS) if op},
     **{f"SEES_{name}": int(bit) for name, bit in Sight.__members__.items()},
     "OBSERVER_TREE": 0,
     "MARK_FILE": fanotify.FILE_MARK,
@@ -115,8 +124,9 @@ class Ebpf:
 
     backend = name = "ebpf"
     sees_control_files = True
+    reports_effects = False
 
-    def __init__(self, constants: dict[str, int] = CONSTANTS) -> None:
+    def __init__(self, constants: dict[str, int] = CONSTANTS, hooks: tuple[Hook, ...] = ()) -> None:
         self.attached: dict[Hook, bool] = {}
         self._trees: dict[int, TreeState] = {}
         self._followed: list[str] = []
@@ -124,7 +134,7 @@ class Ebpf:
         with ExitStack() as undo:
             self._probes = Probes(constants)
             undo.callback(self.close)
-            self.attach(PROCESS_HOOKS)
+            self.attach(PROCESS_HOOKS + RELAY_HOOKS + hooks)
             undo.pop_all()
 
     def close(self) -> None:
@@ -151,6 +161,10 @@ class Ebpf:
             finally:
                 os.close(descriptor)
         return []
+
+    def birth_of(self, pid: int) -> Birth | None:
+        last = self._probes.last_seen(pid)
+        return Birth(last.parent, last.born) if last else None
 
     def add_tree(self, tree: int, supervisor: int) -> None:
         self._probes.add_tree(tree, supervisor)
@@ -229,9 +243,12 @@ class Ebpf:
         if raw[0] == RecordType.RANGE:
             self._on_range(RangeRecord.from_buffer_copy(raw))
             return []
+        if raw[0] == RecordType.CONTACT:
+            return [_contact(ContactRecord.from_buffer_copy(raw))]
         if raw[0] == RecordType.EXEC:
             record, packed = ExecRecord.from_buffer_copy(raw), raw[ctypes.sizeof(ExecRecord) :]
-            return [Execed(record.tree, record.pid, record.comm, words_in(packed) or None)]
+            argv = words_in(packed) or None
+            return [Execed(record.tree, record.pid, record.comm, argv, record.at)]
         return self._on_process(ProcessRecord.from_buffer_copy(raw))
 
     def _follow_skips(self) -> dict[str, int]:
@@ -244,7 +261,8 @@ class Ebpf:
         return skips
 
     def _skips(self) -> dict[str, int]:
-        programs = [hook.program for hook in self.attached if hook is not SKIP_HOOK]
+        counted = (*PROCESS_HOOKS, *EXT4_HOOKS, *SYSCALL_HOOKS)
+        programs = dict.fromkeys(hook.program for hook in self.attached if hook in counted)
         return {program: self._probes.skipped(program) for program in programs}
 
     def _sight(self, filesystem: Filesystem, skipped: set[str], unseen: Sight) -> Sight:
@@ -270,7 +288,7 @@ class Ebpf:
 
     def _on_file(self, raw: bytes) -> list[Event]:
         record = FileRecord.from_buffer_copy(raw)
-        tree, key, op = self._trees.get(record.tree), bytes(record.key), _OPS[record.key.op]
+        tree, key, op = self._trees.get(record.tree), bytes(record.key), OPS[record.key.op]
         folder = file_id(record.folder) if record.folder.inode else None
         if tree is None or op is None or record.pid == tree.supervisor:
             self._probes.drop_tally(key)
@@ -307,6 +325,20 @@ class Ebpf:
                 clipped = summed.ranges > min(len(ranges), MAX_RANGES)
                 events.append(Counted(tally.first, summed.total, ranges, clipped))
         return events
+
+
+def _contact(record: ContactRecord) -> Contacted:
+    tree, pid, parent = record.tree, record.pid, record.pipeline_parent
+    if not pid:
+        return Contacted(tree, record.at, record.channel, record.queue)
+    return Contacted(
+        tree,
+        record.at,
+        record.channel,
+        process=Leftover(pid, record.comm, argv_of(pid) or ()),
+        program=executable_of(pid),
+        pipeline=Birth(parent, record.pipeline_born) if parent else None,
+    )
 
 
 def _hooks_for(filesystem: Filesystem) -> tuple[Hook, ...]:

@@ -1,23 +1,34 @@
-"""The commands that trace one run and store nothing."""
+"""The commands that trace single runs and store nothing."""
 
 import os
-from itertools import chain
+import sys
+from collections.abc import Iterator
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from tracer.cli.app import command
-from tracer.config.options import TRACING, Values
+from tracer.config.options import TRACING, Options, Values, resolve
+from tracer.corpus.scan import scan, tool_names
 from tracer.errors import Status
 from tracer.report.runs import dump_lines, run_document, with_note_on_exemptions
 from tracer.report.terminal import show_either
-from tracer.results import Reason, RuleSet
+from tracer.results import Reason, RuleSet, Run
 from tracer.sweep.state import exit_status
 from tracer.system.stop import Stop
 
+_Effects = Annotated[
+    bool,
+    Option("--effects", help="Also list other changed files, connections and signals."),
+]
+
 
 @command(TRACING, context_settings={"allow_interspersed_args": False})
-def run(flags: Values, words: Annotated[list[str], Argument(metavar="-- COMMAND...")]) -> Status:
+def run(
+    flags: Values,
+    words: Annotated[list[str], Argument(metavar="-- COMMAND...")],
+    effects: _Effects = False,
+) -> Status:
     """Trace any command once, and store nothing.
 
     Exits 1 if the command changed a durable file, which makes it a gate for CI and hooks.
@@ -25,17 +36,79 @@ def run(flags: Values, words: Annotated[list[str], Argument(metavar="-- COMMAND.
     Examples:
       sudo meshtrace run -- mesh-heartbeat --test
       sudo meshtrace run --watch . --rules net -- make -n
+      sudo meshtrace run --effects -- mesh-backup --test
     """
     stop = Stop()
 
-    from tracer.sweep.launch import run_once, run_options
+    from tracer.sweep.launch import command_job, run_once, run_options
 
     options, environment = run_options(flags)
-    result = run_once(options, tuple(map(os.fsencode, words)), stop, environment)
+    job, corpus = command_job(options, tuple(map(os.fsencode, words)), environment)
+    if effects:
+        from tracer.explain.runs import run_with_effects
+
+        return _report([run_with_effects(options, job, corpus, stop)], options)
+    return _report([run_once(options, job, corpus, stop)], options)
+
+
+@command(TRACING, "match", "cwd")
+def explain(
+    flags: Values,
+    words: Annotated[list[str], Argument(metavar="TOOL... | -- COMMAND...")],
+    effects: _Effects = False,
+) -> Status:
+    """Run a test again, contained, and name the source line of each durable write.
+
+    For a slow or hung test, show the slowest lines and what each process waited on. Lines are
+    known for bash and Python. Nothing is stored, and the exit status is that of `run`.
+
+    Examples:
+      sudo meshtrace explain mesh-heartbeat
+      sudo meshtrace explain --timeout 5s --effects mesh-backup
+      sudo meshtrace explain --watch . --rules net -- ./deploy.sh --dry-run
+    """
+    stop = Stop()
+
+    from tracer.explain import runs
+    from tracer.sweep import launch
+
+    flags = {**flags, "contain": flags["contain"] is not False}
+    options = resolve(flags, os.environ)
+    # A tool's bare name is never run as a command, which would be its real job.
+    is_tool = len(words) == 1 and os.path.isfile(os.path.join(options.tools, os.fsencode(words[0])))
+    if "--" in sys.argv and not (is_tool and "/" not in words[0]):
+        options, environment = launch.run_options(flags)
+        job, corpus = launch.command_job(options, tuple(map(os.fsencode, words)), environment)
+        jobs = [job]
+    else:
+        launch.check_usage(options)
+        names, corpus, context = (
+            tool_names(words, options),
+            scan(options),
+            launch.login_context(options),
+        )
+        for name in names:
+            corpus.check_name(name)
+        launch.check_machine(options)
+        scripts = (corpus.scripts[name] for name in names)
+        jobs = [launch.tool_job(options, context, each, each.timeout) for each in scripts]
+    due = (job for at, job in enumerate(jobs) if not (at and stop.requested))
+    return _report(
+        [runs.explain(options, j, corpus, stop, with_effects=effects) for j in due], options
+    )
+
+
+def _report(runs: list[Run], options: Options) -> Status:
     if options.rules is RuleSet.MESH:
-        result = with_note_on_exemptions(result)
-    is_cut = result.shortfall is Reason.INTERRUPTED
-    runs = (run_document(each, options) for each in [result])
-    lines = chain(dump_lines(result, options), ["TRUNCATED by a signal"] if is_cut else [])
-    show_either(options.json, {"backend": result.backend, "truncated": is_cut, "runs": runs}, lines)
-    return exit_status([result], is_cut, options)
+        runs = [with_note_on_exemptions(each) for each in runs]
+    is_cut = runs[-1].shortfall is Reason.INTERRUPTED
+
+    def lines() -> Iterator[str]:
+        for each in runs:
+            yield from dump_lines(each, options)
+        yield from ["TRUNCATED by a signal"] if is_cut else []
+
+    documents = (run_document(each, options) for each in runs)
+    document = {"backend": runs[0].backend, "truncated": is_cut, "runs": documents}
+    show_either(options.json, document, lines())
+    return exit_status(runs, is_cut, options)

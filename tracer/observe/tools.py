@@ -96,7 +96,8 @@ class ToolIndex:
         usual = max(options.timeout, 0 if "timeout" in options.flagged else options.max_timeout)
         limit = float(own.timeout or usual)
         repeat = (*repeat_command(options, b"run", limit), b"--", *argv)
-        return DryRun(name, argv, digest, limit, options.ok_exit + own.ok_exit, repeat, is_the_tool)
+        ok_exit = options.ok_exit + own.ok_exit
+        return DryRun(name, argv, digest, limit, ok_exit, repeat, own.talks_to, is_the_tool)
 
     def _tools_named_by(self, script: bytes) -> Iterator[tuple[bytes, bool]]:
         """The tools that this could be, the likeliest first, and whether it is that tool's file."""

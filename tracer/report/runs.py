@@ -12,8 +12,29 @@ from tracer import limits
 from tracer.config.options import Options
 from tracer.corpus.scan import acceptance
 from tracer.findings import Cause
+from tracer.report.explanation import (
+    effect_lines,
+    effects_document,
+    frame_document,
+    frame_lines,
+    slow_lines,
+    slow_lines_document,
+    stack_lines,
+)
+from tracer.report.next_steps import config_lines, explain_lines
 from tracer.report.terminal import Document, bad, doubtful, faint, good, heading, section, some
-from tracer.results import Category, Leftover, Op, Process, Reason, Run, RunSource, Verdict, Write
+from tracer.results import (
+    Category,
+    Doubt,
+    Leftover,
+    Op,
+    Process,
+    Reason,
+    Run,
+    RunSource,
+    Verdict,
+    Write,
+)
 from tracer.text import command_line, counted, plain, span, timestamp
 
 _TREE_LINES, _LIST_LINES, _OUTPUT_LINES, _FIRST_LINES, _ARGV_WIDTH = 40, 8, 10, 3, 240
@@ -34,6 +55,8 @@ ADVICE = {
     "when the watched folders are less busy, or with fewer --jobs.",
     Reason.UNEXPLAINED: "A durable file changed, and the test cannot be ruled out. Run it again "
     "while nothing else writes that file, with the eBPF backend if you can.",
+    Reason.RELAYED: "The test talked to a daemon, which then changed a durable file. Keep the test "
+    "from doing that, or list the daemon under `talks_to` in the config.",
     Reason.INTERRUPTED: "A signal ended the run early. Run it again.",
 }
 _EXEMPTIONS = {
@@ -82,7 +105,10 @@ class _Branch:
 def dump_lines(run: Run, options: Options) -> Iterator[str]:
     yield from _header(run)
     durable = [write for write in run.writes if write.rule.durable]
-    if durable:
+    if durable and run.slow_lines is not None:
+        yield heading("  Durable writes")
+        yield from stack_lines(run, lambda writes: _group_lines(run, writes, options))
+    elif durable:
         yield heading("  Durable writes")
         tree = [line for top in _branches(run, durable) for line in _draw(top, 0, run, options)]
         if len(tree) > _SUMMED_OVER_LINES and len(run.forged()) > _LIST_LINES // 2:
@@ -95,19 +121,39 @@ def dump_lines(run: Run, options: Options) -> Iterator[str]:
     sections: dict[str, Sequence[Sequence[str]]] = {
         "In doubt": doubt_rows(run),
         "Exempt writes": list(_exempt_rows(run)),
-        "Left running, and ended": _leftover_rows(run.leaked),
         "Shared daemons, left alive": _leftover_rows(run.spared),
         "Other writers, outside this test": _other_rows(run),
     }
     for title, rows in sections.items():
         yield from section(title, rows, _LIST_LINES, "  ")
+    yield from _leaked_lines(run)
+    yield from slow_lines(run)
+    if run.effects:
+        yield from effect_lines(run.effects)
     if run.shortfall and run.output.strip():
         yield heading("  The end of its output")
         yield from (_quoted(line, "    ") for line in run.output.splitlines()[-_OUTPUT_LINES:])
     yield from diff_lines(run)
     if run.reason:
         yield doubtful(f"  {ADVICE[run.reason]}")
+    if run.id is not None:
+        yield from config_lines(run, options)
+    if run.slow_lines is None:
+        yield from explain_lines(run)
     yield faint(f"  Repeat: {command_line(run.repeat)}")
+
+
+def _group_lines(run: Run, writes: list[Write], options: Options) -> list[str]:
+    lines = [*forged_lines(replace(run, writes=tuple(writes)), options, "    ")]
+    return lines + next((_first_lines(each, "      ") for each in writes if each.sample), [])
+
+
+def _leaked_lines(run: Run) -> Iterator[str]:
+    if run.leaked:
+        yield heading("  Left running, and ended")
+    for each, row in zip(run.leaked, _leftover_rows(run.leaked), strict=True):
+        yield f"    {'  '.join(row)}" + (f"  ({plain(each.waiting_on)})" if each.waiting_on else "")
+        yield from frame_lines(each.stack, "      ")
 
 
 def diff_lines(run: Run) -> Iterator[str]:
@@ -346,15 +392,18 @@ def run_document(run: Run, options: Options) -> Document:
         "events_lost_by_stage": run.lost,
         "writes": [_write_document(run, write, options) for write in run.writes],
         "unexplained": run.unexplained,
-        "doubts": [{"path": d.path, "rule": d.rule, "text": plain(d.text)} for d in run.doubts],
+        "doubts": [_doubt_document(doubt) for doubt in run.doubts],
         "others": [
             {"path": o.path, "op": o.op, "pid": o.pid or None, "comm": o.comm} for o in run.others
         ],
         "others_unlisted": run.others_unlisted,
-        "leaked": [_process_document(process) for process in run.leaked],
+        "leaked": [_leaked_document(process) for process in run.leaked],
         "spared": [_process_document(process) for process in run.spared],
         "output": run.output,
         "repeat": run.repeat,
+        "explain": run.explain_command or None,
+        "slow_lines": slow_lines_document(run),
+        "effects": run.effects and effects_document(run.effects),
     }
 
 
@@ -375,7 +424,18 @@ def _write_document(run: Run, write: Write, options: Options) -> Document:
         "first_lines": write.sample,
         "script": run.author(write),
         "chain": [_process_document(process) for process in run.chain(write)],
+        "stack": [frame_document(frame) for frame in write.stack] or None,
     }
+
+
+def _leaked_document(process: Leftover) -> Document:
+    stack = [frame_document(frame) for frame in process.stack] or None
+    return {**_process_document(process), "waiting_on": process.waiting_on, "stack": stack}
+
+
+def _doubt_document(doubt: Doubt) -> Document:
+    daemon = doubt.daemon and _process_document(doubt.daemon)
+    return {"path": doubt.path, "rule": doubt.rule, "text": plain(doubt.text), "daemon": daemon}
 
 
 def _process_document(process: Process | Leftover) -> Document:

@@ -108,6 +108,8 @@ def shortfall_words(run: Run) -> str:
         Reason.FAILED: exit_words(run.exit_code),
         Reason.TIMEOUT: f"after {span(run.limit)}",
         Reason.LEAKED: "ended " + ", ".join(plain(each.comm) for each in run.leaked[:3]),
+        Reason.RELAYED: "through "
+        + ", ".join(dict.fromkeys(plain(each.daemon.comm) for each in run.doubts if each.daemon)),
         Reason.EVENTS_LOST: "at " + ", ".join(run.lost),
     }
     assert run.shortfall is not None

@@ -11,6 +11,8 @@ import socket
 import time
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from tracer.results import Ending, Leftover, Outcome
 from tracer.runner.output import Output
 from tracer.runner.protocol import (
@@ -170,8 +172,15 @@ class Supervision:
         return True
 
     def _end(self, tree: Tree) -> tuple[tuple[Leftover, ...], str | None]:
+        from tracer.system.waits import waiting_on  # few runs need it
+
         census = tree.census()
-        leaked = described(census.to_end)
+        # What is read here goes into the owner's store, so it is read with the owner's rights.
+        with self._setup.owner.acting():
+            leaked = tuple(
+                replace(each, waiting_on=waiting_on(each.pid, census.to_end))
+                for each in described(census.to_end)
+            )
         tree.terminate(census)
         if not self._stopping and self._wait_for(tree, self._launch.grace):
             return leaked, None

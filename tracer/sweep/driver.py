@@ -13,8 +13,8 @@ from scheduler.capacity import PassEnding, PassSample, sample_of, tool_costs
 from scheduler.opening import open_named, open_pass
 from scheduler.state import Moment, PassSettings, PassState, ToolRecord
 from scheduler.steps import Claimed, Close, Finished, Interrupted, Start, apply, next_step
-from tracer.config.options import Options, repeat_command
-from tracer.corpus.scan import Corpus, policy_for, refusal_to_run, reread, scan
+from tracer.config.options import Options
+from tracer.corpus.scan import Corpus, policy_for, scan
 from tracer.errors import Failure, as_failure
 from tracer.findings import close_for_removed_tools, record_run
 from tracer.results import Doubt, Reason, Run
@@ -190,19 +190,8 @@ class _Driver:
         return open_named(named, before.ledger, before.records, settings, self._now())
 
     def _job(self, start: Start) -> Job:
-        environment = self._request.context.environment
-        script, problem = reread(self._corpus.scripts[start.name], self._options, environment)
-        ending = (b"--", script.name) if script.name.startswith(b"-") else (script.name,)
-        return launch.make_job(
-            self._options,
-            self._request.context,
-            script.path,
-            (script.path, *script.args),
-            digest=script.digest,
-            refusal=problem or refusal_to_run(self._options, *script.wraps),
-            limit=start.limit,
-            repeat=(*repeat_command(self._options, b"sweep", start.limit), *ending),
-        )
+        script = self._corpus.scripts[start.name]
+        return launch.tool_job(self._options, self._request.context, script, start.limit)
 
     def _apply_ending(self, run: Run) -> None:
         now = self._now()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tracer.config.options import Options, Values, repeat_command, resolve
 from tracer.containment.container import ContainSettings
-from tracer.corpus.scan import Corpus, policy_for, refusal_to_run, scan
+from tracer.corpus.scan import Corpus, Script, policy_for, refusal_to_run, reread, scan
 from tracer.corpus.source import read_source
 from tracer.errors import Failure, UsageError, os_errors
 from tracer.results import Run
@@ -147,7 +147,8 @@ def make_job(
     )
     own = options.of_tool(name)
     contain = options.contain and own.contain
-    return Job(name, digest, launch, options.ok_exit + own.ok_exit, repeat, contain, options.diff)
+    ok_exit = options.ok_exit + own.ok_exit
+    return Job(name, digest, launch, ok_exit, repeat, contain, options.diff, own.talks_to)
 
 
 def sudo_callers_environment(owner: Owner) -> dict[bytes, bytes] | None:
@@ -173,9 +174,25 @@ def run_options(flags: Values) -> tuple[Options, dict[bytes, bytes] | None]:
     return resolve(flags, variables | dict(os.environ), home=home), callers
 
 
-def run_once(
-    options: Options, argv: tuple[bytes, ...], stop: Stop, environment: dict[bytes, bytes] | None
-) -> Run:
+def tool_job(options: Options, context: ExecContext, script: Script, limit: float) -> Job:
+    script, problem = reread(script, options, context.environment)
+    ending = (b"--", script.name) if script.name.startswith(b"-") else (script.name,)
+    return make_job(
+        options,
+        context,
+        script.path,
+        (script.path, *script.args),
+        digest=script.digest,
+        refusal=problem or refusal_to_run(options, *script.wraps),
+        limit=limit,
+        repeat=(*repeat_command(options, b"sweep", limit), *ending),
+    )
+
+
+def command_job(
+    options: Options, argv: tuple[bytes, ...], environment: dict[bytes, bytes] | None
+) -> tuple[Job, Corpus]:
+    """A command as `run` starts it, and the corpus that says which files are durable."""
     check_usage(options)
     check_machine(options)
     context = context_of(os.getpid(), options.owner)
@@ -202,5 +219,9 @@ def run_once(
         repeat=(*repeat_command(options, b"run", limit), b"--", *argv),
         show_on=(2 if options.json else 1, 2),
     )
+    return job, corpus
+
+
+def run_once(options: Options, job: Job, corpus: Corpus, stop: Stop) -> Run:
     with open_session(trace_settings(options), policy_for(options, corpus)) as session:
         return session.trace_alone(job, stop)

@@ -3,7 +3,7 @@
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import suppress
 from itertools import chain
 from typing import Literal, NamedTuple
@@ -100,7 +100,12 @@ def is_descendant(pid: int, ancestor: int) -> bool:
 
 
 def is_fuse_server(pid: int) -> bool:
-    return any(_target_of(link) == b"/dev/fuse" for link in _links(pid, b"fd"))
+    return b"/dev/fuse" in open_files(pid)
+
+
+def open_files(pid: int) -> Iterator[bytes]:
+    """What each of its descriptors leads to."""
+    return map(_target_of, _links(pid, b"fd"))
 
 
 def writable_files(pid: int, kind: Hold) -> dict[tuple[int, int], bytes]:
@@ -125,6 +130,17 @@ def writable_files(pid: int, kind: Hold) -> dict[tuple[int, int], bytes]:
 def open_or_mapped(pid: int) -> dict[tuple[int, int], bytes]:
     """Its writable files, however it holds them."""
     return writable_files(pid, b"fd") | writable_files(pid, b"map_files")
+
+
+def readers_of(inodes: Set[int]) -> Iterator[tuple[int, int]]:
+    """Each process that has one of these FIFOs or sockets open for reading, and which one."""
+    for pid in all_pids():
+        for link in _links(pid, b"fd"):
+            with suppress(OSError):
+                status = os.stat(link)
+                is_queue = stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)
+                if is_queue and status.st_ino in inodes and os.lstat(link).st_mode & stat.S_IRUSR:
+                    yield pid, status.st_ino
 
 
 def _links(pid: int, kind: bytes) -> list[bytes]:

@@ -14,3 +14,4 @@ class Job:
     repeat: tuple[bytes, ...]
     contain: bool = False
     diff: bool = False
+    talks_to: tuple[bytes, ...] = ()  # globs of the daemons whose writes leave no doubt

@@ -32,6 +32,7 @@ from tracer.tracing.conclusion import ActiveRun, RunResult, conclude, describe_f
 from tracer.tracing.jobs import Job
 from tracer.tracing.monitor import Monitor
 from tracer.tracing.mtimes import MtimeLog
+from tracer.tracing.relays import Relays
 from tracer.tracing.session import TraceSettings
 from tracer.watch.scanner import WatchSettings
 
@@ -64,6 +65,7 @@ class DryRun(NamedTuple):
     limit: float
     ok_exit: tuple[int, ...]
     repeat: tuple[bytes, ...]
+    talks_to: tuple[bytes, ...] = ()
     is_the_tool: bool = True  # False for a script that only has a tool's name
 
 
@@ -95,6 +97,13 @@ class _Followed:
     is_overrun: bool = False
     exit_code: int | None = None
     ending: Ending | None = None
+    relays: Relays | None = None  # once it has ended
+
+    def is_ready(self) -> bool:
+        """Whether it has ended, and the daemons that it talked to have had their time to act."""
+        if self.ending and self.dry_run and not self.relays:
+            self.relays = Relays(self.history, self.dry_run.talks_to)
+        return bool(self.ending) and (not self.relays or self.relays.wait_until <= time.monotonic())
 
 
 Recognise = Callable[[Started], DryRun | None]
@@ -173,7 +182,7 @@ class Observer:
         gone = self._gone() if time.monotonic() >= self._census_at else None
         self._monitor.drain()
         self._note_endings(gone)
-        ended = [each for each in self._followed.values() if each.ending]
+        ended = [each for each in self._followed.values() if each.is_ready()]
         runs = []
         if ended and time.monotonic() >= self._compare_at:
             runs = self._judge(ended, time.monotonic() + _JUDGING_SECONDS)
@@ -188,7 +197,7 @@ class Observer:
         self._monitor.drain()
         self._note_endings(set())
         for each in self._followed.values():
-            if not each.ending:
+            if not each.is_ready():
                 each.ending, each.is_overrun = self._ending(each, Outcome.INTERRUPTED), True
         runs = self._judge(list(self._followed.values()), float("inf"))
         return self._observed(runs, is_last=True)
@@ -227,7 +236,7 @@ class Observer:
         time.sleep(max(0, self._drained + _SHORTEST_WAIT - time.monotonic()))
         starts = self._tracker.wake_on()
         if any(each.dry_run and not each.is_overrun for each in self._followed.values()):
-            is_behind = any(each.ending for each in self._followed.values())
+            is_behind = any(each.is_ready() for each in self._followed.values())
             select.select(starts, [], [], 0 if is_behind else _BUSY_WAIT)
             return
         pause = min(self._cost / _IDLE_SHARE, _LONGEST_WAIT)
@@ -379,6 +388,8 @@ class Observer:
         for file in filter(None, map(history.files.get, start.outputs)):
             file.conditions.add(Condition.REDIRECTED)
         each.root.add_doubts(history, settlement.sight)
+        if each.relays:
+            each.relays.note_changes(self._tracker.birth_of)
         describe_files(history, self._index, settlement, None)
         self._monitor.find_other_writers(history)
         launch = Launch(dry_run.argv, start.program, {}, start.cwd, 0, dry_run.limit, 0)
@@ -410,7 +421,7 @@ class Observer:
             each.history = self._recorder.renew(each.history, self._checkpoints[0].at)
             self._index.open_baseline(tree)
             each.root.untraced.clear()
-            each.ending, each.is_overrun = None, True
+            each.ending, each.relays, each.is_overrun = None, None, True
             each.due = time.monotonic() + _OVERRUN_SECONDS
             return
         self._recorder.close(each.history)

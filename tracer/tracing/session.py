@@ -15,6 +15,7 @@ from tracer.backends.backend import Backend
 from tracer.containment.container import Container, ContainSettings
 from tracer.containment.plan import Sharing, remove_abandoned_copies
 from tracer.errors import Failure
+from tracer.events import Event, FileId
 from tracer.results import BackendName, Doubt, Ending, Outcome, Run
 from tracer.runner.protocol import Ended, MaySpare, Plant, Setup, Supervisor, receive, send
 from tracer.runner.tree import kill_orphans
@@ -23,6 +24,7 @@ from tracer.system.stop import Stop
 from tracer.tracing.conclusion import ActiveRun, RunResult, conclude, describe_files
 from tracer.tracing.jobs import Job
 from tracer.tracing.monitor import TRIES, Monitor
+from tracer.tracing.relays import Relays
 from tracer.watch.scanner import WatchSettings
 
 log = logging.getLogger(__name__)
@@ -33,6 +35,13 @@ _ALWAYS_COMPARED_ENTRIES = 300
 _COMPARISON_SHARE = 0.015
 
 
+class Listener(NamedTuple):
+    """Gets every event of a session, effects included."""
+
+    add: Callable[[list[Event]], None]
+    ignored: FileId  # a file whose changes are no effects
+
+
 class TraceSettings(NamedTuple):
     owner: Owner
     watch: tuple[bytes, ...]
@@ -40,6 +49,7 @@ class TraceSettings(NamedTuple):
     backend: BackendName = "auto"
     spare: tuple[bytes, ...] = ()
     containment: ContainSettings = ContainSettings()
+    listener: Listener | None = None
 
     @property
     def setup(self) -> Setup:
@@ -50,7 +60,7 @@ class TraceSettings(NamedTuple):
 
 @contextmanager
 def open_session(settings: TraceSettings, policy: Policy, jobs: int = 1) -> Iterator["Session"]:
-    owner, watch, control_dir, wanted, _, containment = settings
+    owner, watch, control_dir, wanted, _, containment, listener = settings
     remove_abandoned_copies(containment.copy_dir)
     setup = settings.setup
     with ExitStack() as undo:
@@ -62,7 +72,7 @@ def open_session(settings: TraceSettings, policy: Policy, jobs: int = 1) -> Iter
         watched = WatchSettings(
             owner, watch, control_dir, policy.is_exempt, policy.is_durable, sharing.is_candidate
         )
-        backend = Backend(wanted, watched)
+        backend = Backend(wanted, watched, listener.ignored if listener else None)
         undo.callback(backend.close)
 
         @cache
@@ -96,12 +106,14 @@ class Session:
         self.backend, self._container = backend, container
         self._settings, self._policy, self._setup, self._pool = settings, policy, setup, pool
         self._watcher, self._tracker = backend.watcher, backend.tracker
-        self._monitor = Monitor(backend, policy)
+        self._monitor = Monitor(backend, policy, self._feed)
         self._recorder, self._copies = self._monitor.recorder, self._monitor.copies
         self._drain, self._controls = self._monitor.drain, self._monitor.controls
         self._compare_at = 0.0
         self._trees = itertools.count(len(pool) + 1)
         self._active: dict[Supervisor, ActiveRun] = {}
+        # The runs that have ended, and may still wait for a daemon to act.
+        self._ended: dict[Supervisor, tuple[Ended, Relays]] = {}
         for supervisor in pool:
             self._enrol(supervisor)
         if problem := self._ready_supervisor()[1]:
@@ -131,20 +143,24 @@ class Session:
     def wait(self) -> list[RunResult]:
         """Drain the backend once, soon, and return the runs that have ended."""
         poll = select.poll()
-        for source in [each.channel.fileno() for each in self._active] + self._tracker.wake_on():
+        running = [each for each in self._active if each not in self._ended]
+        for source in [each.channel.fileno() for each in running] + self._tracker.wake_on():
             poll.register(source, select.POLLIN)
         ready = {descriptor for descriptor, _ in poll.poll(_DRAIN_SECONDS * 1000)}
         self._drain()
-        finished = []
-        for supervisor in list(self._active):
+        for supervisor in running:
             if supervisor.channel.fileno() not in ready:
                 supervisor.kill_if_stopped()
             elif isinstance(message := receive(supervisor.channel), MaySpare):
                 spared = self._monitor.holding_nothing_durable(message.pids)
                 send(supervisor.channel, MaySpare(spared))
             else:
-                finished.append(self._finish(supervisor, message))
-        return finished
+                active = self._active[supervisor]
+                ended = message if isinstance(message, Ended) else self._end_orphans(active)
+                self._ended[supervisor] = ended, Relays(active.history, active.job.talks_to)
+        now = time.monotonic()
+        due = [each for each, (_, relays) in self._ended.items() if relays.wait_until <= now]
+        return [self._finish(each, *self._ended.pop(each)) for each in due]
 
     def interrupt(self) -> None:
         for supervisor in self._active:
@@ -166,6 +182,11 @@ class Session:
         doubts = self._monitor.compare()
         self._compare_at = began + (time.monotonic() - began) / _COMPARISON_SHARE
         return doubts
+
+    def _feed(self, events: list[Event]) -> None:
+        self._recorder.feed(events)
+        if self._settings.listener:
+            self._settings.listener.add(events)
 
     def _ready_supervisor(self, contained: bool = False) -> tuple[Supervisor, Failure | None]:
         """An idle supervisor whose opening control has come back, or why that failed."""
@@ -197,10 +218,9 @@ class Session:
     def _missing_control(self, supervisor: Supervisor) -> str | None:
         return self._monitor.missing_control(supervisor.pid, lambda: supervisor.ask(Plant()))
 
-    def _finish(self, supervisor: Supervisor, message: object) -> RunResult:
+    def _finish(self, supervisor: Supervisor, ended: Ended, relays: Relays) -> RunResult:
         active = self._active.pop(supervisor)
         history = active.history
-        ended = message if isinstance(message, Ended) else self._end_orphans(active)
         if copy := self._copies.get(supervisor.tree):
             copy.write_control()
         ending, missing = ended.ending, self._missing_control(supervisor)
@@ -213,7 +233,8 @@ class Session:
         compared = self.compare() if is_due or not self._watcher.trusted else None
         self._monitor.check_links()
         settlement = self._tracker.settle(history.tree)
-        self._recorder.feed(self.backend.joined(settlement.events))
+        self._feed([*self.backend.joined(settlement.events)])
+        relays.note_changes(self._tracker.birth_of)
         describe_files(history, self._watcher.index, settlement, copy)
         if copy:
             self._container().note_edges(copy, history, ending, active.began)

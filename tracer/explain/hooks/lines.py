@@ -1,0 +1,115 @@
+"""Loaded by every Python 3.8 or later as sitecustomize, from a folder that is put on PYTHONPATH.
+
+It appends a record to the trace before each line, and before each call that changes a file or
+starts a process. tracer/explain/trace.py describes the records. It loads no module from disk that
+Python has not loaded already.
+"""
+
+from __future__ import annotations
+
+import _thread
+import os
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any
+
+_FOLDER = os.path.dirname(__file__)
+_TRACE = os.path.join(os.path.dirname(_FOLDER), "trace")
+_LIBRARY = os.path.dirname(os.__file__) + "/"
+_LINES = 200_000  # Each costs time, and only the list of slow lines needs them.
+_DEPTH = 200
+_CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_STARTS = {"subprocess.Popen", "os.system", "os.posix_spawn", "os.exec", "os.fork", "os.forkpty"}
+# Which arguments of each audit event are paths.
+_PATHS = {
+    **dict.fromkeys(("os.remove", "os.rmdir", "os.mkdir", "os.truncate"), (0,)),
+    **dict.fromkeys(("os.utime", "os.chmod", "os.chown"), (0,)),
+    **dict.fromkeys(("os.link", "os.symlink"), (1,)),
+    "os.rename": (0, 1),
+}
+# Taken now, since a test may replace these with mocks, or freeze the clock.
+_open, _write, _close, _getpid, _now = os.open, os.write, os.close, os.getpid, time.time_ns
+_realpath, _getcwd = os.path.realpath, os.getcwd
+_lines_left = _LINES
+
+
+def _is_shown(file: str) -> bool:
+    if file.startswith(_LIBRARY):
+        return "-packages/" in file
+    return not file.startswith(("<", _FOLDER))
+
+
+def _record(kind: str, name: str, frame: FrameType | None) -> None:
+    files: list[str] = []
+    functions, lines = [], []
+    while frame and len(files) < _DEPTH:
+        if _is_shown(frame.f_code.co_filename):
+            files.append(frame.f_code.co_filename)
+            functions.append(frame.f_code.co_name)
+            lines.append(str(frame.f_lineno or 0))
+        frame = frame.f_back
+    folder = "" if all(file[:1] == "/" for file in files) else _getcwd()
+    head = ["", kind, str(_now() // 1000), str(_getpid()), str(_thread.get_ident()), folder, name]
+    trace = _open(_TRACE, os.O_WRONLY | os.O_APPEND)
+    try:
+        _write(trace, os.fsencode("\0".join([*head, *files, *functions, *lines, "\n"])))
+    finally:
+        _close(trace)
+
+
+def _names_in(event: str, arguments: tuple[Any, ...]) -> list[str]:
+    """The last part of each path that the call is about to change. Empty for a new process."""
+    if event in _STARTS:
+        return [""]
+    if event == "sqlite3.connect":
+        paths = [_realpath(os.fsdecode(arguments[0]).replace("file:", "", 1).partition("?")[0])]
+    elif event == "open":
+        paths = [_realpath(arguments[0])] if arguments[2] & _CHANGING else []
+    else:
+        paths = [arguments[place] for place in _PATHS[event]]
+    return [os.path.basename(os.fsdecode(path).rstrip("/")) for path in paths]
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    is_open = event in ("open", "sqlite3.connect") and arguments[0] is not _TRACE
+    if is_open or event in _PATHS or event in _STARTS:
+        try:
+            for name in _names_in(event, arguments):
+                _record("call", name, sys._getframe(1))
+        except Exception:  # It would be raised in the test. A descriptor for a path ends here too.
+            return
+
+
+def _on_line(frame: FrameType, event: str, _argument: object) -> Any:
+    global _lines_left
+    _lines_left -= 1
+    try:
+        if _lines_left <= 0:
+            sys.settrace(None)
+            _record("python", "", None)
+        elif event != "return" or frame.f_back:
+            _record("python", "", frame.f_back if event == "return" else frame)
+    except Exception:
+        return None
+    return _on_line
+
+
+def _on_call(frame: FrameType, _event: str, _argument: object) -> Any:
+    file = frame.f_code.co_filename
+    return _on_line if _is_shown(file) and "-packages/" not in file else None
+
+
+def _start() -> None:
+    sys.path[:] = [folder for folder in sys.path if folder != _FOLDER]
+    sys.addaudithook(_audit)
+    sys.settrace(_on_call)
+    # Go on to the module that this one has hidden. `site` expects an ImportError if there is none.
+    _start.__dict__["module"] = sys.modules.pop(__name__)
+    __import__(__name__)
+
+
+_start()

@@ -1,0 +1,108 @@
+"""Joins a run's durable writes with the system calls that made them, and so with their stacks."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cache
+
+from msgspec.structs import replace
+
+from tracer.events import Changed
+from tracer.explain.effects import resolved_path
+from tracer.explain.stacks import Stack, Stacks
+from tracer.explain.timeline import Moment, Timeline
+from tracer.results import Frame, Op, Run, Write
+from tracer.system.paths import folders_above
+
+# The calls that can be behind each kind of write.
+_CALLS = {
+    Op.WRITE: {Op.WRITE, Op.POSSIBLE_WRITE, Op.ALTER},
+    Op.TRUNCATE: {Op.TRUNCATE},
+    Op.TOUCH: {Op.TOUCH},
+    Op.METADATA: {Op.METADATA},
+    Op.CREATE: {Op.CREATE, Op.MOVE_IN, Op.REPLACE},
+    Op.REPLACE: {Op.CREATE, Op.MOVE_IN, Op.REPLACE},
+    Op.DELETE: {Op.DELETE, Op.MOVE_OUT, Op.REPLACE},
+}
+_CARRIED = _CALLS[Op.WRITE] | {Op.TRUNCATE, Op.TOUCH, Op.METADATA}  # to a file's later names
+_MOVES = {Op.MOVE_IN, Op.MOVE_OUT, Op.REPLACE}
+_UNTIMED = "the system call behind it was not recorded; see the limits of `explain`"
+
+
+class WriteStacks:
+    """Create this before the timeline follows the trace, and ask it afterwards."""
+
+    def __init__(self, timeline: Timeline, changes: list[Changed]) -> None:
+        self._timeline, self._resolve = timeline, cache(resolved_path)
+        self._moments: dict[tuple[int, bytes], list[Moment]] = defaultdict(list)  # by pid and path
+        content: dict[bytes, list[Moment]] = defaultdict(list)
+        old_names: dict[int, bytes] = {}  # by pid
+        self._first_writes: dict[int, Moment] = {}  # by the time that the file was opened
+        for change in changes:
+            if not (image := timeline.image_at(change.pid, change.at)):
+                continue
+            moment, path = image.moment(change.at, change), self._resolve(change.path, change.op)
+            self._moments[change.pid, path].append(moment)
+            if change.op is Op.WRITE:
+                self._first_writes.setdefault(change.opened, moment)
+            if change.op in _CARRIED:
+                content[path].append(moment)
+            elif change.is_new_name:
+                content[path] = content.pop(old_names.get(change.pid, b""), [])
+                for each in content[path]:
+                    self._moments[each.image.pid, path].append(each)
+            elif change.op is Op.DELETE:
+                content.pop(path, None)
+            old_names[change.pid] = path
+
+    def added_to(self, run: Run, stacks: Stacks, why_untimed: str | None) -> tuple[Write, ...]:
+        """The writes with their stacks. One that came from several lines is split."""
+        why = why_untimed or _UNTIMED
+        return tuple(
+            part
+            for write in run.writes
+            for part in (self._parts(run, write, stacks, why) if write.rule.durable else [write])
+        )
+
+    def _parts(self, run: Run, write: Write, stacks: Stacks, why: str) -> Iterator[Write]:
+        process, sizes = run.processes[write.process], Counter[Stack]()
+        for moment in self._moments_of(process.pid, write):
+            assert moment.change
+            sizes[stacks.at(moment, self._is_redirect(moment))] += moment.change.size
+        if (rest := (write.size or 0) - sizes.total()) > 0 or not sizes:
+            images = [
+                each
+                for each in self._timeline.images[process.pid]
+                if each.argv == (process.argv and process.argv[: len(each.argv or ())])
+            ]
+            sizes[stacks.without_line(images[-1], why) if images else ()] += max(rest, 0)
+        tool = Frame(run.author(write), None, why="no script was on the way to this write")
+        for place, (stack, size) in enumerate(sizes.items()):
+            part = replace(write, stack=stack or (tool,))
+            if len(sizes) > 1 and write.op is Op.WRITE:
+                sample = write.sample[:size] if place == 0 else b""
+                part = replace(part, size=size, sample=sample, ranges=(), ranges_clipped=True)
+            yield part
+
+    def _moments_of(self, pid: int, write: Write) -> list[Moment]:
+        names = {self._resolve(write.path, op) for op in (Op.CREATE, Op.TOUCH)}
+        above = {folder for name in names for folder in folders_above(name)}
+        for paths, ops in ((names, _CALLS[write.op]), (above, _CALLS[write.op] & _MOVES)):
+            moments = {each for path in paths for each in self._moments.get((pid, path), ())}
+            if found := [each for each in moments if each.change and each.change.op in ops]:
+                return sorted(found, key=lambda each: each.at)
+        return []
+
+    def _is_redirect(self, moment: Moment) -> bool:
+        """An opening is its own command's, if that wrote to it before the next command began."""
+        if not moment.change or moment.change.opened != moment.at:
+            return False
+        write = self._first_writes.get(moment.at)
+        return not (write and write.position and write.position is moment.position)
+
+
+def own_frame(stack: Stack, own_files: tuple[bytes, ...]) -> Stack:
+    """Mark the innermost frame that is in the outermost script, or in one of these files."""
+    own = {os.path.realpath(file) for file in (stack[-1].file, *own_files)}
+    place = next(at for at, frame in enumerate(stack) if os.path.realpath(frame.file) in own)
+    return (*stack[:place], replace(stack[place], is_own=True), *stack[place + 1 :])

@@ -1,0 +1,80 @@
+"""What to do about a run: the command that explains it, and the config that would allow it."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from tracer.attribution.lineage import script_in
+from tracer.attribution.policy import Policy
+from tracer.config.options import Options
+from tracer.config.parsing import DEFAULT_CONFIG
+from tracer.corpus.scan import acceptance
+from tracer.report.terminal import faint, heading
+from tracer.results import Leftover, Reason, Run
+from tracer.text import command_line, plain
+
+_FILES = 8
+_BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
+# A glob's own characters, and the bytes that UTF-8 lacks, which TOML can't hold.
+_NOT_LITERAL = re.compile("[*?[]|[\udc80-\udcff]")
+
+
+def explain_lines(run: Run) -> Iterator[str]:
+    is_cut = run.shortfall in (Reason.TIMEOUT, Reason.LEAKED)
+    if run.explain_command and (run.forged() or is_cut):
+        purpose = "Find the line" if run.forged() else "See where it hangs"
+        yield f"  {purpose}: {command_line(run.explain_command)}"
+
+
+def config_lines(run: Run, options: Options) -> Iterator[str]:
+    """Lines that can be pasted into the config as they are."""
+    config = plain(options.config.path if options.config else DEFAULT_CONFIG)
+    name, own = os.fsdecode(run.tool), options.of_tool(run.tool)
+    table = f"    [tool.{name if _BARE_KEY.fullmatch(name) else _string(name)}]"
+    where = f"{config} (in place of any such key there)"
+    if paths := [path for path in run.forged() if not acceptance(options, run.tool, path)]:
+        globs = [_glob_for(path, options) for path in paths[:_FILES]]
+        accepted = [(each.path, each.reason) for each in own.accept]
+        accepted += [(glob, "Say why this is intended.") for glob in globs]
+        entries = (f"{{ path = {_string(p)}, reason = {_string(r)} }}" for p, r in accepted)
+        yield heading(f"  If this tool is meant to write, accept it in {where}")
+        yield table
+        yield f"    accept = [{', '.join(entries)}]"
+        yield heading("  If no watchdog reads these files, exempt them above the first table")
+        yield f"    exempt = {_array([*map(os.fsdecode, options.filed.get('exempt', ())), *globs])}"
+        if paths[_FILES:]:
+            yield faint(f"    # {len(paths) - _FILES:,} more files need a glob")
+    if daemons := [_name_of(doubt.daemon) for doubt in run.doubts if doubt.daemon]:
+        yield heading(f"  If this tool is meant to talk to that daemon, allow it in {where}")
+        yield table
+        yield f"    talks_to = {_array([*map(os.fsdecode, own.talks_to), *daemons])}"
+
+
+def _glob_for(path: bytes, options: Options) -> str:
+    """The shortest that fits this file alone. A bare name would also fit in every folder."""
+    inside = Policy(options.watch).inside(path)
+    if inside and b"/" in inside and len(options.watch) == 1 and inside[:1] not in b"~$":
+        return _literal(inside)
+    is_in_first = inside and path == os.path.join(options.watch[0], inside)
+    if inside and is_in_first and _literal(options.watch[0]) == os.fsdecode(options.watch[0]):
+        return "$MESH_HOME/" + _literal(inside)
+    return _literal(path)
+
+
+def _name_of(daemon: Leftover) -> str:
+    return _literal(os.path.basename(script_in(daemon.argv) or b"") or daemon.comm)
+
+
+def _literal(name: bytes) -> str:
+    text = name.decode("utf-8", "surrogateescape")
+    return _NOT_LITERAL.sub(lambda found: f"[{found[0]}]" if found[0].isascii() else "?", text)
+
+
+def _array(texts: Iterable[str]) -> str:
+    return f"[{', '.join(map(_string, dict.fromkeys(texts)))}]"
+
+
+def _string(text: str) -> str:
+    """A TOML string that is also inert in a terminal."""
+    escaped = (c if plain(c) == c and c not in '"\\' else f"\\u{ord(c):04x}" for c in text)
+    return f'"{"".join(escaped)}"'
