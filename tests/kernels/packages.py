@@ -30,8 +30,8 @@ class Kernel:
         return next(self.root.glob("**/vmlinuz*"))
 
 
-def as_root(*words):
-    sh(*(["sudo"] if os.geteuid() else []), *words)
+def as_root(*words, **options):
+    sh(*(["sudo"] if os.geteuid() else []), *words, **options)
 
 
 def prepare_host(*programs):

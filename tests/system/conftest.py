@@ -6,10 +6,13 @@ import pytest
 from tests.kernels.qemu import choose_machine
 from tests.support.world import CHECKOUT
 from tests.system.guest import Guest
-from tests.system.image import build_debian
+from tests.system.image import build_debian, installed_disk
 
-# The demo's tools, and a real service, which mesh-guardian's test waits for.
+# A checkout from stdin, the demo's tools, and a real service, which mesh-guardian's test waits for.
 _MESH = """set -e
+mkdir meshtrace
+cd meshtrace
+tar -xm
 install -D -t ~/.local/bin demo/tools/*
 mkdir ~/.mesh
 cd ~/.mesh
@@ -23,7 +26,8 @@ ExecStart=sh -c 'while sleep 2; do echo beat >>$PWD/heartbeat.log; done'
 [Install]
 WantedBy=multi-user.target
 END
-sudo systemctl enable heartbeat
+sudo systemctl enable --now heartbeat
+sync
 """
 
 
@@ -40,34 +44,30 @@ def machine(debian):
 
 
 @pytest.fixture(scope="session")
-def checked_out(debian, machine, tmp_path_factory):
-    """The disk of a machine that has a mesh and a checkout."""
+def sources():
+    """The checkout as a tar, with its uncommitted changes."""
     pack = "git ls-files -z --cached --others --exclude-standard | tar -c --null -T -"
-    sources = subprocess.check_output(pack, shell=True, cwd=CHECKOUT)
-    with Guest(debian, machine, tmp_path_factory.mktemp("checked-out")) as guest:
-        guest.run("mkdir meshtrace && tar -xm -C meshtrace", input=sources)
-        guest.run(_MESH)
-        guest.shut_down()
-    return guest.disk
+    return subprocess.check_output(pack, shell=True, cwd=CHECKOUT)
 
 
 @pytest.fixture(scope="session")
-def installed(debian, machine, checked_out, tmp_path_factory):
-    """That disk after `sudo make install`."""
-    with Guest(debian, machine, tmp_path_factory.mktemp("installed"), checked_out) as guest:
-        guest.run("sudo make install")
-        guest.shut_down()
-    return guest.disk
+def installed(debian, sources):
+    with installed_disk(debian, sources) as disk:
+        yield disk
 
 
 @pytest.fixture
-def fresh(debian, machine, checked_out, tmp_path_factory):
-    with Guest(debian, machine, tmp_path_factory.mktemp("fresh"), checked_out) as booted:
+def fresh(debian, machine, sources, tmp_path_factory):
+    """A machine with a mesh and a checkout."""
+    with Guest(debian, machine, tmp_path_factory.mktemp("fresh"), debian.disk) as booted:
+        booted.run(_MESH, input=sources)
         yield booted
 
 
 @pytest.fixture
-def guest(debian, machine, installed, tmp_path_factory):
+def guest(debian, machine, sources, installed, tmp_path_factory):
+    """The same after `sudo make install`."""
     with Guest(debian, machine, tmp_path_factory.mktemp("guest"), installed) as booted:
+        booted.run(_MESH, input=sources)
         yield booted
         print(booted.attempt("sudo journalctl -n 40 -u 'meshtrace*' -u cron").out)

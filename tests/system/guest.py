@@ -12,17 +12,19 @@ from tests.support.box import Result
 from tests.support.world import sh
 
 _PATIENCE = 150  # seconds, multiplied by the machine's slowness
+# For a shorter boot under emulation. No unit of meshtrace has a seccomp filter.
+_UNNEEDED = ("e2scrub_reap.service", "getty.target", "modprobe@.service")
+_BOOT = ("root=/dev/vda", "ro", "SYSTEMD_SECCOMP=0", *(f"systemd.mask={u}" for u in _UNNEEDED))
 
 
 class Guest:
-    def __init__(self, debian, machine, folder, base=None):
-        """Its disk is a layer over `base`, by default over the untouched Debian."""
+    def __init__(self, debian, machine, folder, base):
+        """Its disk is a layer over the image `base`, which stays as it is."""
         self.machine, self.disk = machine, folder / "disk.qcow2"
         self._debian, self._folder, self._qemu = debian, folder, None
         self._patience = _PATIENCE * machine.slowness
         self._ahead = timedelta()  # of its clock over the host's
-        below = ("-F", "qcow2", "-b", base) if base else ("-F", "raw", "-b", debian.folder / "disk")
-        sh("qemu-img", "create", "-q", "-f", "qcow2", *below, self.disk)
+        sh("qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", base, self.disk)
 
     def __enter__(self):
         try:
@@ -44,7 +46,7 @@ class Guest:
         with socket.create_server(("127.0.0.1", 0)) as unused:
             self._port = unused.getsockname()[1]
         words = [
-            *self.machine.command(self._debian.image, "root=/dev/vda", "ro"),
+            *self.machine.command(self._debian.image, *_BOOT),
             *("-smp", str(self.machine.cpus), "-initrd", self._debian.folder / "initrd"),
             *drive(self.disk, "format=qcow2"),
             *("-rtc", f"base={self.now:%Y-%m-%dT%H:%M:%S}", "-device", "virtio-rng-pci"),

@@ -1,9 +1,10 @@
-"""A Debian machine on which meshtrace has never been installed."""
+"""The disk of a Debian machine, without meshtrace and with it."""
 
 import hashlib
 import sys
 import tempfile
 import tomllib
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,10 @@ class Debian:
     @property
     def image(self):
         return self.folder / "vmlinuz"
+
+    @property
+    def disk(self):
+        return self.folder / "disk"
 
 
 def build_debian():
@@ -46,3 +51,13 @@ def build_debian():
             as_root(_SCRIPT, unfinished, *debian_sources())
             unfinished.rename(folder)
     return Debian(folder)
+
+
+@contextmanager
+def installed_disk(debian, sources):
+    """A copy of its disk, on which these sources have been installed."""
+    with tempfile.TemporaryDirectory(dir=BUILD) as scratch:
+        disk = Path(scratch, "disk")
+        sh("cp", "--sparse=always", debian.disk, disk)
+        as_root("unshare", "--mount", _SCRIPT.with_name("preinstall"), disk, input=sources)
+        yield disk

@@ -162,6 +162,8 @@ def test_reported_results_outlast_power_cuts(guest):
     stored, total, rng = {}, 0, random.Random(0)
     for cut in range(CUTS):
         flags = ["--contain", "--no-contain", "--contain --jobs 2"][cut % 3]
+        # Compiling the probes is most of an emulated pass, and the store is the same without them.
+        flags += " --backend fanotify" if cut % 5 else " --backend ebpf"
         reported = sweep_until_cut(guest, flags, results=rng.randint(1, 10))
         guest.boot()
         # Read without root, before any writer has recovered the store.
