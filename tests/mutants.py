@@ -84,6 +84,10 @@ MUTANTS = {
         "e2e/test_hidden_writes.py::test_outsider_that_is_slow_to_close_leaves_no_doubt",
         ("watch/comparison.py", "and writers and", "and False and"),
     ),
+    "an mtime accounted for before its report": (
+        "e2e/test_liveness.py::test_change_that_is_traced_before_it_is_reported_is_forged",
+        ("tracing/mtimes.py", " or actors.awaits_report(after)", ""),
+    ),
     "earlier runs left clean after a late comparison": (
         "e2e/test_hidden_writes.py::test_late_comparison_takes_back_the_clean_verdicts_since_the_last",
         ("sweep/driver.py", "in uncompared if doubts else ()", "in ()"),

@@ -77,6 +77,15 @@ def test_new_names_are_no_sign_of_life_and_a_fresh_change_is_waited_for(box):
     assert states(box, "--max-age", "1h", python, linked, moved) == (1, ["forged"] * 3)
 
 
+def test_change_that_is_traced_before_it_is_reported_is_forged(box):
+    log = old_log(box, "a.log")
+    box.tool("mesh-a", f"{box.world.deeds} slow-aio {log} || true")
+    observer = start_observer(box)
+    judged(box, "mesh-a")
+    stop_observer(observer)
+    assert states(box, "--max-age", "1h", log) == (1, ["forged"])
+
+
 def test_dry_run_from_before_the_observer_is_a_gap_and_no_sign_of_life(box):
     log = old_log(box, "a.log")
     tool = box.tool("mesh-a", f"while :; do /bin/echo x >> {log}; sleep 0.01; done")

@@ -25,9 +25,16 @@ class _Actors:
     dry: dict[bytes, set[Op]] = field(default_factory=dict)  # by tool
     real: dict[int, set[Op]] = field(default_factory=dict)  # by pid
     unknown: set[Op] = field(default_factory=set)
+    is_traced: bool = False
     held_since: int | None = None
     before: FileState | None = None
     replaced: FileState | None = None  # what had its name before, if another file
+
+    def awaits_report(self, after: FileState) -> bool:
+        """Whether the probes saw a change that has moved the mtime, and fanotify has yet to."""
+        reported = self.unknown.union(*self.dry.values(), *self.real.values())
+        has_moved = self.before is not None and self.before.mtime != after.mtime
+        return self.is_traced and has_moved and reported <= READING
 
 
 class MtimeLog:
@@ -48,6 +55,10 @@ class MtimeLog:
             actors.real.setdefault(report.pid, set()).update(report.ops)
         else:
             actors.dry.setdefault(tool, set()).update(report.ops)
+
+    def add_trace(self, file: FileId) -> None:
+        """The index now reads this file's new mtime, perhaps before the report that explains it."""
+        self._files.setdefault(file, _Actors()).is_traced = True
 
     def add_loss(self) -> None:
         """Reports are missing, so anybody may have changed these files too."""
@@ -84,7 +95,8 @@ class MtimeLog:
                 actors.replaced = by_name.get(index.names_at(paths[0])[0])
             has_grown = actors.before and after.size > actors.before.size
             is_recent = now - actors.held_since < _REDIRECT_NANOSECONDS and not is_last
-            if actors.real and is_recent and not has_grown:
+            may_be_redirect = actors.real and is_recent and not has_grown
+            if may_be_redirect or actors.awaits_report(after):
                 self._files[file] = actors
             else:
                 changes += _changes(paths, after, actors)

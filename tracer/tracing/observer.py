@@ -22,7 +22,7 @@ from tracer.attribution.policy import Policy
 from tracer.backends.backend import Backend
 from tracer.backends.starts import ObservingEbpf, TreeStart
 from tracer.errors import Failure
-from tracer.events import Blind, Condition, Event, Exited, Lost, Reports
+from tracer.events import Blind, Condition, Event, Exited, Lost, Reports, Traced
 from tracer.results import Ending, Leftover, MtimeChange, Outcome, RunSource, Verdict
 from tracer.runner.protocol import Launch
 from tracer.runner.spawn import write_control
@@ -291,6 +291,8 @@ class Observer:
         for event in events:
             if isinstance(event, Exited) and (followed := self._by_root.pop(event.pid, None)):
                 followed.exit_code = os.waitstatus_to_exitcode(event.status)
+            if isinstance(event, Traced):
+                self._mtimes.add_trace(event.file)
             if not isinstance(event, Reports):
                 continue
             for report in event.reports:
