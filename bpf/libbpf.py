@@ -2,9 +2,10 @@
 
 import ctypes
 import os
+import struct
 from ctypes import c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from bpf import Unavailable
 
@@ -18,6 +19,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "btf__type_by_id": (ctypes.POINTER(c_uint32), [c_void_p, c_uint32]),
     "btf__name_by_offset": (c_char_p, [c_void_p, c_uint32]),
     "btf__resolve_type": (c_int, [c_void_p, c_uint32]),
+    "bpf_map_create": (c_int, [c_int, c_char_p, c_uint32, c_uint32, c_uint32, c_char_p]),
     "bpf_map_lookup_elem": (c_int, [c_int, c_char_p, c_void_p]),
     "bpf_map_update_elem": (c_int, [c_int, c_char_p, c_char_p, c_uint64]),
     "bpf_map_delete_elem": (c_int, [c_int, c_char_p]),
@@ -34,8 +36,21 @@ _RAW_TRACEPOINT = 17
 _INSTRUCTION_BYTES = 8
 _RECURSION_MISSES = 26  # in bpf_prog_info, counted in 64-bit words
 _LOG_BYTES = 16 << 20
+_MAP_INFO = struct.Struct("I4xIIII16s")  # the start of bpf_map_info
+_MAP_OPTIONS = struct.Struct("N20xI")  # bpf_map_create_opts, with its size and its flags
 
 Value = TypeVar("Value", bound=ctypes.Structure | c_uint64)
+
+
+class MapShape(NamedTuple):
+    """All that it takes to create a map."""
+
+    kind: int
+    key_size: int
+    value_size: int
+    entries: int
+    flags: int
+    name: str  # The kernel keeps 15 characters.
 
 
 class _LoadOptions(ctypes.Structure):
@@ -78,6 +93,24 @@ def checked(result: int) -> int:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
     return result
+
+
+def shape_of(map_fd: int) -> MapShape:
+    info, size = ctypes.create_string_buffer(_MAP_INFO.size), c_uint32(_MAP_INFO.size)
+    checked(library().bpf_obj_get_info_by_fd(map_fd, info, ctypes.byref(size)))
+    *numbers, name = _MAP_INFO.unpack(info.raw)
+    return MapShape._make([*numbers, name.rstrip(b"\0").decode()])
+
+
+def create_map(shape: MapShape) -> int:
+    sizes = shape.key_size, shape.value_size, shape.entries
+    options = _MAP_OPTIONS.pack(_MAP_OPTIONS.size, shape.flags)
+    try:
+        return checked(library().bpf_map_create(shape.kind, shape.name.encode(), *sizes, options))
+    except OSError as error:
+        raise Unavailable(
+            f"the probes' maps cannot be created ({error.strerror})", "run as the host's root"
+        ) from None
 
 
 def lookup(map_fd: int, key: bytes, layout: type[Value]) -> Value | None:

@@ -1,61 +1,19 @@
-"""Compile, load and attach the probes, and read their maps."""
+"""Load and attach the probes, and read their maps."""
 
 import ctypes
-import importlib.machinery
-import importlib.util
 import os
 import struct
-import sys
+import threading
+import time
 from contextlib import ExitStack
-from functools import cache
-from pathlib import Path
-from types import ModuleType
-from typing import Any
 
 from bpf import Unavailable, libbpf, records
-from bpf.kernel import kernel_constants
+from bpf.compiler import compiled
 from bpf.records import PidSlot, Tally, TreeStatus
 
-_HERE = Path(__file__).parent
-_DISTRIBUTION_MODULES = "/usr/lib/python3/dist-packages"
-# For a quicker start: nothing reads debug information, and bcc optimises the code itself.
-_FLAGS = ("-w", "-g0", "-Xclang", "-disable-llvm-passes")
-_SOURCES = ("probes.bpf.c", "relays.bpf.c")
-_EFFECT_SOURCE = "effects.bpf.c"  # compiled in with TRACE_INODE
-_EFFECT_MAPS = ("effects", "lost_effects")
-_MAPS = ("members", "trees", "supervisors", "pids", "tallies", "cpu_states", "ring")
-_OBSERVER_MAPS = ("words", "accepted")  # compiled in with OBSERVER_TREE
 _KEY = struct.Struct("I")
 _RECORDS_PER_DRAIN = 300_000
-
-
-@cache
-def load_bcc() -> ModuleType:
-    """Import bcc by path, since a virtual environment hides the distribution's modules."""
-    spec = importlib.machinery.PathFinder.find_spec("bcc", [_DISTRIBUTION_MODULES])
-    if spec is None or spec.loader is None:
-        raise Unavailable("bcc is not installed", libbpf.INSTALL_BCC)
-    module = sys.modules["bcc"] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except (ImportError, OSError) as error:
-        raise Unavailable(f"bcc does not load: {error}", libbpf.INSTALL_BCC) from None
-    return module
-
-
-def _compile(constants: dict[str, int]) -> Any:
-    source = records.header(kernel_constants() | constants)
-    names = (*_SOURCES, _EFFECT_SOURCE) if "TRACE_INODE" in constants else _SOURCES
-    source += "".join(f"#line 1\n{(_HERE / name).read_text()}" for name in names)
-    bcc = load_bcc()
-    # putenv leaves os.environ alone, so that traced commands do not inherit this.
-    os.putenv("BCC_KERNEL_SOURCE", str(_HERE / "shim"))
-    try:
-        return bcc.BPF(text=source.encode(), cflags=list(_FLAGS))
-    except Exception as error:  # bcc raises nothing narrower
-        raise Unavailable(
-            f"bcc could not build the probes or their maps ({error})", "run as the host's root"
-        ) from None
+_NEGLECT_SECONDS = 0.05
 
 
 class Probes:
@@ -65,12 +23,12 @@ class Probes:
         """`constants` are the caller's own names for the C source: OP_, SEES_ and MARK_."""
         self._received: list[bytes] = []
         self._programs: dict[str, int] = {}
+        self._lock, self._drained_at = threading.Lock(), 0.0
         with ExitStack() as self._undo:
-            self._module = _compile(constants)
-            self._undo.callback(self._module.cleanup)
-            table_fd = load_bcc().lib.bpf_table_fd
-            maps = _MAPS + _OBSERVER_MAPS + _EFFECT_MAPS
-            self._maps = {name: table_fd(self._module.module, name.encode()) for name in maps}
+            self._compiled, self._maps = compiled(constants), dict[str, int]()
+            for name, shape in self._compiled.maps.items():
+                self._maps[name] = libbpf.create_map(shape)
+                self._undo.callback(os.close, self._maps[name])
             libbpf.run_here(self._program("learn_namespace"), 0)
             self._callback = libbpf.RING_CALLBACK(self._receive)
             self._ring = libbpf.library().ring_buffer__new(
@@ -79,7 +37,7 @@ class Probes:
             if not self._ring:
                 raise Unavailable("the ring cannot be mapped", "free some memory")
             self._undo.callback(libbpf.library().ring_buffer__free, self._ring)
-            if (effects := self._maps["effects"]) >= 0:
+            if effects := self._maps.get("effects"):
                 libbpf.checked(
                     libbpf.library().ring_buffer__add(self._ring, effects, self._callback, None)
                 )
@@ -168,9 +126,26 @@ class Probes:
         return lost.value if lost else 0
 
     def drain(self) -> list[bytes]:
-        libbpf.library().ring_buffer__consume(self._ring)
-        received, self._received = self._received, []
+        with self._lock:
+            libbpf.library().ring_buffer__consume(self._ring)
+            received, self._received, self._drained_at = self._received, [], time.monotonic()
         return received
+
+    def keep_reading(self) -> None:
+        """Have a thread empty the ring whenever the tracer is too busy to, as when it hashes."""
+        closing = threading.Event()
+
+        def read() -> None:
+            while not closing.wait(_NEGLECT_SECONDS):
+                with self._lock:
+                    is_neglected = time.monotonic() - self._drained_at > _NEGLECT_SECONDS
+                    if is_neglected and len(self._received) < _RECORDS_PER_DRAIN:
+                        libbpf.library().ring_buffer__consume(self._ring)
+
+        reader = threading.Thread(target=read, daemon=True)
+        reader.start()
+        self._undo.callback(reader.join)
+        self._undo.callback(closing.set)
 
     def _receive(self, _context: int, address: int, size: int) -> int:
         self._received.append(ctypes.string_at(address, size))
@@ -179,6 +154,7 @@ class Probes:
 
     def _program(self, name: str) -> int:
         if name not in self._programs:
-            self._programs[name] = libbpf.load(name, self._module.dump_func(name))
+            code = self._compiled.programs[name].linked(self._maps)
+            self._programs[name] = libbpf.load(name, code)
             self._undo.callback(os.close, self._programs[name])
         return self._programs[name]

@@ -9,8 +9,8 @@ from functools import partial
 from typing import NamedTuple
 
 from bpf import Unavailable
+from bpf.compiler import load_bcc
 from bpf.kernel import architecture, kernel_constants
-from bpf.probes import load_bcc
 from tracer.attribution.policy import Policy
 from tracer.backends.connector import Connector
 from tracer.backends.ebpf import EXT4_HOOKS, RELAY_HOOKS, SYSCALL_HOOKS, Ebpf

@@ -19,32 +19,59 @@ FILE_CALLS = "trace=openat,write,writev,pwrite64,rename,renameat2,unlinkat,utime
 SIZES = 'stat -c "%n %s" "$MESH_HOME"/*.log'
 
 
-def shell_corpus(box, count):
+def shell_corpus(box, count, work=SHELL_WORK):
     for number in range(count):
         forge = f'echo alive >> "$MESH_HOME/{number % 150}.log"' * (number % 20 == 0)
-        box.tool(f"mesh-{number:04}", SHELL_WORK + forge)
+        box.tool(f"mesh-{number:04}", work + forge)
+
+
+def work_of_70_ms(box):
+    """SHELL_WORK with as many rounds as come nearest to that on this machine."""
+
+    def with_rounds(count):
+        return SHELL_WORK.replace("1 2 3", f"{{1..{count}}}")
+
+    def distance(count):
+        shell_corpus(box, 20, with_rounds(count))
+        return abs(bare_loop(box) / 20 - 0.07)
+
+    return with_rounds(min(range(2, 10), key=distance))
+
+
+def under_fatrace(box):
+    """It watches a whole filesystem, so the watched folder must have one of its own."""
+    fatrace = box.spawn("fatrace", "-c", "-f", "W+D<>", cwd=box.mesh)
+    fatrace.stdout.readline()  # The noise shows that it is armed.
+    with open(box.root / "fatrace.out", "w") as output:
+        box.spawn("cat", stdin=fatrace.stdout, stdout=output)
+    seconds = bare_loop(box)
+    fatrace.terminate()
+    fatrace.wait()
+    return seconds
 
 
 def full_pass(box):
-    """700 bash tools, 5% forgers, 150 busy logs; start-up included (target 1.20x, ahead of strace)"""
-    shell_corpus(box, 700)
+    """700 bash tools of 70 ms, 5% forgers, 150 busy logs; start-up included (target 1.08x, contained 1.15x)"""
+    box.undo.enter_context(box.on_filesystem("ext4"))
     box.noise(*(f"{number}.log" for number in range(150)))
+    shell_corpus(box, 700, work_of_70_ms(box))
     strace = ("strace", "-f", "--seccomp-bpf", "-e", FILE_CALLS, "-o", box.root / "strace.out")
+    compare_sizes = f'a=$({SIZES}); {{ "$tool" --test; [[ $a == $({SIZES}) ]]; }}'
     seconds = rounds(
-        3,
+        5,
+        strace=lambda: bare_loop(box, wrapper=strace),
         meshtrace=lambda: fresh_sweep(box).seconds,
         bare=lambda: bare_loop(box),
-        strace=lambda: bare_loop(box, wrapper=strace),
-        sizes=lambda: bare_loop(
-            box, f'a=$({SIZES}); {{ "$tool" --test; [[ $a == $({SIZES}) ]]; }}'
-        ),
+        contained=lambda: fresh_sweep(box, "--contain").seconds,
+        fatrace=lambda: under_fatrace(box),
+        sizes=lambda: bare_loop(box, compare_sizes),
     )
-    for name in ("meshtrace", "strace", "sizes"):
+    for name in ("meshtrace", "contained", "sizes", "strace", "fatrace"):
         yield f"{name} / bare loop: {ratio(seconds[name], seconds['bare'])} s"
 
 
 def empty_tools(box):
-    """700 tools that exit at once; start-up aside (target 3 ms more a tool)"""
+    """700 tools that exit at once; start-up aside (target 2 ms more a tool)"""
     for number in range(700):
         box.tool(f"mesh-{number:04}")
     seconds = rounds(

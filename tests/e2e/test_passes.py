@@ -136,7 +136,7 @@ def test_spared_daemon_does_not_hold_the_lock_or_the_next_run(box):
     )
     box.tool("mesh-a", f"setsid -f {daemon}")
     box.tool("mesh-b", 'echo > "$BOX/gate.down"; until [[ -s $MESH_HOME/chat.log ]]; do :; done')
-    result = box.sweep(*box.config('spare = ["my-daemon"]'))
+    result = box.sweep(*box.config('spare = ["my-daemon"]\ntool.mesh-b.talks_to = ["my-daemon"]'))
     assert [run["verdict"] for run in result.runs.values()] == ["clean", "clean"]
     (box.bin / "mesh-b").unlink()
     assert box.sweep(*box.config('spare = ["my-daemon"]')).code == 0

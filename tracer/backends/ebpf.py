@@ -135,6 +135,9 @@ class Ebpf:
             self._probes = Probes(constants)
             undo.callback(self.close)
             self.attach(PROCESS_HOOKS + RELAY_HOOKS + hooks)
+            # An observer sleeps on the ring, and would not wake for what a thread had taken.
+            if not constants["OBSERVER_TREE"]:
+                self._probes.keep_reading()
             undo.pop_all()
 
     def close(self) -> None:

@@ -4,7 +4,9 @@ import itertools
 import os
 import stat
 import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -28,6 +30,7 @@ _HINT = (
 )
 # Reading /proc/locks stalls for milliseconds, so it may take only this share of the time.
 _LOCKS_SHARE = 0.02
+_MOST_REMOVALS = 3
 
 
 class ContainSettings(NamedTuple):
@@ -48,6 +51,7 @@ class Container:
         self._folder = self._undo.enter_context(
             planning.copies_folder(copy_dir, watcher.index.roots)
         )
+        self._remover, self._removals = ThreadPoolExecutor(_MOST_REMOVALS), deque[Future[None]]()
         self._numbers = itertools.count(1)
         # Reused from run to run, since closing a group takes many milliseconds.
         self._idle_groups: list[MarkGroup] = []
@@ -57,6 +61,7 @@ class Container:
         self._read_locks_at = 0.0
 
     def close(self) -> None:
+        self._remover.shutdown()
         for copy in self._in_use:
             copy.close()
         self._undo.close()
@@ -68,16 +73,16 @@ class Container:
         candidates = filter(index.is_inside, index.shareable)
         shared = self._sharing.shared(candidates, self._locked_files(), self._names_of)
         plan = Contain(folder, layers, (*mounted, *shared), limits.COPY_BYTES)
-        if not self._idle_groups:
-            self._idle_groups.append(MarkGroup())
-            self._undo.callback(self._idle_groups[0].close)
+        if self._idle_groups:
+            group = self._idle_groups.pop()
+        else:
+            self._undo.callback((group := MarkGroup()).close)
         try:
             os.mkdir(folder, 0o700)
             if planning.is_nearly_full(folder):
                 raise Failure(f"the disk of {plain(self._folder)} is full", "free some space")
             if error := supervisor.ask(plan):
                 raise Failure(f"the run cannot be contained: {error}", _HINT)
-            group = self._idle_groups[-1]
             group.drain()
             copy = PrivateCopy(plan, supervisor.tree, supervisor.pid, group, self._watcher)
         except OSError as error:
@@ -86,13 +91,19 @@ class Container:
                 f"the run cannot be contained: {what} ({error.strerror})", _HINT
             ) from None
         self._cover(copy.filesystem)
-        self._in_use[copy] = self._idle_groups.pop()
+        self._in_use[copy] = group
         return copy
 
-    def discard(self, copy: PrivateCopy) -> None:
-        self._idle_groups.append(self._in_use.pop(copy))
+    def discard(self, copy: PrivateCopy, may_wait: bool = False) -> None:
+        """Unmounting waits for the kernel, so with `may_wait` it is done beside the next run."""
+        self._removals.append(self._remover.submit(self._remove, copy, self._in_use.pop(copy)))
+        while len(self._removals) > (_MOST_REMOVALS if may_wait else 0):
+            self._removals.popleft().result()
+
+    def _remove(self, copy: PrivateCopy, group: MarkGroup) -> None:
         copy.close()
         planning.remove_copy(copy.plan.folder)
+        self._idle_groups.append(group)
 
     def note_edges(self, copy: PrivateCopy, run: RunHistory, ending: Ending, began: float) -> None:
         """Enter in a run's history what containment kept it from doing, or hid."""

@@ -100,6 +100,7 @@ def drop_in_sweep(flags: Values, caller: int, tool: str | None, stop: Stop) -> S
         [cursor, *listeners] if cursor else listeners,
         names=[] if tool is None else tool_names([tool], options),
         from_head=not uses_cursor,
+        reports_between_runs=True,
         prepare_store=cursor.take_over if cursor else None,
     )
     try:

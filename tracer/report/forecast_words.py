@@ -7,16 +7,10 @@ from collections.abc import Callable, Iterator
 
 from scheduler.capacity import DAY, PASSES_ALIKE, Capacity, PassEnding, RecentPasses, Remedy
 from scheduler.forecast import DaysPerLap, Delivery, Forecast, WhatIf
+from tracer.report.sweeps import ENDING_WORDS
 from tracer.text import counted, date, plain, span
 
 # For one pass, and for several.
-ENDING_WORDS = {
-    PassEnding.FINISHED: ("ran to the end", "ran to the end"),
-    PassEnding.BUDGET: ("used up its budget", "used up their budget"),
-    PassEnding.SIGNAL: ("was ended by a signal", "were ended by a signal"),
-    PassEnding.ERROR: ("stopped on an error", "stopped on an error"),
-    PassEnding.KILLED: ("was killed", "were killed"),
-}
 # What to find out, and where to look.
 _CAUSES = {
     PassEnding.SIGNAL: (

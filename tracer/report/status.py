@@ -8,10 +8,9 @@ from tracer.findings import finding_changes
 from tracer.report.concerns import FINDINGS, FORGED_FILES, QUARANTINED, concerns, tool_reason
 from tracer.report.coverage import Coverage, ToolRow
 from tracer.report.findings import finding_document, finding_row
-from tracer.report.forecast_words import ENDING_WORDS
 from tracer.report.liveness import liveness_row
 from tracer.report.overview import ObserverView, Overview
-from tracer.report.sweeps import window_words
+from tracer.report.sweeps import ENDING_WORDS, window_words
 from tracer.report.terminal import (
     Document,
     bad,

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from scheduler.capacity import PassEnding
 from tracer.config.options import Options
 from tracer.corpus.scan import Corpus, acceptance, refusal_to_run
 from tracer.report.findings import finding_document, finding_row
@@ -20,6 +21,13 @@ from tracer.sweep.state import SweepResult
 from tracer.text import command_line, counted, plain, span
 
 _FINDING_LINES = 20
+ENDING_WORDS = {
+    PassEnding.FINISHED: ("ran to the end", "ran to the end"),
+    PassEnding.BUDGET: ("used up its budget", "used up their budget"),
+    PassEnding.SIGNAL: ("was ended by a signal", "were ended by a signal"),
+    PassEnding.ERROR: ("stopped on an error", "stopped on an error"),
+    PassEnding.KILLED: ("was killed", "were killed"),
+}
 
 
 def sweep_lines(sweep: SweepResult, options: Options) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Changes to the store. Each transaction is on disk when it returns, and is made as the owner."""
+"""Changes to the store, each made as the owner."""
 
 import os
 import sqlite3
@@ -12,12 +12,13 @@ from msgspec.structs import replace
 from scheduler.capacity import DAY
 from scheduler.state import Ledger, ToolRecord
 from tracer import limits
-from tracer.errors import Failure
+from tracer.errors import Failure, os_errors
 from tracer.results import Fingerprint, MtimeChange, Run, RunSource, Verdict
 from tracer.store import reader
 from tracer.store.entries import Finding, MtimeRecord, ObserverRecord, Pass, ToolStatus, pack_run
 from tracer.store.reader import Reader, Rights, connect, explained, store_path
 from tracer.system.owner import Owner
+from tracer.system.paths import open_regular
 
 _WRITES_KEPT_OF_A_HUGE_RUN = 1000
 
@@ -46,7 +47,7 @@ class Writer(Reader):
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """The methods below belong inside one."""
+        """It is on disk when it returns. The methods that change the store belong inside one."""
         with self._transaction("IMMEDIATE"):
             yield
         if self.is_replaced():
@@ -54,6 +55,27 @@ class Writer(Reader):
                 f"the store {os.fsdecode(self._path)} was removed or replaced during the pass",
                 "find what did that, perhaps the test that ran last, and sweep again",
             )
+
+    @contextmanager
+    def unflushed_transaction(self) -> Iterator[None]:
+        """One that survives a kill when it returns, and a power cut after the next `flush`."""
+        self._db.execute("PRAGMA synchronous = NORMAL")
+        try:
+            with self.transaction():
+                yield
+        finally:
+            self._db.execute("PRAGMA synchronous = FULL")
+
+    def flush(self) -> None:
+        """Any thread may call this. SQLite keeps no lock on the log, which a close would drop."""
+        hint = "check the disk, and sweep again"
+        with os_errors(f"the store {os.fsdecode(self._path)} cannot be flushed", hint):
+            with self._rights():
+                log = open_regular(self._path + b"-wal")
+            try:
+                os.fdatasync(log)
+            finally:
+                os.close(log)
 
     def is_replaced(self) -> bool:
         """SQLite goes on writing to files that have been deleted."""

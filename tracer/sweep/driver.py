@@ -3,7 +3,9 @@
 import logging
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 
@@ -36,6 +38,10 @@ log = logging.getLogger(__name__)
 # grown by this share, but within these bounds, since each time costs a flush.
 _HEARTBEAT_SHARE = 0.01
 _HEARTBEAT_MIN_SECONDS, _HEARTBEAT_MAX_SECONDS = 1.0, 30.0
+# A commit is flushed while the next test runs, and its results are reported after that. A test that
+# crashes the machine at once could so lose its claim, and would then be among the first of the next
+# pass. Those start only when their claims are on disk, so it still reaches quarantine.
+_MOST_UNFLUSHED, _FLUSHED_FIRST = 3, 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ class Request:
     listeners: Sequence[Listener]
     names: Sequence[bytes] = ()
     from_head: bool = False
+    reports_between_runs: bool = False  # for listeners that write in the watched folder
     # Called under the lock, before the store is read.
     prepare_store: Callable[[Writer, Corpus], None] | None = None
 
@@ -112,6 +119,7 @@ class _Driver:
         # The runs since the files were last compared with the disk: each one's place in `_runs`,
         # and its tool's status before it.
         self._uncompared: list[tuple[int, ToolStatus]] = []
+        self._unreported: deque[tuple[Future[None], Progress, list[Run]]] = deque()
         self._pass: Pass | None = None  # stays None for named tools, and with a budget of 0
         before = store.snapshot()
         self._first_lap, self._state = before.ledger.lap, self._open_schedule(before)
@@ -126,14 +134,15 @@ class _Driver:
 
     def run(self, session: Session) -> SweepResult:
         try:
-            return self._run(session)
+            with ThreadPoolExecutor(1) as flusher:
+                return self._run(session, flusher)
         except Exception:
             # The store itself may be what failed, and the first error is the one to report.
             with suppress(Exception), self._store.transaction():
                 self._save_pass(PassEnding.ERROR)
             raise
 
-    def _run(self, session: Session) -> SweepResult:
+    def _run(self, session: Session, flusher: ThreadPoolExecutor) -> SweepResult:
         stop, listeners = self._request.stop, self._request.listeners
         for listener in listeners:
             listener.opened(self._progress(), self._store)
@@ -149,9 +158,10 @@ class _Driver:
             if start:
                 self._state = apply(self._state, Claimed(start, now))
             if finished or start or now.elapsed > heartbeat_at:
-                for run in self._commit(finished, start):
-                    for listener in listeners:
-                        listener.finished(self._progress(), run)
+                runs = self._commit(finished, start)
+                self._unreported.append((flusher.submit(self._store.flush), self._progress(), runs))
+                must_wait = len(self._runs) < _FLUSHED_FIRST or self._request.reports_between_runs
+                self._report(most=_MOST_UNFLUSHED if start and not must_wait else 0)
                 pause = max(_HEARTBEAT_MIN_SECONDS, now.elapsed * _HEARTBEAT_SHARE)
                 finished, heartbeat_at = [], now.elapsed + min(pause, _HEARTBEAT_MAX_SECONDS)
             if isinstance(step, Close):
@@ -167,11 +177,21 @@ class _Driver:
                 closes = any(finding.is_open for finding in self._store.findings(start.name))
                 session.start(self._job(start), must_compare=closes)
             else:
+                self._report(most=_MOST_UNFLUSHED)
                 for listener in listeners:
                     listener.waiting(self._progress())
                 finished = session.wait()
                 for traced in finished:
                     self._apply_ending(traced.run)
+
+    def _report(self, most: int) -> None:
+        """Tell the listeners of the runs that are on disk, and wait while more commits are not."""
+        while self._unreported and (len(self._unreported) > most or self._unreported[0][0].done()):
+            flush, progress, runs = self._unreported.popleft()
+            flush.result()
+            for run in runs:
+                for listener in self._request.listeners:
+                    listener.finished(progress, run)
 
     def _now(self) -> Moment:
         return Moment(time.time(), time.monotonic() - self._origin)
@@ -238,10 +258,10 @@ class _Driver:
                 store.prune(self._started)
 
     def _commit(self, finished: Sequence[RunResult], start: Start | None) -> list[Run]:
-        """Store results and the next claim with one flush. Returns the runs with their ids."""
+        """Store results and the next claim together. Returns the runs with their ids."""
         store, state = self._store, self._state
         names = [traced.run.tool for traced in finished]
-        with store.transaction():
+        with store.unflushed_transaction():
             runs = [self._add(traced) for traced in finished]
             if self._pass:
                 names += [start.name] if start else []

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import os
 import struct
+from collections.abc import Sequence
 from ctypes import c_char_p, c_int, c_uint, c_uint64, c_ulong, c_void_p
 from functools import cache
 from typing import Any
@@ -15,6 +16,9 @@ _AT_EMPTY_PATH = 0x1000
 _AT_STATX_FORCE_SYNC = 0x2000
 _STATX_BASIC_STATS = 0x7FF
 _HANDLE_BYTES = 128
+_MACHINE = os.uname().machine
+_ID_CALLS = {"x86_64": (116, 117, 119), "aarch64": (159, 147, 149)}
+_UNCHANGED = 0xFFFF_FFFF
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -49,6 +53,26 @@ unshare = _bind("unshare", c_int)
 setns = _bind("setns", c_int, c_int)
 syscall = _bind("syscall", ctypes.c_long, c_ulong, c_ulong, c_void_p)
 _prctl = _bind("prctl", c_int, c_void_p, c_ulong, c_ulong, c_ulong)
+
+
+def set_effective_ids(uid: int, gid: int, groups: Sequence[int]) -> None:
+    """Change to a user and back, for this thread alone. It must have root as its saved user.
+
+    libc's own calls would signal every other thread, and wait until each had followed.
+    """
+    if (numbers := _ID_CALLS.get(_MACHINE)) is None:
+        os.seteuid(0)
+        os.setgroups(groups)
+        os.setegid(gid)
+        os.seteuid(uid)
+        return
+    setgroups, setresuid, setresgid = numbers
+    listed = (c_uint * len(groups))(*groups)
+    syscall(setresuid, _UNCHANGED, 0, _UNCHANGED)
+    syscall(setgroups, len(groups), ctypes.addressof(listed), 0)
+    syscall(setresgid, _UNCHANGED, gid, _UNCHANGED)
+    if uid:
+        syscall(setresuid, _UNCHANGED, uid, _UNCHANGED)
 
 
 def become_subreaper() -> None:

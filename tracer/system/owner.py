@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from msgspec import Struct
 
 from tracer.errors import UsageError
+from tracer.system.libc import set_effective_ids
 
 
 class Owner(Struct, frozen=True):
@@ -26,21 +27,18 @@ class Owner(Struct, frozen=True):
     def acting(self) -> Iterator[None]:
         """Reach files with the owner's rights only. Without root, this changes nothing.
 
-        Import nothing inside: the owner may be unable to read the installation.
+        Import nothing inside, since the owner may be unable to read the installation. Start no
+        thread inside, since it would keep these rights.
         """
         if os.geteuid() != 0 or self.uid == 0:
             yield
             return
         gid, groups = os.getegid(), os.getgroups()
-        os.setgroups(self.groups)
-        os.setegid(self.gid)
-        os.seteuid(self.uid)
         try:
+            set_effective_ids(self.uid, self.gid, self.groups)
             yield
         finally:
-            os.seteuid(0)
-            os.setegid(gid)
-            os.setgroups(groups)
+            set_effective_ids(0, gid, groups)
 
 
 def find_owner(who: str | int) -> Owner:

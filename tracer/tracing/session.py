@@ -31,8 +31,10 @@ log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 0.01
 # A small watch is compared after every run. A larger one may take this share of the pass's time.
-_ALWAYS_COMPARED_ENTRIES = 300
+_ALWAYS_COMPARED_ENTRIES = 100
 _COMPARISON_SHARE = 0.015
+_FRESH_CONTROL_SECONDS = 0.1  # A closing control this recent also opens the next run.
+_FEW_FILES = 100
 
 
 class Listener(NamedTuple):
@@ -114,6 +116,7 @@ class Session:
         self._active: dict[Supervisor, ActiveRun] = {}
         # The runs that have ended, and may still wait for a daemon to act.
         self._ended: dict[Supervisor, tuple[Ended, Relays]] = {}
+        self._proven_until: dict[Supervisor, float] = {}
         for supervisor in pool:
             self._enrol(supervisor)
         if problem := self._ready_supervisor()[1]:
@@ -148,6 +151,8 @@ class Session:
             poll.register(source, select.POLLIN)
         ready = {descriptor for descriptor, _ in poll.poll(_DRAIN_SECONDS * 1000)}
         self._drain()
+        if not ready and len(self._watcher.index.stale) < _FEW_FILES:
+            self._watcher.index.refresh()  # now, and not between two runs
         for supervisor in running:
             if supervisor.channel.fileno() not in ready:
                 supervisor.kill_if_stopped()
@@ -193,6 +198,10 @@ class Session:
         self._watcher.check_folders()
         for _ in range(TRIES):
             supervisor = self._idle_supervisor(contained)
+            if self._watcher.trusted and time.monotonic() < self._proven_until.pop(supervisor, 0):
+                self._drain()
+                if self._watcher.trusted:
+                    return supervisor, None
             try:
                 if not self._watcher.trusted:
                     self._drain()
@@ -224,7 +233,10 @@ class Session:
         if copy := self._copies.get(supervisor.tree):
             copy.write_control()
         ending, missing = ended.ending, self._missing_control(supervisor)
-        history.blind += [f"{missing} missed the closing control"] if missing else []
+        if missing:
+            history.blind.append(f"{missing} missed the closing control")
+        elif not ended.last:
+            self._proven_until[supervisor] = time.monotonic() + _FRESH_CONTROL_SECONDS
         if ending.pid is not None and ending.pid not in history.pids:
             history.blind.append("the backend did not see the test start")
         self._monitor.check_folders()
@@ -255,7 +267,8 @@ class Session:
             notes=(*history.blind, *filter(None, [ending.error]), *settlement.notes),
         )
         if copy:
-            self._container().discard(self._copies.pop(supervisor.tree))
+            is_empty = not any(file.own for file in history.files.values())
+            self._container().discard(self._copies.pop(supervisor.tree), may_wait=is_empty)
         return result._replace(compared=compared)
 
     def _end_orphans(self, active: ActiveRun) -> Ended:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from scheduler.capacity import DAY, PassEnding
 from scheduler.forecast import DaysPerLap
-from tracer.report.forecast_words import ENDING_WORDS
 from tracer.report.overview import Overview
+from tracer.report.sweeps import ENDING_WORDS
 from tracer.store.entries import Pass
 
 _MOST_STEPS = 5

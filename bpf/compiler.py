@@ -1,0 +1,124 @@
+"""Compile the probes with bcc, and keep the result until the next boot.
+
+Compiling takes most of a second, which is most of what a short command costs.
+"""
+
+import hashlib
+import importlib.machinery
+import importlib.util
+import os
+import struct
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+import msgspec
+
+from bpf import Unavailable, libbpf, records
+from bpf.kernel import kernel_constants
+
+_HERE = Path(__file__).parent
+_CACHE = Path("/run/meshtrace")
+_DISTRIBUTION_MODULES = "/usr/lib/python3/dist-packages"
+# For a quicker start: nothing reads debug information, and bcc optimises the code itself.
+_FLAGS = ("-w", "-g0", "-Xclang", "-disable-llvm-passes")
+_SOURCES = ("probes.bpf.c", "relays.bpf.c")
+_EFFECT_SOURCE = "effects.bpf.c"  # compiled in with TRACE_INODE
+_INSTRUCTION = struct.Struct("BBhi")
+_LOAD_64_BITS, _FROM_MAP_DESCRIPTOR = 0x18, 1
+
+
+class Program(NamedTuple):
+    code: bytes
+    maps: dict[int, str]  # the map that the instruction at each offset refers to
+
+    def linked(self, descriptors: Mapping[str, int]) -> bytes:
+        code = bytearray(self.code)
+        for offset, name in self.maps.items():
+            struct.pack_into("i", code, offset + 4, descriptors[name])
+        return bytes(code)
+
+
+class Compiled(NamedTuple):
+    digest: str  # of all that it was made from
+    maps: dict[str, libbpf.MapShape]
+    programs: dict[str, Program]
+
+
+def _find_bcc() -> importlib.machinery.ModuleSpec:
+    """By path, since a virtual environment hides the distribution's modules."""
+    spec = importlib.machinery.PathFinder.find_spec("bcc", [_DISTRIBUTION_MODULES])
+    if spec is None or spec.loader is None:
+        raise Unavailable("bcc is not installed", libbpf.INSTALL_BCC)
+    return spec
+
+
+@cache
+def load_bcc() -> ModuleType:
+    spec = _find_bcc()
+    module = sys.modules["bcc"] = importlib.util.module_from_spec(spec)
+    assert spec.loader
+    try:
+        spec.loader.exec_module(module)
+    except (ImportError, OSError) as error:
+        raise Unavailable(f"bcc does not load: {error}", libbpf.INSTALL_BCC) from None
+    return module
+
+
+def compiled(constants: dict[str, int]) -> Compiled:
+    has_effects = "TRACE_INODE" in constants
+    source = records.header(kernel_constants() | constants)
+    names = (*_SOURCES, _EFFECT_SOURCE) if has_effects else _SOURCES
+    source += "".join(f"#line 1\n{(_HERE / name).read_text()}" for name in names)
+    # The source holds the kernel's offsets, so another kernel gives another digest.
+    made_with = source, _FLAGS, os.stat(_find_bcc().origin or "").st_mtime_ns
+    digest = hashlib.sha256(repr(made_with).encode()).hexdigest()
+    if has_effects:  # That number is new in every run.
+        return _compile(source, digest)
+    file = _CACHE / ("observer" if constants["OBSERVER_TREE"] else "probes")
+    with suppress(OSError, msgspec.DecodeError):
+        if (kept := msgspec.msgpack.decode(file.read_bytes(), type=Compiled)).digest == digest:
+            return kept
+    made = _compile(source, digest)
+    with suppress(OSError):
+        _CACHE.mkdir(0o700, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=_CACHE) as draft:
+            draft.write(msgspec.msgpack.encode(made))
+            draft.flush()
+            os.rename(draft.name, file)
+    return made
+
+
+def _compile(source: str, digest: str) -> Compiled:
+    bcc = load_bcc()
+    # putenv leaves os.environ alone, so that traced commands do not inherit this.
+    os.putenv("BCC_KERNEL_SOURCE", str(_HERE / "shim"))
+    try:
+        module = bcc.BPF(text=source.encode(), cflags=list(_FLAGS))
+    except Exception as error:  # bcc raises nothing narrower
+        raise Unavailable(
+            f"bcc could not build the probes or their maps ({error})", "run as the host's root"
+        ) from None
+    made = Compiled(digest, {}, {})
+    try:
+        for number in range(bcc.lib.bpf_num_functions(module.module)):
+            name = bcc.lib.bpf_function_name(module.module, number).decode()
+            program = made.programs[name] = Program(module.dump_func(name), {})
+            for offset, descriptor in _map_references(program.code):
+                shape = libbpf.shape_of(descriptor)
+                made.maps[shape.name], program.maps[offset] = shape, shape.name
+    finally:
+        module.cleanup()
+    return made
+
+
+def _map_references(code: bytes) -> Iterator[tuple[int, int]]:
+    """bcc has created the maps, and written their descriptors into the code."""
+    for number, (opcode, registers, _, value) in enumerate(_INSTRUCTION.iter_unpack(code)):
+        if opcode == _LOAD_64_BITS and registers >> 4 == _FROM_MAP_DESCRIPTOR:
+            yield number * _INSTRUCTION.size, value
