@@ -83,11 +83,30 @@ rm "$M/removed" #@ removed
 dash-helper dash #@ call-dash
 env -i M="$M" /bin/bash "${0%/*}/helper" bare #@ call-bare
 python3 "${0%/*}/mesh-python" --part #@ call-python
+while read -r _; do
+    true
+done <<< x > "$M/here-string" #@ here-string
+for _ in; do :; done > "$M/empty-loop"
+python3 - "${0%/*}/helper" <<< "open('$M/stdin', 'a')" #@ stdin
+env -u BASH_ENV bash -o pipefail "${0%/*}/helper" option #@ call-option
+traps || true #@ call-traps
+lost-trap #@ call-lost-trap
 wait
 """
+TRAPS = """\
+#!/bin/bash
+trap 'echo x >> "$M/first-trap"' EXIT #@ exit-trap
+trap 'echo x >> "$M/error-trap"' ERR #@ error-trap
+trap 'exit 1' INT TERM
+echo x >> "$M/repeated"; echo x >> "$M/repeated" #@ repeated
+fail() { false; }
+fail
+( exit 2 )
+"""
+LOST_TRAP = '#!/bin/bash\nsignal=DEBUG; trap : $signal\necho x >> "$M/lost-trap"\n'
 PYTHON = r"""#!/usr/bin/python3
 # meshtrace: --test
-import os, pathlib, shutil, sqlite3, subprocess, sys, threading
+import logging, multiprocessing, os, pathlib, shutil, sqlite3, subprocess, sys, threading
 M = os.environ["M"] = os.environ["MESH_HOME"]
 def log(name):
     with open(f"{M}/{name}", "a") as file: #@ py-open
@@ -109,6 +128,13 @@ thread = threading.Thread(target=log, args=["thread"])
 thread.start(), thread.join()
 database = sqlite3.connect(M + "/database") #@ py-database
 database.execute("create table t (x)")
+logging.basicConfig(filename=M + "/logged")
+logging.error("x") #@ py-logged
+multiprocessing.set_start_method("spawn")
+del sys.modules["__main__"].__file__
+child = multiprocessing.Process(target=os.system, args=["echo x >> $M/spawned"])
+child.start() #@ py-spawn
+child.join()
 """
 # For each file, the stacks that wrote it. A file's name stands for a frame with no line.
 BASH_STACKS = {
@@ -136,6 +162,14 @@ BASH_STACKS = {
     "dash": ["dash-helper? call-dash"],
     "bare": ["helper? call-bare"],
     "from-bash": ["py-open py-part call-python"],
+    "here-string": ["here-string"],
+    "empty-loop": ["mesh-bash?"],
+    "stdin": ["stdin"],
+    "option": ["helper? call-option"],
+    "first-trap": ["exit-trap call-traps"],
+    "error-trap": ["error-trap call-traps"],
+    "repeated": ["repeated call-traps"],
+    "lost-trap": ["lost-trap? call-lost-trap"],
 }
 PYTHON_STACKS = {
     "function": ["py-open py-call"],
@@ -147,6 +181,8 @@ PYTHON_STACKS = {
     "inline": ["py-system"],
     "thread": ["py-open"],
     "database": ["py-database"],
+    "logged": ["py-logged"],
+    "spawned": ["py-spawn"],
 }
 
 
@@ -175,9 +211,10 @@ def explain(box, *words, code=1):
 def scripts(world):
     with Box(world) as box:
         sources = {"library.sh": LIBRARY, "helper": HELPER, "dash-helper": DASH}
+        sources |= {"traps": TRAPS, "lost-trap": LOST_TRAP}
         for name, text in (sources | {"mesh-bash": BASH, "mesh-python": PYTHON}).items():
             box.write(box.bin / name, text, 0o755)
-        for name in ("descriptor", "twice", "removed", "moved", "group", "touched"):
+        for name in ("descriptor", "twice", "removed", "moved", "group", "touched", "logged"):
             box.write(box.mesh / name, "old\n")
         yield box
 
@@ -233,12 +270,34 @@ UNDISTURBED = {
     "verbose": "set -v\necho a\nset +v",
     "bash-env": 'echo "$FROM_ENV"; BASH_ENV="$BOX/other.sh" bash -c \'echo $FROM_ENV\'',
     "python": "python3 -c 'import sys, sitecustomize as s; print(s.MARK, sys.path[1:3])'",
+    "glob": 'shopt -s failglob; set -- "$BOX"/*.sh; echo $#',
+    "handlers": 'python3 "$BOX/handlers.py"',
 }
+HANDLERS = """
+import signal, time
+from unittest import mock
+def interrupt(*_):
+    raise TimeoutError
+signal.signal(signal.SIGALRM, interrupt)
+for _ in range(10):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.002)
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
+            pass
+        time.sleep(1)
+        print("the handler's exception was lost")
+    except TimeoutError:
+        pass
+with mock.patch("os.lstat") as lstat, mock.patch("os.readlink") as readlink:
+    open("/dev/null", "w")
+print(lstat.call_count, readlink.call_count)
+"""
 
 
 def test_line_tracing_changes_no_output(box):
     for name, body in UNDISTURBED.items():
         box.tool(f"mesh-{name}", f'exec 2>&1\n{body}\necho x >> "$MESH_HOME/log" #@ write')
+    box.write("handlers.py", HANDLERS)
     box.write("other.sh", "FROM_ENV=other\n")
     own = box.write("own.sh", "FROM_ENV=own\n")
     site = box.write("site/sitecustomize.py", "MARK = 'own'\n").parent
@@ -271,6 +330,33 @@ def test_uncertain_lines_are_not_named(box):
     assert stacks_of(run, "eval") == stacks_of(run, "either") == ["mesh-a?"]
     assert stacks_of(run, "error") == ["trap"]
     assert stacks_of(run, "given") == ["print.py? call"]
+
+
+def test_threads_that_start_programs_at_once_are_not_mixed_up(box):
+    start = 'lambda: [os.system("touch $MESH_HOME/{0}") for _ in range(30)], #@ {0}\n'
+    box.write(
+        "threads.py",
+        "import os, threading\nfor job in [\n"
+        + "".join(map(start.format, "abcd"))
+        + "]: threading.Thread(target=job).start()\n",
+    )
+    box.tool("mesh-a", 'python3 "$BOX/threads.py" #@ call')
+    run = explain(box, "mesh-a")
+    for name in "abcd":
+        innermost = {stack.split()[0] for stack in stacks_of(run, name)}
+        assert innermost and innermost <= {name, "threads.py?"}
+
+
+def test_a_test_that_tracing_makes_too_slow_gets_more_time(box):
+    # The first run can only time out, and the second is quick.
+    box.tool(
+        "mesh-a",
+        """[[ -e $BOX/ran ]] || { : > "$BOX/ran"; while :; do :; done; }
+        echo x >> "$MESH_HOME/log" #@ write""",
+    )
+    config = box.config(f"[tool.mesh-a]\ntimeout = {2 * SLOWNESS}\n")
+    run = explain(box, *config, "mesh-a")
+    assert stacks_of(run, "log") == ["write"] and run["limit"] == 20 * SLOWNESS
 
 
 def test_hung_test_shows_its_slow_line_and_each_wait(box):

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 _INTERPRETER = re.compile(rb"(env|(ba|da|k|z|a)?sh|python[\d.]*|perl[\d.]*|ruby|node|php|lua)")
 _INLINE_CODE = re.compile(rb"-[a-zA-Z]*[cm]|--eval")
+_SETS_OPTION = re.compile(rb"-[a-zA-Z]*[oO]")
 UNKNOWN = b"?"
 
 
@@ -47,10 +48,12 @@ def script_in(argv: tuple[bytes, ...] | None) -> bytes | None:
         return argv[2] if len(argv) > 2 and b"/" in argv[2] and b"=" not in argv[1] else None
     with_value = (b"-W", b"-X") if program.startswith(b"python") else (b"--rcfile", b"--init-file")
     for previous, word in pairwise(argv):
-        if previous in with_value:
+        if previous in with_value or (program.endswith(b"sh") and _SETS_OPTION.fullmatch(previous)):
             continue
         if _INLINE_CODE.fullmatch(word) or (word == b"-e" and not program.endswith(b"sh")):
             return None
+        if word == (b"-s" if program.endswith(b"sh") else b"-"):
+            return None  # The code comes from stdin, and what follows are its arguments.
         if not word.startswith(b"-"):
             return word
     return None

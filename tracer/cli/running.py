@@ -76,26 +76,26 @@ def explain(
     options = resolve(flags, os.environ)
     # A tool's bare name is never run as a command, which would be its real job.
     is_tool = len(words) == 1 and os.path.isfile(os.path.join(options.tools, os.fsencode(words[0])))
-    if "--" in sys.argv and not (is_tool and "/" not in words[0]):
+    is_command = "--" in sys.argv and not (is_tool and "/" not in words[0])
+    if is_command:
         options, environment = launch.run_options(flags)
         job, corpus = launch.command_job(options, tuple(map(os.fsencode, words)), environment)
         jobs = [job]
     else:
         launch.check_usage(options)
-        names, corpus, context = (
-            tool_names(words, options),
-            scan(options),
-            launch.login_context(options),
-        )
+        names, corpus = tool_names(words, options), scan(options)
         for name in names:
             corpus.check_name(name)
         launch.check_machine(options)
-        scripts = (corpus.scripts[name] for name in names)
+        context, scripts = launch.login_context(options), (corpus.scripts[name] for name in names)
         jobs = [launch.tool_job(options, context, each, each.timeout) for each in scripts]
-    due = (job for at, job in enumerate(jobs) if not (at and stop.requested))
-    return _report(
-        [runs.explain(options, j, corpus, stop, with_effects=effects) for j in due], options
-    )
+    may_repeat = not is_command and flags["timeout"] is None
+    explained = [
+        runs.explain(options, job, corpus, stop, with_effects=effects, may_repeat=may_repeat)
+        for place, job in enumerate(jobs)
+        if not (place and stop.requested)
+    ]
+    return _report(explained, options)
 
 
 def _report(runs: list[Run], options: Options) -> Status:

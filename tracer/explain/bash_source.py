@@ -101,6 +101,10 @@ class BashSource:
         """The same inside a trap, where bash reports no command."""
         return _only(self._among(line, bool))
 
+    def redirects_of_commands(self, line: int) -> list[Redirect]:
+        """Those on the simple commands that begin at this line."""
+        return [each for each in self.redirects if not each.is_on_group and each.first == line]
+
     def _among(self, line: int, fits: Callable[[bytes], object]) -> set[int]:
         return {command.line for command in self._commands.get(line, ()) if fits(command.text)}
 
@@ -140,8 +144,8 @@ class BashSource:
 def _redirected(statement: Node) -> Node | None:
     """What a statement's redirects are on. The parser hangs them on a whole list or pipeline."""
     body = statement.child_by_field_name("body")
-    while body and body.type in ("list", "pipeline", "negated_command"):
-        body = body.named_children[-1]
+    while body and body.type in ("list", "pipeline", "negated_command", "redirected_statement"):
+        body = body.child_by_field_name("body") or body.named_children[-1]
     return body
 
 

@@ -1,5 +1,6 @@
 """One run with more than its verdict: for `run --effects`, and with its lines for `explain`."""
 
+import logging
 import os
 import time
 from dataclasses import replace
@@ -27,14 +28,18 @@ from tracer.explain.writes import WriteStacks, own_frame
 from tracer.results import Reason, Run, SentSignal
 from tracer.sweep.launch import trace_settings
 from tracer.system.stop import Stop
+from tracer.text import span
 from tracer.tracing.jobs import Job
 from tracer.tracing.session import Listener, open_session
+
+log = logging.getLogger(__name__)
 
 _KEPT = (Forked, Execed, Exited, Changed, Addressed, SentSignal)
 _NEEDS_EBPF = "the fanotify backend does not record when a file was changed; use eBPF"
 # The limit starts a little before the first fork, and TERM follows it at once.
 _BEFORE_LIMIT = 10_000_000
-_LINE_SECONDS = 30e-6  # about what tracing adds to a line
+_LINE_SECONDS = 50e-6  # about what tracing adds to a line
+_MORE_TIME = 10  # the factor by which a limit is raised when tracing has used it up
 
 
 class _Recording:
@@ -72,7 +77,10 @@ def run_with_effects(options: Options, job: Job, corpus: Corpus, stop: Stop) -> 
     return _with_effects(run, recording, options, options.watch)
 
 
-def explain(options: Options, job: Job, corpus: Corpus, stop: Stop, *, with_effects: bool) -> Run:
+def explain(
+    options: Options, job: Job, corpus: Corpus, stop: Stop, *, with_effects: bool, may_repeat: bool
+) -> Run:
+    """With `may_repeat`, a test that only tracing may have made too slow gets a longer run."""
     with open_trace(options.copy_dir, options.watch, options.owner) as trace:
         launch = structs.replace(job.launch, environment=trace.environment(job.launch.environment))
         recording = _Recording(trace)
@@ -81,6 +89,14 @@ def explain(options: Options, job: Job, corpus: Corpus, stop: Stop, *, with_effe
         folders = (os.path.realpath(launch.folder), os.path.dirname(launch.executable))
         with options.owner.acting():
             run = _with_lines(run, recording, trace, folders, script.wraps if script else ())
+    if run.timed_out and trace.count * _LINE_SECONDS > run.limit / 10:
+        note = f"tracing {trace.count:,} lines has slowed the test"
+        if may_repeat and run.contained and not stop.requested:
+            job = replace(job, launch=structs.replace(job.launch, limit=run.limit * _MORE_TIME))
+            log.warning("%s; running it again, for up to %s", note, span(job.launch.limit))
+            del recording, run
+            return explain(options, job, corpus, stop, with_effects=with_effects, may_repeat=False)
+        run = structs.replace(run, notes=(*run.notes, f"{note}; raise --timeout"))
     ignored = (*options.watch, trace.folder)
     return _with_effects(run, recording, options, ignored) if with_effects else run
 
@@ -124,8 +140,6 @@ def _with_lines(
         waits = {image.pid: image.moment(end, is_wait=True) for image in images if image}
     timeline.follow(trace.records(), end)
     stacks = Stacks(trace, folders)
-    if run.timed_out and trace.count * _LINE_SECONDS > run.limit / 10:
-        notes.append(f"tracing {trace.count:,} lines has slowed the test; raise --timeout")
     if trace.broken_by:
         notes.append(f"the line trace ended early, because {trace.broken_by}")
     if not run.contained:

@@ -11,7 +11,7 @@ from tracer import limits
 from tracer.attribution.lineage import script_in
 from tracer.explain.bash_source import BashSource
 from tracer.explain.timeline import Image, Moment, Position, Timeline
-from tracer.explain.trace import Kind, Place, Record, Trace
+from tracer.explain.trace import Kind, Place, Trace
 from tracer.results import Frame, SlowLine
 from tracer.system.paths import is_within, open_regular
 from tracer.text import plain
@@ -21,6 +21,7 @@ Stack = tuple[Frame, ...]
 _TRACEABLE = re.compile(rb"bash|python[\d.]*")
 # What bash names as the file of an exported function, or of code from `bash -c`.
 _NO_FILE = (b"environment", b"main", b"bash", b"")
+_ONLY_SETS_UP = re.compile(rb"(builtin |command )?(trap|ulimit|unset|enable) ")
 _TEXT_BYTES = 400
 _SLOW_LINES = 5
 _NOT_REACHED = (
@@ -28,9 +29,10 @@ _NOT_REACHED = (
     "the script's own, and with `python -I`"
 )
 _UNANNOUNCED = (
-    "Python announced no call for this: it was given an open descriptor, or a C extension did it"
+    "no single Python call fits: it was given an open descriptor, a C extension did it, or "
+    "several threads could have"
 )
-_OFF = "bash's line number does not fit the file, as happens in a long `eval` or after an edit"
+_OFF = "bash's line number does not fit the file, as happens in a long `eval` or trap"
 
 
 class Stacks:
@@ -92,38 +94,53 @@ class Stacks:
         if record.kind is Kind.STOP:
             why = f"line tracing stopped at `{plain(record.text)}`, so as not to disturb it"
             return self._script(image, why)
+        if record.kind is Kind.PYTHON and not record.places:
+            return self._script(image, "it had run too many lines for them all to be followed")
         if record.kind is not Kind.BASH and not record.places:
             return self._script(image, _UNANNOUNCED)
         frames = self._frames(position, image.program)
         if is_redirect and record.kind is Kind.BASH and moment.change:
-            return self._redirect(frames, following, image, moment.change.path)
+            return self._redirect(moment, position, frames)
+        if _ONLY_SETS_UP.match(record.text) and position.trap_depth is None:
+            # Such a command does nothing itself, so the records of later ones are missing.
+            return self._script(image, f"line tracing broke off at `{plain(record.text)}`")
         return frames
 
-    def _redirect(self, last: Stack, following: Record | None, image: Image, path: bytes) -> Stack:
+    def _redirect(self, moment: Moment, position: Position, last: Stack) -> Stack:
         """bash opens a group's output between two records, so it may be no part of the last one."""
-        groups = set()
-        is_next = following and following.kind is Kind.BASH and following.places
-        inside = self._frames(Position(following), image.program) if following and is_next else ()
-        if following and inside:
-            file, line = inside[0].file, inside[0].line or following.places[0].line
-            passed = [frame.line for frame in last if frame.file == file and frame.line]
-            groups = {
-                (self._frame(file, each.line, inside[0].function), *inside[1:])
-                for each in self._bash(file).redirects
-                if each.is_on_group and each.first <= line <= each.last and each.may_open(path)
-                if not any(each.first < at <= each.last for at in passed)
-            }
-        if not groups:
+        assert moment.change
+        path, on_line = moment.change.path, []
+        found = self._groups_entered(moment, path, last)
+        if last and last[0].line:
+            on_line = self._bash(last[0].file).redirects_of_commands(last[0].line)
+        if any(each.may_open(path) for each in on_line):
+            found.add(last)
+        if len(found) == 1:
+            return found.pop()
+        if found:
+            lines = " or ".join(sorted(f"{plain(each[0].file)}:{each[0].line}" for each in found))
+            return self._script(moment.image, f"the file was opened by the redirect at {lines}")
+        # The code of an `eval` or a trap is not among the file's commands.
+        is_in_code = position.trap_depth is not None or b">" in position.record.text
+        if not last or not last[0].line or (is_in_code and not on_line):
             return last
-        if last and any(
-            not each.is_on_group and each.first == last[0].line and each.may_open(path)
-            for each in self._bash(last[0].file).redirects
-        ):
-            groups.add(last)
-        if len(groups) == 1:
-            return groups.pop()
-        lines = " or ".join(sorted(f"{plain(each[0].file)}:{each[0].line}" for each in groups))
-        return self._script(image, f"the file was opened by the redirect at {lines}")
+        return self._script(moment.image, "the redirect that opened the file could not be found")
+
+    def _groups_entered(self, moment: Moment, path: bytes, last: Stack) -> set[Stack]:
+        """The redirects that may have opened this path, on groups that the next command is in."""
+        following = moment.following
+        if not following or following.kind is not Kind.BASH:
+            return set()
+        if not (inside := self._frames(Position(following), moment.image.program)):
+            return set()
+        file, line = inside[0].file, inside[0].line or following.places[0].line
+        passed = [frame.line for frame in last if frame.file == file and frame.line]
+        return {
+            (self._frame(file, each.line, inside[0].function), *inside[1:])
+            for each in self._bash(file).redirects
+            if each.is_on_group and each.first <= line <= each.last and each.may_open(path)
+            if not any(each.first < at <= each.last for at in passed)
+        }
 
     def _frames_at(self, position: Position, program: Image) -> Stack:
         places, frames = position.record.places, []
@@ -160,8 +177,8 @@ class Stacks:
         self, position: Position, called: tuple[Place, ...], program: Image, file: bytes
     ) -> Frame:
         """The `trap` command whose code is running, if only one can be."""
-        naming = [each for each in position.traps if called and called[-1].function in each.text]
-        traps = {self._frames(Position(each), program)[:1] for each in naming or position.traps}
+        naming = [t for t in position.running if called and called[-1].function in t.text]
+        traps = {self._frames(Position(each), program)[:1] for each in naming or position.running}
         if len(traps) == 1 and (only := traps.pop()):
             return only[0]
         return Frame(file, None, why="it was done by a trap, and the script has set several")

@@ -12,20 +12,26 @@ from typing import NamedTuple
 from tracer import limits
 from tracer.events import Changed, Event, Execed, Exited, Forked
 from tracer.explain.trace import Kind, Record
+from tracer.results import Op
 
 _NEVER = 2**63
+_TRAPS = 16
 _SQLITE_SUFFIX = re.compile(rb"-(wal|shm|journal)$")
 _SOURCES = re.compile(rb"(builtin |command )?(source|\.) ")
-_SETS_TRAP = re.compile(rb"trap (?!(-- )?(-|''|\"\") |-[lp])")
+# Not those that reset, ignore or list a signal, or only exit.
+_SETS_TRAP = re.compile(rb"""trap (?!-[lp]|(-- )?(-|(['"]?)(:|true|exit( \d+)?)?\3) )""")
+_ON_ERROR = re.compile(rb"\sERR(\s|$)", re.IGNORECASE)
+_ONLY_ON_ERROR = re.compile(rb"""(['"]|^trap \S+) ERR$""", re.IGNORECASE)
 
 
 class Position(NamedTuple):
     """The record that a process wrote last."""
 
     record: Record
-    # In a bash trap: the depth of the stack at which that began, and the commands that set traps.
+    traps: tuple[Record, ...] = ()  # the `trap` commands that bash has run so far
+    # In a trap: which of those it may be, and the depth of the stack at which it began.
+    running: tuple[Record, ...] = ()
     trap_depth: int | None = None
-    traps: tuple[Record, ...] = ()
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +44,24 @@ class Moment:
     is_wait: bool = False
     position: Position | None = None  # None if no record speaks for it
     following: Record | None = None  # the next one, of this process or of a subshell
+
+
+@dataclass(slots=True)
+class Announced:
+    """The calls on one name that Python's threads have announced, and how many are yet to come."""
+
+    by_thread: dict[bytes, Record] = field(default_factory=dict)
+    left: int = 0
+
+    def add(self, call: Record) -> None:
+        self.by_thread[call.context] = call
+        self.left = min(self.left + 1, len(self.by_thread))
+
+    def take(self) -> Record | None:
+        """The call that has now been made, unless threads at different lines could have made it."""
+        calls = {call.places: call for call in self.by_thread.values()}
+        self.left -= 1
+        return calls.popitem()[1] if len(calls) == 1 else None
 
 
 @dataclass(slots=True, eq=False)
@@ -55,10 +79,9 @@ class Image:
     position_since: int = 0
     has_records: bool = False
     in_subshell: tuple[int, int] = (0, 0)  # when it waited for one, on no line of its own
-    calls: dict[bytes, Record | None] = field(default_factory=dict)  # announced, and not yet made
-    opened: dict[bytes, Record | None] = field(
-        default_factory=dict
-    )  # by name; None if at two lines
+    calls: dict[tuple[Kind, bytes], Announced] = field(default_factory=dict)
+    # The call that opened each name, or None if there were several.
+    opened: dict[bytes, Record | None] = field(default_factory=dict)
     # Where a script with a relative name may lie: the folders in which it began, or sourced one.
     folders: set[bytes] = field(default_factory=set)
 
@@ -73,6 +96,13 @@ class Image:
     def moment(self, at: int, change: Changed | None = None, is_wait: bool = False) -> Moment:
         self.moments.append(Moment(self, at, change, is_wait))
         return self.moments[-1]
+
+    def take_call(self, kind: Kind, name: bytes) -> Record | None:
+        if not (announced := self.calls.get((kind, name))):
+            return None
+        if announced.left == 1:
+            del self.calls[kind, name]
+        return announced.take()
 
 
 class Timeline:
@@ -154,10 +184,12 @@ class Timeline:
         """The call that was announced for this. A write belongs to the one that opened its file."""
         if not image.has_records:
             return None if change else image.position
+        name = os.path.basename(change.path) if change else b""
+        if change and change.op is Op.WRITE and (logged := image.take_call(Kind.LOG, name)):
+            return Position(logged)
         if change and change.opened not in (0, change.at):
             return self._openings.get(change.opened)
-        name = os.path.basename(change.path) if change else b""
-        call = image.calls.pop(name, None)
+        call = image.take_call(Kind.CALL, name)
         if call and change:
             image.opened[name] = call if image.opened.get(name, call) == call else None
         elif (database := _SQLITE_SUFFIX.sub(b"", name)) != name:
@@ -171,13 +203,10 @@ class Timeline:
         image.has_records = True
         if record.folder and (not image.folders or _SOURCES.match(record.text)):
             image.folders.add(record.folder)
-        if record.kind is Kind.CALL:
+        if record.kind in (Kind.CALL, Kind.LOG):
             if len(image.calls) > limits.TRACED_PLACES:
                 image.calls.clear()
-            # Two threads at one name: either could be the one that acts next.
-            other = image.calls.get(record.text, record)
-            is_sure = other and (other.thread == record.thread or other.places == record.places)
-            image.calls[record.text] = record if is_sure else None
+            image.calls.setdefault((record.kind, record.text), Announced()).add(record)
             image.position = image.position or Position(_UNANNOUNCED)
             return
         self._add_time(image, at)
@@ -199,14 +228,32 @@ _UNANNOUNCED = Record(Kind.CALL, b"", b"", b"", ())
 
 def _after(last: Position | None, record: Record) -> Position:
     """In a trap, bash goes on reporting the command from before it, with the trap's own lines."""
-    if last is None or record.kind is not Kind.BASH:
+    if record.kind is not Kind.BASH:
         return Position(record)
-    traps, before, depth = last.traps, last.record, len(record.places)
-    if record.text != before.text:
-        is_new_trap = _SETS_TRAP.match(record.text) and record not in traps
-        return Position(record, None, (*traps[-8:], record) if is_new_trap else traps)
-    if last.trap_depth is not None or not traps or not depth or depth > len(before.places):
-        return Position(record, last.trap_depth, traps)
-    # Traps count their lines from 1, but ERR keeps the line. Any other is a repeated command.
-    is_trap = record.places[0].line == 1 or record.places == before.places
-    return Position(record, depth if is_trap else None, traps)
+    before, traps, running, trap_depth = last or Position(_UNANNOUNCED)
+    begun = _traps_begun(before, record, traps) if traps else ()
+    if running and record.text == before.text:
+        # One trap can follow another, as EXIT follows ERR.
+        is_next = begun and record.places[0].line == 1 and len(record.places) <= (trap_depth or 0)
+        if not is_next:
+            return Position(record, traps, running, trap_depth)
+    if begun:
+        return Position(record, traps, begun, len(record.places))
+    if _SETS_TRAP.match(record.text) and record not in traps:
+        traps = (*traps[-_TRAPS:], record)
+    return Position(record, traps)
+
+
+def _traps_begun(before: Record, record: Record, traps: tuple[Record, ...]) -> tuple[Record, ...]:
+    """The traps whose first command this record may be."""
+    # A subshell as a whole is reported only in a trap.
+    depth, is_same = len(record.places), record.text == before.text or record.text[:2] == b"( "
+    if not 0 < depth <= len(before.places):
+        return ()
+    # Traps count their lines from 1, which in the script itself is the #! line.
+    if record.places[0].line == 1 and (is_same or depth == 1):
+        is_repeat = record.places == before.places and not record.text.startswith(b"exit")
+        return () if is_repeat else (*(t for t in traps if not _ONLY_ON_ERROR.search(t.text)),)
+    # ERR keeps the line of the command that failed.
+    has_failed = is_same and record.context != b"0"
+    return tuple(each for each in traps if has_failed and _ON_ERROR.search(each.text))

@@ -1,8 +1,8 @@
 """The line trace: the hooks that make bash and Python write it, and reading it back.
 
 A record is fields that each begin with a NUL, the last of which is a newline. They are its kind,
-the wall time in microseconds, the pid, the thread, the working folder and a text. Then come the
-stack's files, its functions and its lines, each innermost first.
+the wall time in microseconds, the pid, Python's thread or bash's `$?`, the working folder and a
+text. Then come the stack's files, its functions and its lines, each innermost first.
 """
 
 import os
@@ -33,6 +33,7 @@ class Kind(Enum):
     BASH = b"bash"  # a command; the text is its first line
     PYTHON = b"python"  # a line
     CALL = b"call"  # of Python, on the file that the text names, or with none to start a process
+    LOG = b"log"  # Python's `logging` is about to write to the file that the text names
     STOP = b"stop"  # bash traces no further, because of the command in the text
 
 
@@ -48,7 +49,7 @@ class Record(NamedTuple):
     """A record without its time and process, so that a loop's records are one object."""
 
     kind: Kind
-    thread: bytes
+    context: bytes  # Python's thread, or bash's `$?`
     folder: bytes
     text: bytes
     places: tuple[Place, ...]
@@ -139,11 +140,11 @@ class Trace:
 
 @lru_cache(4096)
 def _record(kind: bytes, rest: bytes) -> Record:
-    thread, folder, text, *stack, _ = rest.split(b"\0")
+    context, folder, text, *stack, _ = rest.split(b"\0")
     depth = len(stack) // 3  # bash gives one line more than it has files
     files, functions, lines = stack[:depth], stack[depth : 2 * depth], stack[2 * depth :]
     places = map(Place, files, functions, map(int, lines))
-    return Record(Kind(kind), thread, folder, text, tuple(places))
+    return Record(Kind(kind), context, folder, text, tuple(places))
 
 
 def _clock_offset() -> int:

@@ -9,8 +9,8 @@ from tracer.results import Effects, Frame, Run, Write
 from tracer.text import counted, plain, span
 
 _STACKS, _FRAMES, _ROWS = 20, 12, 20
-# Shorter lines are not worth showing beside a forgery.
-_SLOW_SECONDS = 0.05
+# Quicker lines are not worth showing, least of all beside a forgery.
+_SLOW_SECONDS, _SLOW_SECONDS_IF_FORGED = 0.005, 0.05
 
 
 def _place(frame: Frame) -> str:
@@ -47,10 +47,11 @@ def stack_lines(run: Run, describe: Callable[[list[Write]], list[str]]) -> Itera
 
 
 def slow_lines(run: Run) -> Iterator[str]:
+    least = max(run.seconds / 100, _SLOW_SECONDS_IF_FORGED if run.forged() else _SLOW_SECONDS)
     rows = [
         (span(each.seconds), counted(each.runs, "run"), f"{_place(each.frame)}: {text}")
         for each in run.slow_lines or ()
-        if each.seconds >= max(run.seconds / 100, _SLOW_SECONDS if run.forged() else 0)
+        if each.seconds >= least
         for text in [plain(each.frame.text.expandtabs(1))]
     ]
     yield from section("Slowest lines", rows, _ROWS, "  ")

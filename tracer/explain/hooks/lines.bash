@@ -5,25 +5,30 @@
 # script never sees a descriptor of ours. Each call ends in "$_", which keeps that as it was.
 {
     __meshtrace_record() {
-        builtin printf '\0%s' bash "$EPOCHREALTIME" "$BASHPID" '' "${PWD-}" \
+        builtin printf '\0%s' bash "$EPOCHREALTIME" "$BASHPID" "$?" "${PWD-}" \
             "${BASH_COMMAND%%$'\n'*}" "${BASH_SOURCE[@]:1}" "${FUNCNAME[@]:1}" \
             "${BASH_LINENO[@]}" $'\n' >>"${BASH_SOURCE[0]%/*}/trace" || return 0
         case $BASH_COMMAND in
-        trap* | set\ * | shopt\ * | ulimit\ * | *BASH_XTRACEFD*) __meshtrace_check ;;
+        trap* | set\ * | shopt\ * | ulimit\ * | builtin\ * | command\ * | *BASH_XTRACEFD*)
+            __meshtrace_check ;;
         esac
     }
 
     # Stop before a command that would show the trap, replace it, or be harmed by it.
     __meshtrace_check() {
-        builtin local IFS=' ' word stop=
-        case $BASH_COMMAND in
+        builtin local rest="${BASH_COMMAND#builtin }" stop=
+        rest=${rest#command }
+        case $rest in
         trap | 'trap -p' | trap\ [0-9\>]*\>* | trap\ \>* | trap\ -p\ *\>*) stop=1 ;;
-        trap\ *) case ${BASH_COMMAND^^} in *\ DEBUG* | *\ RETURN*) stop=1 ;; esac ;;
+        trap\ *) case ${rest^^} in *\ DEBUG* | *\ RETURN*) stop=1 ;; esac ;;
         shopt\ *extdebug* | *BASH_XTRACEFD*) stop=1 ;;
-        ulimit\ -*f* | ulimit\ [0-9]*) stop=1 BASH_ENV= ;;
+        ulimit\ -*f* | ulimit\ [0-9]* | ulimit\ -*n\ [0-9] | ulimit\ -*n\ 1[0-9])
+            stop=1 BASH_ENV= ;;
         set\ *)
-            for word in $BASH_COMMAND; do
-                case $word in
+            # Not a `for` loop, which would expand the globs among these words.
+            while [[ $rest == *\ * ]]; do
+                rest=${rest#* }
+                case ${rest%% *} in
                 --) break ;;
                 -*[vrT]* | +*T* | verbose | functrace) stop=1 ;;
                 esac

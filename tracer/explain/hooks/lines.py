@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 _FOLDER = os.path.dirname(__file__)
 _TRACE = os.path.join(os.path.dirname(_FOLDER), "trace")
 _LIBRARY = os.path.dirname(os.__file__) + "/"
+_LOGGING = _LIBRARY + "logging/__init__.py"
 _LINES = 200_000  # Each costs time, and only the list of slow lines needs them.
-_DEPTH = 200
+_DEPTH, _LINKS = 200, 40
 _CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _STARTS = {"subprocess.Popen", "os.system", "os.posix_spawn", "os.exec", "os.fork", "os.forkpty"}
 # Which arguments of each audit event are paths.
@@ -33,7 +34,7 @@ _PATHS = {
 }
 # Taken now, since a test may replace these with mocks, or freeze the clock.
 _open, _write, _close, _getpid, _now = os.open, os.write, os.close, os.getpid, time.time_ns
-_realpath, _getcwd = os.path.realpath, os.getcwd
+_readlink, _getcwd, _encode, _decode = os.readlink, os.getcwd, os.fsencode, os.fsdecode
 _lines_left = _LINES
 
 
@@ -56,22 +57,42 @@ def _record(kind: str, name: str, frame: FrameType | None) -> None:
     head = ["", kind, str(_now() // 1000), str(_getpid()), str(_thread.get_ident()), folder, name]
     trace = _open(_TRACE, os.O_WRONLY | os.O_APPEND)
     try:
-        _write(trace, os.fsencode("\0".join([*head, *files, *functions, *lines, "\n"])))
+        _write(trace, _encode("\0".join([*head, *files, *functions, *lines, "\n"])))
     finally:
         _close(trace)
 
 
+def _name_of(path: str | bytes, follows_links: bool) -> str:
+    """The last part of the file's path."""
+    name = _decode(path).rstrip("/")
+    for _ in range(_LINKS if follows_links else 0):
+        try:
+            target = _readlink(name).rstrip("/")
+        except OSError as error:
+            _raise_if_the_tests(error)
+            break
+        name = target if target[:1] == "/" else name[: name.rfind("/") + 1] + target
+    return name.rpartition("/")[2]
+
+
 def _names_in(event: str, arguments: tuple[Any, ...]) -> list[str]:
-    """The last part of each path that the call is about to change. Empty for a new process."""
+    """The files that the call is about to change. The empty name stands for a new process."""
     if event in _STARTS:
         return [""]
     if event == "sqlite3.connect":
-        paths = [_realpath(os.fsdecode(arguments[0]).replace("file:", "", 1).partition("?")[0])]
-    elif event == "open":
-        paths = [_realpath(arguments[0])] if arguments[2] & _CHANGING else []
-    else:
-        paths = [arguments[place] for place in _PATHS[event]]
-    return [os.path.basename(os.fsdecode(path).rstrip("/")) for path in paths]
+        return [_name_of(_decode(arguments[0]).replace("file:", "", 1).partition("?")[0], True)]
+    if event == "open":
+        return [_name_of(arguments[0], True)] if arguments[2] & _CHANGING else []
+    return [_name_of(arguments[place], False) for place in _PATHS[event]]
+
+
+def _raise_if_the_tests(error: Exception) -> None:
+    """Our own errors must not reach the test, but those of its signal handlers must."""
+    step = error.__traceback__
+    while step:
+        if step.tb_frame.f_globals.get("__name__") not in (__name__, "os"):
+            raise error
+        step = step.tb_next
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -80,8 +101,8 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         try:
             for name in _names_in(event, arguments):
                 _record("call", name, sys._getframe(1))
-        except Exception:  # It would be raised in the test. A descriptor for a path ends here too.
-            return
+        except Exception as error:  # A descriptor in place of a path ends here too.
+            _raise_if_the_tests(error)
 
 
 def _on_line(frame: FrameType, event: str, _argument: object) -> Any:
@@ -93,13 +114,20 @@ def _on_line(frame: FrameType, event: str, _argument: object) -> Any:
             _record("python", "", None)
         elif event != "return" or frame.f_back:
             _record("python", "", frame.f_back if event == "return" else frame)
-    except Exception:
-        return None
+    except Exception as error:
+        _raise_if_the_tests(error)
     return _on_line
 
 
 def _on_call(frame: FrameType, _event: str, _argument: object) -> Any:
-    file = frame.f_code.co_filename
+    file, function = frame.f_code.co_filename, frame.f_code.co_name
+    try:
+        if function == "emit" and file == _LOGGING:
+            _record("log", _name_of(frame.f_locals["self"].baseFilename, True), frame)
+        elif function == "spawnv_passfds":  # multiprocessing starts this with no audit event
+            _record("call", "", frame)
+    except Exception as error:
+        _raise_if_the_tests(error)
     return _on_line if _is_shown(file) and "-packages/" not in file else None
 
 
