@@ -11,7 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler.capacity import DAY, PassSample, ToolCost
+from scheduler.capacity import ToolCost
+from scheduler.passes import PassSample
+from scheduler.state import DAY
 
 Array = NDArray[np.float64]
 

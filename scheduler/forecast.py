@@ -11,21 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scheduler.capacity import (
-    DAY,
-    Capacity,
+from scheduler.capacity import Capacity, Remedy, ToolCost, capacity, family, least_change
+from scheduler.costs import Array, ExpectedWork, expected_work
+from scheduler.passes import (
     PassSample,
     RecentPasses,
-    Remedy,
-    ToolCost,
-    capacity,
-    family,
-    least_change,
     real_window,
     since_schedule_change,
     summarise_passes,
 )
-from scheduler.costs import Array, ExpectedWork, expected_work
+from scheduler.state import DAY
 from scheduler.steps import LANE_SHARE
 
 PROVISIONAL_DAYS = 7

@@ -41,7 +41,7 @@ MUTANTS = {
     ),
     "the control always reported": (
         "e2e/test_blindness.py::test_detached_source_is_blind_and_is_armed_again",
-        ("tracing/session.py", "if missing else []", "if False else []"),
+        ("tracing/session.py", "        if missing:\n", "        if False:\n"),
     ),
     "the control never written": (
         "e2e/test_passes.py::test_truncated_pass_exits_4",
@@ -182,7 +182,7 @@ MUTANTS = {
     ),
     "a header-only WAL read without its index": (
         "e2e/test_crashes.py::test_kill_at_each_call",
-        ("store/reader.py", "if 0 < wal_bytes <= _WAL_HEADER_BYTES:", "if False:"),
+        ("store/database.py", "if 0 < wal_bytes <= _WAL_HEADER_BYTES:", "if False:"),
     ),
     "a stored field renamed": (
         "compat/test_releases.py::test_store_opens_whole_and_the_next_pass_goes_on",

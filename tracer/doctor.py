@@ -18,7 +18,8 @@ from tracer.config.options import Options
 from tracer.corpus.scan import scan
 from tracer.errors import Failure
 from tracer.events import Sight
-from tracer.install import plans
+from tracer.install.changes import is_ours
+from tracer.install.drop_in import installed_path, was_overwritten
 from tracer.report.terminal import bad, doubtful, faint, good
 from tracer.store.reader import open_reader
 from tracer.sweep import launch
@@ -202,11 +203,11 @@ def _store(options: Options) -> str:
 
 
 def _drop_in(options: Options) -> str:
-    path = plans.installed_path(options)
-    if plans.was_overwritten(options):
+    path = installed_path(options)
+    if was_overwritten(options):
         raise Failure(
             f"{os.fsdecode(path)} has been overwritten or removed since it was installed",
             "sudo meshtrace install --drop-in; and give the deployer's repository the output of "
             "`meshtrace install --drop-in --print`",
         )
-    return os.fsdecode(path) if plans.is_ours(os.path.realpath(path)) else "not installed"
+    return os.fsdecode(path) if is_ours(os.path.realpath(path)) else "not installed"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from scheduler.capacity import DAY
+from scheduler.state import DAY
 from tracer.config.options import Options
 from tracer.corpus.source import Hashes, script_hashes, tool_hashes
 from tracer.results import Category, Fingerprint, Op, Run, RunSource, Verdict, Write

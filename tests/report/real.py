@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from scheduler.capacity import DAY
+from scheduler.state import DAY
 from tests.support.box import finish
 from tests.support.world import CHECKOUT
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import msgspec
 
-from scheduler.capacity import DAY, PassSample
 from scheduler.opening import open_pass
-from scheduler.state import Moment, PassSettings, ToolRecord
+from scheduler.passes import PassSample
+from scheduler.state import DAY, Moment, PassSettings, ToolRecord
 from scheduler.steps import Claimed, Finished, Start, apply, next_step
 from tracer.config.options import ToolOptions, resolve
 from tracer.config.parsing import Accepted

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
-from scheduler.capacity import DAY
+from scheduler.state import DAY
 from tests.report.real import append, assert_alerts, metrics_in, start_on, write_page
 from tests.support.box import finish
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, median
 from typing import NamedTuple
 
-from scheduler.capacity import DAY
 from scheduler.forecast import forecast
+from scheduler.state import DAY
 from tests.scheduler.machines import (
     BUDGET,
     SETTLING_DAYS,

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from scheduler.capacity import DAY, PassEnding, PassSample, sample_of
 from scheduler.opening import open_pass
-from scheduler.state import Ledger, Moment, PassSettings, PassState, Tool, ToolRecord
+from scheduler.passes import PassEnding, PassSample, sample_of
+from scheduler.state import DAY, Ledger, Moment, PassSettings, PassState, Tool, ToolRecord
 from scheduler.steps import Claimed, Close, Finished, PassEvent, Start, apply, next_step
 
 

@@ -6,8 +6,9 @@ from statistics import fmean
 
 import numpy as np
 
-from scheduler.capacity import DAY, PassSample, ToolCost, tool_costs
-from scheduler.state import PassState
+from scheduler.capacity import ToolCost, tool_costs
+from scheduler.passes import PassSample
+from scheduler.state import DAY, PassState
 from scheduler.steps import PassEvent
 from tests.scheduler.box import Box
 

@@ -4,7 +4,8 @@ import math
 
 import pytest
 
-from scheduler.capacity import DAY, capacity, least_change
+from scheduler.capacity import capacity, least_change
+from scheduler.state import DAY
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from scheduler import forecast as module
-from scheduler.capacity import DAY, PassSample, ToolCost, family, real_window, tool_costs
+from scheduler.capacity import ToolCost, family, tool_costs
 from scheduler.forecast import WhatIf, forecast
+from scheduler.passes import PassSample, real_window
+from scheduler.state import DAY
 from tests.scheduler import backtest
 from tests.scheduler.box import Box
 

@@ -4,8 +4,9 @@ import copy
 
 import pytest
 
-from scheduler.capacity import DAY, ToolCost, tool_costs
+from scheduler.capacity import ToolCost, tool_costs
 from scheduler.forecast import WhatIf, forecast
+from scheduler.state import DAY
 from tests.scheduler.box import Box
 from tracer.report.forecast_words import advice, explanation
 

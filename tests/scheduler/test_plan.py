@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from scheduler.capacity import DAY, plan
-from scheduler.state import PassSettings
+from scheduler.plan import plan
+from scheduler.state import DAY, PassSettings
 from tests.scheduler.box import Box, names, spell
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from scheduler.capacity import DAY
+from scheduler.state import DAY
 from scheduler.steps import Claimed, Finished
 from tests.scheduler.box import Box
 

@@ -2,8 +2,7 @@
 
 import pytest
 
-from scheduler.capacity import DAY
-from scheduler.state import Moment, PassSettings
+from scheduler.state import DAY, Moment, PassSettings
 from scheduler.steps import Claimed, Close, Interrupted, apply, next_step, swept_in_lap
 from tests.scheduler.box import Box, names, spell
 

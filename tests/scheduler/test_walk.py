@@ -5,9 +5,8 @@ from dataclasses import replace
 import msgspec
 import pytest
 
-from scheduler.capacity import DAY
 from scheduler.opening import open_named
-from scheduler.state import Ledger, Moment, PassSettings, ToolRecord
+from scheduler.state import DAY, Ledger, Moment, PassSettings, ToolRecord
 from scheduler.steps import (
     Claimed,
     Close,

@@ -9,20 +9,22 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from scheduler.capacity import DAY, PassSample
-from scheduler.state import ToolRecord
+from scheduler.passes import PassSample
+from scheduler.state import DAY, ToolRecord
 from tests.support.samples import sample_run
 from tracer import limits
 from tracer.corpus.scan import Corpus, Script
 from tracer.errors import Failure
 from tracer.findings import after_run, close_for_removed_tools
 from tracer.install.plans import expect_no_observer
-from tracer.observe import journal
-from tracer.report.overview import StoreView, build_overview
+from tracer.observe import results
+from tracer.report.overview import build_overview
+from tracer.report.store_view import StoreView
 from tracer.results import Anchor, Fingerprint, MtimeChange, Process, RunSource
 from tracer.store import folder
+from tracer.store.database import STEPS
 from tracer.store.entries import MtimeRecord, Pass, Snapshot
-from tracer.store.reader import STEPS, open_reader
+from tracer.store.reader import open_reader
 from tracer.store.writer import open_writer
 
 
@@ -122,8 +124,8 @@ def test_pass_keeps_the_observed_finding_of_a_tool_that_it_skips(store):
 
 def test_observer_alone_forgets_a_tool_that_stays_away(store, options_with, monkeypatch):
     for name in ("_PRUNE_SECONDS", "_COMMIT_SECONDS", "_HEARTBEAT_SECONDS"):
-        monkeypatch.setattr(journal, name, 0)
-    kept = journal.Journal(store, options_with())
+        monkeypatch.setattr(results, name, 0)
+    kept = results.ResultQueue(store, options_with())
     kept.add([(observed(forges=True), [])], [], True)
     states = []
     for _ in range(2):
@@ -134,7 +136,7 @@ def test_observer_alone_forgets_a_tool_that_stays_away(store, options_with, monk
 
 def test_results_beyond_the_buffer_are_dropped_as_a_gap(store, options_with, monkeypatch):
     monkeypatch.setattr(limits, "UNSTORED_BYTES", 1)
-    kept = journal.Journal(store, options_with())
+    kept = results.ResultQueue(store, options_with())
     kept.add([(observed(), [])] * 3, [], False)
     kept.close(True)
     assert len(store.runs_of(b"mesh-a", 5)) == 1
@@ -154,7 +156,7 @@ def test_observer_that_was_uninstalled_is_not_missed(options_with):
     options = options_with()
     folder.prepare(options.state, options.owner)
     with open_writer(options.state, options.owner) as writer:
-        journal.Journal(writer, options).close(is_expected_back=True)
+        results.ResultQueue(writer, options).close(is_expected_back=True)
     assert is_missed()
     expect_no_observer(options)
     assert not is_missed()

@@ -15,7 +15,7 @@ def main() -> None:
         _exit_with(Status.CANNOT)
         _prepare_process()
         # In the order of the help.
-        from tracer.cli import tracing, running, observing, check, reading, setup  # noqa: F401  # isort: skip
+        from tracer.cli import running, reading, setup  # noqa: F401  # isort: skip
         from tracer.cli.app import dispatch
     except Exception as error:
         print(f"meshtrace: {as_failure(error) or repr(error)}", file=sys.stderr)

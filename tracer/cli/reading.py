@@ -22,9 +22,9 @@ from tracer.report.liveness import (
     liveness_lines,
     liveness_status,
 )
-from tracer.report.overview import StoreView, open_store
 from tracer.report.runs import cause_document, cause_lines, dump_lines, run_document
 from tracer.report.status import change_lines, status_document, status_lines
+from tracer.report.store_view import StoreView, open_store
 from tracer.report.sweeps import quarantine_lines
 from tracer.report.terminal import show, show_either, show_json, show_raw
 from tracer.results import Run
@@ -221,7 +221,7 @@ def plan(flags: Values) -> None:
       meshtrace plan
       meshtrace plan --window 45m --jobs 2
     """
-    from tracer.report.forecast import build_plan, plan_document, plan_lines
+    from tracer.report.plan import build_plan, plan_document, plan_lines
 
     with open_store(flags, os.environ) as stored:
         planned = build_plan(stored.overview())

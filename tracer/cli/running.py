@@ -1,26 +1,102 @@
-"""The commands that trace single runs and store nothing."""
+"""The commands that run or watch tests: sweep, run, explain, observe and check."""
 
 import os
 import sys
 from collections.abc import Iterator
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from tracer.cli.app import command
-from tracer.config.options import TRACING, Options, Values, resolve
-from tracer.corpus.scan import scan, tool_names
+from tracer.config.options import CHECK_KEYS, OBSERVER_KEYS, PASS, TRACING, Options, Values, resolve
+from tracer.config.parsing import POSITIVE_TIME
+from tracer.corpus.scan import Corpus, scan, tool_names
 from tracer.errors import Status
 from tracer.report.runs import dump_lines, run_document, with_note_on_exemptions
-from tracer.report.terminal import show_either
-from tracer.results import Reason, RuleSet, Run
+from tracer.report.store_view import due_tools, quarantined_in
+from tracer.report.sweeps import idle_sweep_document, listing_document, listing_lines
+from tracer.report.terminal import section, show_either
+from tracer.results import Reason, RuleSet, Run, Verdict
 from tracer.sweep.state import exit_status
 from tracer.system.stop import Stop
+from tracer.text import counted, plain
 
+if TYPE_CHECKING:
+    from tracer.sweep.check import CheckResult
+
+_OMITTED_LINES = 20
 _Effects = Annotated[
     bool,
     Option("--effects", help="Also list other changed files, connections and signals."),
 ]
+
+
+@command(PASS, TRACING)
+def sweep(
+    flags: Values,
+    names: Annotated[list[str] | None, Argument(metavar="[TOOL]...")] = None,
+    listing: Annotated[bool, Option("--list", help="Only say what would run.")] = False,
+    changed: Annotated[
+        bool, Option("--changed", help="Only the tools that changed since their verdict.")
+    ] = False,
+    with_findings: Annotated[
+        bool, Option("--open", help="Only the tools that have open findings.")
+    ] = False,
+) -> Status:
+    """Run each tool's test once, and report what it changed.
+
+    A pass carries on from where the last one ended. With TOOL (a name, a glob or a path), --changed
+    or --open, only those tools run, and the rotation stays where it is.
+
+    Examples:
+      sudo meshtrace sweep --budget 45m
+      sudo meshtrace sweep mesh-heartbeat mesh-guardian
+      sudo meshtrace sweep 'mesh-voice-*'
+      sudo meshtrace sweep --changed --open
+      meshtrace sweep --list
+    """
+    options = resolve(flags, os.environ)
+    named = tool_names(names or (), options)
+    if changed or with_findings:
+        corpus = scan(options)
+        for name in named:
+            corpus.check_name(name)
+        due = due_tools(options, corpus, changed, with_findings)
+        among = counted(len(named or corpus.scripts), "tool")
+        named = [name for name in due if name in named or not named]
+        if not named:
+            wanted = ["changed since its verdict"] * changed + ["an open finding"] * with_findings
+            quarantined = quarantined_in(options, corpus)
+            document = (
+                listing_document(Corpus(), options, [])
+                if listing
+                else idle_sweep_document(corpus, quarantined)
+            )
+            line = f"Nothing to sweep: of {among}, none has {' or '.join(wanted)}."
+            show_either(options.json, document, [line])
+            return Status.OK
+    if listing:
+        return _list(options, named)
+    stop = Stop()
+
+    from tracer.outlets.progress import configured_outlets, terminal_outlets
+    from tracer.sweep.driver import Request, run_sweep
+    from tracer.sweep.launch import login_context
+
+    listeners = [*terminal_outlets(options), *configured_outlets(options, stop)]
+    done = run_sweep(Request(options, login_context(options), stop, listeners, named))
+    return exit_status(done.runs(), bool(done.truncated_by), options)
+
+
+def _list(options: Options, names: list[bytes]) -> Status:
+    corpus = scan(options)
+    for name in names:
+        corpus.check_name(name)
+    if names:
+        corpus.scripts, corpus.omitted = {name: corpus.scripts[name] for name in names}, {}
+    listed = corpus, options, [] if names else quarantined_in(options, corpus)
+    show_either(options.json, listing_document(*listed), listing_lines(*listed))
+    return Status.OK
 
 
 @command(TRACING, context_settings={"allow_interspersed_args": False})
@@ -112,3 +188,80 @@ def _report(runs: list[Run], options: Options) -> Status:
     document = {"backend": runs[0].backend, "truncated": is_cut, "runs": documents}
     show_either(options.json, document, lines())
     return exit_status(runs, is_cut, options)
+
+
+@command(*OBSERVER_KEYS, "backend")
+def observe(
+    flags: Values,
+    duration: Annotated[
+        str | None, Option("--for", metavar="TIME", help="Stop after this long.")
+    ] = None,
+) -> None:
+    """Judge every dry run that other programs start, until stopped.
+
+    It starts, delays and ends nothing. It also records who changes each watched file, for
+    `meshtrace liveness`.
+
+    Examples:
+      sudo meshtrace observe --for 2h
+      sudo meshtrace observe --notify 'mail -s meshtrace root'
+    """
+    seconds = None if duration is None else POSITIVE_TIME.parse_flag(duration, "--for")
+    options, stop = resolve(flags, os.environ), Stop()
+
+    from tracer.observe import service
+
+    verdicts = service.observe(options, stop, seconds)
+    summary = ", ".join(f"{count:,} {verdict}" for verdict, count in verdicts.items())
+    show_either(options.json, {"verdicts": verdicts}, [summary])
+
+
+@command(*CHECK_KEYS)
+def check(
+    flags: Values,
+    paths: Annotated[list[str] | None, Argument(metavar="[PATH]...")] = None,
+    staged: Annotated[
+        bool, Option("--staged", help="Take the scripts that git has staged, as staged.")
+    ] = False,
+) -> Status:
+    """Run scripts' dry runs in a private copy of the watched folders, without root.
+
+    A PATH is a script, or a folder of tools; with none, the tool folder is checked. Nothing is
+    stored. Exits 1 for a forgery, and 2 if a test failed or could not be judged.
+
+    Examples:
+      meshtrace check --diff ./mesh-heartbeat
+      meshtrace check --staged
+      meshtrace check --watch . --rules net scripts/deploy.sh
+    """
+    stop = Stop()
+
+    from tracer.sweep.check import Check, check_options
+
+    options, environment = check_options(flags)
+    result = Check(options, environment).run(list(map(os.fsencode, paths or ())), staged, stop)
+    if options.rules is RuleSet.MESH:
+        result.runs = list(map(with_note_on_exemptions, result.runs))
+    document = {
+        "backend": result.backend,
+        "truncated": result.is_truncated,
+        "runs": (run_document(run, options) for run in result.runs),
+        "omitted": [
+            {"tool": os.path.basename(path), "path": path, "reason": why}
+            for path, why in result.omitted.items()
+        ],
+    }
+    show_either(options.json, document, _check_lines(result, options))
+    return result.status(options)
+
+
+def _check_lines(result: "CheckResult", options: Options) -> Iterator[str]:
+    for run in result.runs:
+        yield from dump_lines(run, options)
+    rows = [(plain(path), plain(why)) for path, why in result.omitted.items()]
+    yield from section("Omitted", rows, _OMITTED_LINES)
+    verdicts = [run.verdict for run in result.runs]
+    counts = [f"{verdicts.count(each):,} {each}" for each in Verdict if each in verdicts]
+    yield f"Checked {counted(len(verdicts), 'script')}" + ": " * bool(counts) + ", ".join(counts)
+    if result.is_truncated:
+        yield "TRUNCATED by a signal"

@@ -13,7 +13,7 @@ from tracer.report.terminal import show, show_either
 from tracer.system.stop import Stop
 
 if TYPE_CHECKING:
-    from tracer.install.plans import FileChange
+    from tracer.install.changes import FileChange
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +65,10 @@ def install(
       sudo meshtrace install --drop-in
     """
     from tracer.install import plans
+    from tracer.install.drop_in import script
 
     if printing:
-        show(plans.script().decode().splitlines())
+        show(script().decode().splitlines())
         return Status.OK
     options, staging = resolve(flags, os.environ), _staging(root)
     if not drop_in:

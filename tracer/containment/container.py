@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from tracer import limits
 from tracer.attribution.history import FileHistory, RunHistory
-from tracer.containment import plan as planning
 from tracer.containment.copy import PrivateCopy
+from tracer.containment.plan import Sharing, layers_of, locked_inodes
+from tracer.containment.storage import copies_folder, is_nearly_full, note_size, remove_copy
 from tracer.errors import Failure
 from tracer.events import Condition, FileId, Names
 from tracer.results import Ending
@@ -42,15 +43,13 @@ class Container:
     def __init__(
         self,
         copy_dir: bytes,
-        sharing: planning.Sharing,
+        sharing: Sharing,
         watcher: Watcher,
         cover: Callable[[Filesystem], object],
     ) -> None:
         self._sharing, self._watcher, self._cover = sharing, watcher, cover
         self._undo = ExitStack()
-        self._folder = self._undo.enter_context(
-            planning.copies_folder(copy_dir, watcher.index.roots)
-        )
+        self._folder = self._undo.enter_context(copies_folder(copy_dir, watcher.index.roots))
         self._remover, self._removals = ThreadPoolExecutor(_MOST_REMOVALS), deque[Future[None]]()
         self._numbers = itertools.count(1)
         # Reused from run to run, since closing a group takes many milliseconds.
@@ -69,7 +68,7 @@ class Container:
     def contain(self, supervisor: Supervisor) -> PrivateCopy:
         """Have the supervisor enter a new copy. The run must never start if this fails."""
         index, folder = self._watcher.index, self._folder + b"/%d" % next(self._numbers)
-        layers, mounted = planning.layers_of(index.roots, self._watcher.filesystems.mount_points())
+        layers, mounted = layers_of(index.roots, self._watcher.filesystems.mount_points())
         candidates = filter(index.is_inside, index.shareable)
         shared = self._sharing.shared(candidates, self._locked_files(), self._names_of)
         plan = Contain(folder, layers, (*mounted, *shared), limits.COPY_BYTES)
@@ -79,7 +78,7 @@ class Container:
             self._undo.callback((group := MarkGroup()).close)
         try:
             os.mkdir(folder, 0o700)
-            if planning.is_nearly_full(folder):
+            if is_nearly_full(folder):
                 raise Failure(f"the disk of {plain(self._folder)} is full", "free some space")
             if error := supervisor.ask(plan):
                 raise Failure(f"the run cannot be contained: {error}", _HINT)
@@ -102,14 +101,14 @@ class Container:
 
     def _remove(self, copy: PrivateCopy, group: MarkGroup) -> None:
         copy.close()
-        planning.remove_copy(copy.plan.folder)
+        remove_copy(copy.plan.folder)
         self._idle_groups.append(group)
 
     def note_edges(self, copy: PrivateCopy, run: RunHistory, ending: Ending, began: float) -> None:
         """Enter in a run's history what containment kept it from doing, or hid."""
         if copy.has_missed_control:
             run.blind.append("fanotify missed the control in the private copy")
-        planning.note_size(run, ending, copy.plan)
+        note_size(run, ending, copy.plan)
         changed = {name for file in run.files.values() for name in _changed_names(file)}
         # Where `mv` is refused it copies instead, and then the copy is judged.
         refused = {name for path in ending.refused for name in self._watcher.index.names_at(path)}
@@ -143,7 +142,7 @@ class Container:
     def _locked_files(self) -> list[bytes]:
         index, began = self._watcher.index, time.monotonic()
         if began >= self._read_locks_at:
-            inodes = planning.locked_inodes()
+            inodes = locked_inodes()
             if inodes != self._inodes_locked:
                 nodes = (node for node in index.by_id.values() if node.id[:2] in inodes)
                 self._locked = [

@@ -13,16 +13,7 @@ from contextlib import ExitStack, suppress
 
 from bpf.records import EXT4_MAGIC
 from tracer.attribution.history import CONTENT, FileActivity, FileHistory, RunHistory
-from tracer.events import (
-    Event,
-    FileId,
-    FileState,
-    LinkTarget,
-    Lost,
-    Names,
-    Reported,
-    Reports,
-)
+from tracer.events import Event, FileId, FileState, LinkTarget, Lost, Names, Reported, Reports
 from tracer.results import Op
 from tracer.runner.protocol import Contain
 from tracer.system import libc

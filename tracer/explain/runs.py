@@ -10,16 +10,7 @@ from msgspec import structs
 from tracer import limits
 from tracer.config.options import Options
 from tracer.corpus.scan import Corpus, policy_for
-from tracer.events import (
-    Addressed,
-    Changed,
-    Event,
-    Execed,
-    Exited,
-    FileId,
-    Forked,
-    MissedEffects,
-)
+from tracer.events import Addressed, Changed, Event, Execed, Exited, FileId, Forked, MissedEffects
 from tracer.explain.effects import effects_of
 from tracer.explain.stacks import Stacks
 from tracer.explain.timeline import Timeline

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tracer import limits
-from tracer.containment.plan import copies_folder, is_nearly_full
+from tracer.containment.storage import copies_folder, is_nearly_full
 from tracer.errors import os_errors
 from tracer.events import FileId
 from tracer.system.owner import Owner

@@ -6,22 +6,27 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from importlib.resources import files
-from itertools import count, filterfalse, takewhile
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tracer import limits
 from tracer.config.options import OBSERVER_KEYS, PASS, TRACING, Options, keys_in, pinned_flags
 from tracer.errors import Failure, UsageError
+from tracer.install.changes import FileChange, content_of, exists, is_ours
+from tracer.install.drop_in import (
+    NAME,
+    installed_path,
+    place_drop_in,
+    receipt_path,
+    restore_old_script,
+)
 from tracer.store import folder
-from tracer.store.reader import store_path
+from tracer.store.database import store_path
 from tracer.store.writer import open_writer
 from tracer.sweep.launch import check_usage
 from tracer.system import paths
-from tracer.text import command_line, hex_escaped, plain
+from tracer.text import command_line, hex_escaped
 
 log = logging.getLogger(__name__)
 SERVICE = b"/etc/systemd/system/meshtrace.service"
@@ -32,74 +37,6 @@ _OBSERVER_ENABLED = b"/etc/systemd/system/multi-user.target.wants/meshtrace-obse
 _CRON = b"/etc/cron.d/meshtrace"
 _LONGEST_CRON_LINE = 990
 _BARE_WORD = re.compile(rb"[\w/.=:,+*-]+")
-NAME = b"mesh-test-forgery"
-_BACKUP = b".pre-meshtrace"
-_SIGNATURE = b"# Written by `meshtrace install"
-
-
-class FileChange(NamedTuple):
-    """A planned change. Dry runs and real ones share the plan, so they cannot differ."""
-
-    action: Literal["write", "link", "move", "remove"]
-    path: bytes
-    data: bytes = b""  # the content, the link's target, or the new path in the same folder
-    mode: int = 0o644
-
-    def is_needed(self) -> bool:
-        action, path, data, mode = self
-        if action == "write":
-            return content_of(path) != data or os.lstat(path).st_mode & 0o7777 != mode
-        return action != "link" or not os.path.islink(path) or os.readlink(path) != data
-
-    def described(self, with_content: bool) -> Iterator[str]:
-        target = {"link": f" -> {plain(self.data)}", "move": f" to {plain(self.data)}"}
-        yield f"{self.action} {plain(self.path)}{target.get(self.action, '')}"
-        if self.action == "write" and with_content:
-            yield from (f"    {plain(line)}" for line in self.data.splitlines())
-
-    def apply(self) -> None:
-        umask = os.umask(0o022)
-        try:
-            with paths.for_writing(os.path.dirname(self.path)) as folder:
-                os.makedirs(folder, exist_ok=True)
-                self._apply_in(folder)
-                paths.sync_folder(folder)
-        except OSError as error:
-            raise Failure(
-                f"cannot change {os.fsdecode(self.path)} ({error.strerror})",
-                "check the owner and mode of its folder",
-            ) from None
-        finally:
-            os.umask(umask)
-
-    def _apply_in(self, folder: bytes) -> None:
-        path = os.path.join(folder, os.path.basename(self.path))
-        match self.action:
-            case "write":
-                paths.replace_file(path, self.data, self.mode)
-            case "link":
-                with suppress(FileNotFoundError):
-                    os.unlink(path)
-                os.symlink(self.data, path)
-            case "move":
-                os.rename(path, os.path.join(folder, os.path.basename(self.data)))
-            case "remove":
-                os.unlink(path)
-
-
-def content_of(path: bytes) -> bytes | None:
-    """The content of a readable regular file, else None. A link is not followed."""
-    with (
-        suppress(OSError),
-        paths.as_controller(os.path.dirname(path)),
-        open(paths.open_regular(path, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file,
-    ):
-        return file.read(limits.MIB)
-    return None
-
-
-def is_ours(path: bytes) -> bool:
-    return _SIGNATURE in (content_of(path) or b"")[:300]
 
 
 class TimeOfDay(NamedTuple):
@@ -175,68 +112,6 @@ def _unit_word(word: bytes) -> str:
     return '"' + hex_escaped(word, b'"\\').replace("%", "%%").replace("$", "$$") + '"'
 
 
-def script() -> bytes:
-    return files("tracer.dropin").joinpath(NAME.decode()).read_bytes()
-
-
-def receipt_path(options: Options) -> bytes:
-    """The file that records where the drop-in went. No deploy touches the store's folder."""
-    return os.path.join(options.state, b"drop-in")
-
-
-def installed_path(options: Options) -> bytes:
-    receipt = None if "tools" in options.given else content_of(receipt_path(options))
-    return os.path.join(receipt or options.tools, NAME)
-
-
-def _place_drop_in(path: bytes) -> Iterator[FileChange]:
-    """Whatever is kept goes to a backup name. The latest script gets the one without a number."""
-    kept = [path] if _exists(path) and not is_ours(path) else []
-    kept += [name for name in (_backup(path), _legacy_backup(path)) if _exists(name)]
-    kept += takewhile(_exists, (_legacy_backup(path, number) for number in count(1)))
-    free = filterfalse(_exists, (_backup(path, number) for number in count(1)))
-    yield from (FileChange("move", older, next(free)) for older in kept[1:])
-    if kept and kept[0] != _backup(path):
-        yield FileChange("move", kept[0], _backup(path))
-    yield FileChange("write", path, script(), 0o755)
-
-
-def _restore_old_script(path: bytes) -> Iterator[FileChange]:
-    if (backup := _latest_backup(path)) and (is_ours(path) or not _exists(path)):
-        yield FileChange("move", backup, path)
-    elif is_ours(path):
-        yield FileChange("remove", path)
-
-
-def was_overwritten(options: Options) -> bool:
-    path = installed_path(options)
-    receipt = content_of(receipt_path(options))
-    was_placed = receipt == os.path.dirname(path) or bool(_latest_backup(path))
-    # A deployer may link to its own copy of our script, which is as good.
-    return was_placed and content_of(os.path.realpath(path)) != script()
-
-
-def _backup(path: bytes, number: int = 0) -> bytes:
-    """Hidden, since the owner's other jobs run whatever matches `mesh-*`."""
-    folder, name = os.path.split(_legacy_backup(path, number))
-    return os.path.join(folder, b"." + name)
-
-
-def _legacy_backup(path: bytes, number: int = 0) -> bytes:
-    """The name that earlier releases gave it."""
-    return path + _BACKUP + (b".%d" % number if number else b"") + b".bak"
-
-
-def _latest_backup(path: bytes) -> bytes | None:
-    return next(filter(_exists, (_backup(path), _legacy_backup(path))), None)
-
-
-def _exists(path: bytes) -> bool:
-    with suppress(OSError), paths.as_controller(os.path.dirname(path)):
-        return os.path.lexists(path)
-    return False
-
-
 def schedule_changes(
     options: Options, root: bytes, at: TimeOfDay, by_cron: bool
 ) -> list[FileChange]:
@@ -273,7 +148,7 @@ def drop_in_changes(options: Options, root: bytes) -> list[FileChange]:
     if not root and not os.path.isdir(options.tools):
         raise Failure(f"there is no folder {os.fsdecode(options.tools)}", "name it with --tools")
     return [
-        *_place_drop_in(root + os.path.join(options.tools, NAME)),
+        *place_drop_in(root + os.path.join(options.tools, NAME)),
         *([] if root else [FileChange("write", receipt_path(options), options.tools, 0o600)]),
         *_remove_systemd(root),
         *_remove_cron(root),
@@ -286,7 +161,7 @@ def uninstall_changes(options: Options, root: bytes) -> list[FileChange]:
         *_remove_systemd(root),
         *_remove_cron(root),
         *_remove_observer(root),
-        *_restore_old_script(root + installed_path(options)),
+        *restore_old_script(root + installed_path(options)),
         *([FileChange("remove", receipt)] if not root and content_of(receipt) else []),
     ]
 
@@ -325,7 +200,7 @@ def _retire(unit: str) -> None:
 
 def expect_no_observer(options: Options) -> None:
     """Record that the observer was removed on purpose, so that no alert says that it is down."""
-    if _exists(store_path(options.state)):
+    if exists(store_path(options.state)):
         with open_writer(options.state, options.owner) as store, store.transaction():
             if record := store.observer():
                 store.save_observer(replace(record, expected=False))

@@ -14,7 +14,7 @@ from tracer import limits
 from tracer.config.options import Options
 from tracer.corpus.scan import Corpus, policy_for
 from tracer.errors import Failure, Locked, UsageError
-from tracer.observe.journal import Journal
+from tracer.observe.results import ResultQueue
 from tracer.observe.tools import ToolIndex
 from tracer.outlets.notify import Announcer
 from tracer.outlets.progress import MetricsFile
@@ -52,20 +52,20 @@ def observe(options: Options, stop: Stop, seconds: float | None) -> dict[Verdict
         settings = launch.trace_settings(replace(options, backend="ebpf"))
         with open_observer(settings, policy_for(options, tools.corpus), tools.recognise) as seen:
             seen.set_words(tools.words)
-            journal = Journal(store, options)
+            queue = ResultQueue(store, options)
             store.wait_at_most(_STORE_PATIENCE_SECONDS)
             watch = ", ".join(map(plain, options.watch))
             say(f"observing {watch} for dry runs of {counted(len(tools.corpus.dry_runs), 'tool')}")
             deadline = time.monotonic() + (math.inf if seconds is None else seconds)
             while not stop.requested and time.monotonic() < deadline:
-                _take(seen.wait(), journal, verdicts)
+                _take(seen.wait(), queue, verdicts)
                 if tools.refresh():
                     seen.set_words(tools.words)
                     seen.set_policy(policy_for(options, tools.corpus))
-                outlets.tell(tools.corpus, journal.commit_if_due(tools.corpus))
-            _take(seen.finish(), journal, verdicts)
+                outlets.tell(tools.corpus, queue.commit_if_due(tools.corpus))
+            _take(seen.finish(), queue, verdicts)
         store.wait_at_most(limits.HOOK_SECONDS)
-        journal.close(is_expected_back=stop.requested)
+        queue.close(is_expected_back=stop.requested)
         outlets.close(tools.corpus, stop)
     return verdicts
 
@@ -93,7 +93,7 @@ def _refusal(options: Options) -> Locked:
     )
 
 
-def _take(observed: Observed, journal: Journal, verdicts: dict[Verdict, int]) -> None:
+def _take(observed: Observed, queue: ResultQueue, verdicts: dict[Verdict, int]) -> None:
     results = []
     for dry_run, result in observed.runs:
         run = structs.replace(result.run, is_copy=not dry_run.is_the_tool)
@@ -102,7 +102,7 @@ def _take(observed: Observed, journal: Journal, verdicts: dict[Verdict, int]) ->
         # Hourly clean runs of every tool would bury the rest of the service's log.
         if run.verdict is Verdict.FORGERY or log.isEnabledFor(logging.INFO):
             say(f"{timestamp(run.started)} {plain(run.tool)} {verdict_words(run)}")
-    journal.add(results, observed.changes, observed.sees)
+    queue.add(results, observed.changes, observed.sees)
 
 
 class _Outlets:
@@ -153,7 +153,7 @@ class _Outlets:
 
 @contextmanager
 def _logged() -> Iterator[None]:
-    """The journal reports a store that fails. An outlet only has to try again."""
+    """The result queue reports a store that fails. An outlet only has to try again."""
     try:
         yield
     except Failure as failure:

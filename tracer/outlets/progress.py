@@ -11,8 +11,8 @@ from scheduler.steps import seconds_left
 from tracer.config.options import Options
 from tracer.corpus.scan import Corpus
 from tracer.outlets.notify import Notifier
-from tracer.report.overview import StoreView
 from tracer.report.runs import verdict_words
+from tracer.report.store_view import StoreView
 from tracer.report.sweeps import sweep_document, sweep_lines
 from tracer.report.terminal import say, show_either
 from tracer.results import Run, Verdict

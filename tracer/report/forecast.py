@@ -1,4 +1,4 @@
-"""`forecast` and `plan`: built from the overview, and shown as text and as JSON."""
+"""`forecast`: built from the overview, and shown as text and as JSON."""
 
 import math
 import re
@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
-from scheduler.capacity import DAY, Capacity, PassEnding, PlannedWindow, plan, real_window
+from scheduler.capacity import Capacity
 from scheduler.forecast import PROVISIONAL_DAYS, CostShare, DaysPerLap, Forecast, WhatIf, forecast
-from scheduler.state import PassSettings
+from scheduler.passes import PassEnding
+from scheduler.state import DAY
 from tracer.report.forecast_words import (
     Explainer,
     advice,
@@ -17,7 +18,6 @@ from tracer.report.forecast_words import (
     span_and_seconds,
 )
 from tracer.report.overview import Overview
-from tracer.report.sweeps import quarantine_lines
 from tracer.report.terminal import Document, columns, faint, heading, section
 from tracer.text import counted, date, plain, span, time_of, timestamp
 
@@ -36,13 +36,6 @@ class EarlierForecast(NamedTuple):
     is_closed: bool  # otherwise `days` is the lap's age so far
 
 
-class Plan(NamedTuple):
-    window: float
-    jobs: int
-    windows: list[PlannedWindow]
-    quarantined: list[bytes]
-
-
 def build_forecast(overview: Overview) -> Forecast:
     """The forecast for the box as the config describes it. Flags are what-ifs."""
     options, flagged = overview.options, overview.options.flagged
@@ -51,24 +44,6 @@ def build_forecast(overview: Overview) -> Forecast:
     cadence = options.filed.get("cadence", DAY)
     history = overview.costs, overview.samples, overview.now
     return forecast(*history, overview.budget, cadence, overview.jobs, what_if)
-
-
-def build_plan(overview: Overview) -> Plan:
-    options, cadence = overview.options, overview.options.cadence
-    window: float | None = options.window
-    if window is None:
-        window = real_window(overview.samples, overview.budget)
-    jobs = options.flagged.get("jobs") or overview.jobs
-    wall = overview.now
-    if overview.passes:
-        last = overview.passes[-1].sample.started
-        wall = last + cadence * (max(0.0, wall - last) // cadence + 1)
-    records = {row.name: row.record for row in overview.tools}
-    settings = PassSettings(window, jobs, options.max_timeout)
-    windows = plan(
-        overview.corpus.scripts.values(), overview.ledger, records, settings, wall, cadence
-    )
-    return Plan(window, jobs, windows, overview.quarantined)
 
 
 def earlier_forecast(overview: Overview) -> EarlierForecast | None:
@@ -199,24 +174,6 @@ def _sparkline(values: Sequence[float]) -> str:
     return "".join(_LEVELS[math.ceil(steps * (value / top))] for value in values)
 
 
-def plan_lines(plan: Plan) -> Iterator[str]:
-    yield heading(
-        f"Every tool is reached in {counted(len(plan.windows), 'window')} of {span(plan.window)}, "
-        f"with {counted(plan.jobs, 'job')}"
-        if plan.windows
-        else "No tool would run: the window is 0, or no tool is free to run"
-    )
-    rows = [
-        (timestamp(w.wall), plain(w.first), plain(w.last), f"{len(w.names):,}", f"{w.seconds:,.1f}")
-        for w in plan.windows
-    ]
-    if rows:
-        yield from columns([("expected", "from", "to", "tools", "seconds"), *rows])
-    if guessed := sum(window.unmeasured for window in plan.windows):
-        yield faint(f"The cost of {counted(guessed, 'unmeasured tool')} is a guess.")
-    yield from quarantine_lines(plan.quarantined)
-
-
 def forecast_document(
     forecast: Forecast, earlier: EarlierForecast | None, explain: Explainer
 ) -> Document:
@@ -283,23 +240,4 @@ def _explanation_document(forecast: Forecast) -> Document:
             "windows_per_lap": with_budget.windows_per_lap,
             "least_change": change and change._asdict(),
         },
-    }
-
-
-def plan_document(plan: Plan) -> Document:
-    return {
-        "window": plan.window,
-        "jobs": plan.jobs,
-        "quarantined": plan.quarantined,
-        "windows": [
-            {
-                "expected": timestamp(window.wall),
-                "from": window.first,
-                "to": window.last,
-                "tools": window.names,
-                "seconds": window.seconds,
-                "unmeasured": window.unmeasured,
-            }
-            for window in plan.windows
-        ],
     }

@@ -5,8 +5,10 @@ Each figure follows from the ones before it, so a reader can check the arithmeti
 
 from collections.abc import Callable, Iterator
 
-from scheduler.capacity import DAY, PASSES_ALIKE, Capacity, PassEnding, RecentPasses, Remedy
+from scheduler.capacity import Capacity, Remedy
 from scheduler.forecast import DaysPerLap, Delivery, Forecast, WhatIf
+from scheduler.passes import PASSES_ALIKE, PassEnding, RecentPasses
+from scheduler.state import DAY
 from tracer.report.sweeps import ENDING_WORDS
 from tracer.text import counted, date, plain, span
 

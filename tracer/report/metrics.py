@@ -6,7 +6,9 @@ from statistics import fmean
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from scheduler.capacity import DAY, capacity, real_window
+from scheduler.capacity import capacity
+from scheduler.passes import real_window
+from scheduler.state import DAY
 from tracer.report.coverage import Coverage
 from tracer.report.overview import Overview
 from tracer.text import plain

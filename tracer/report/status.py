@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from scheduler.capacity import PassEnding
+from scheduler.passes import PassEnding
 from tracer.findings import finding_changes
 from tracer.report.concerns import FINDINGS, FORGED_FILES, QUARANTINED, concerns, tool_reason
 from tracer.report.coverage import Coverage, ToolRow

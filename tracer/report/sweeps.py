@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from scheduler.capacity import PassEnding
+from scheduler.passes import PassEnding
 from tracer.config.options import Options
 from tracer.corpus.scan import Corpus, acceptance, refusal_to_run
 from tracer.report.findings import finding_document, finding_row

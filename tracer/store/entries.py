@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.msgpack import decode, encode
 from msgspec.structs import replace
 
-from scheduler.capacity import PassEnding, PassSample
+from scheduler.passes import PassEnding, PassSample
 from scheduler.state import Ledger, ToolRecord
 from tracer import limits
 from tracer.results import Anchor, Category, MtimeChange, Op, Reason, Run, RunSource, Verdict

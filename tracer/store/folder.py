@@ -9,8 +9,8 @@ from enum import Enum
 
 from tracer.config.options import Binding
 from tracer.errors import Failure, Locked, UsageError
+from tracer.store.database import store_errors, store_path
 from tracer.store.entries import Snapshot
-from tracer.store.reader import explained, store_path
 from tracer.system.owner import Owner
 from tracer.system.paths import as_controller, controller, for_writing, is_within, open_regular
 from tracer.text import plain, timestamp
@@ -53,7 +53,7 @@ def prepare(folder: bytes, owner: Owner) -> None:
     # The owner must be able to pass through the folders above, whatever root's umask is.
     umask = os.umask(0o022)
     try:
-        with explained(store_path(folder)), for_writing(folder) as safe:
+        with store_errors(store_path(folder)), for_writing(folder) as safe:
             os.makedirs(safe, 0o700, exist_ok=True)
             # A folder that holds anything is somebody's already, and keeps its owner and mode.
             if not os.listdir(safe) and os.stat(safe).st_uid == os.geteuid():
@@ -105,7 +105,7 @@ def lock_refusal(folder: bytes, snapshot: Snapshot) -> Locked:
 @contextmanager
 def try_lock(folder: bytes, owner: Owner, lock: Lock) -> Iterator[bool]:
     """Hold the lock if it is free, and say whether it was."""
-    with explained(store_path(folder)), owner.acting():
+    with store_errors(store_path(folder)), owner.acting():
         flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
         descriptor = open_regular(lock_path(folder, lock), flags, 0o600)
     with open(descriptor, "r+b", buffering=0) as file:
@@ -114,7 +114,7 @@ def try_lock(folder: bytes, owner: Owner, lock: Lock) -> Iterator[bool]:
             fcntl.fcntl(file, fcntl.F_OFD_SETLK, _WHOLE_FILE)
             is_held = True
         if is_held:
-            with explained(store_path(folder)):
+            with store_errors(store_path(folder)):
                 file.write(b"%-19d\n" % os.getpid())
         try:
             yield is_held

@@ -9,14 +9,20 @@ from enum import IntEnum
 from msgspec.msgpack import decode, encode
 from msgspec.structs import replace
 
-from scheduler.capacity import DAY
-from scheduler.state import Ledger, ToolRecord
+from scheduler.state import DAY, Ledger, ToolRecord
 from tracer import limits
 from tracer.errors import Failure, os_errors
 from tracer.results import Fingerprint, MtimeChange, Run, RunSource, Verdict
-from tracer.store import reader
+from tracer.store.database import (
+    check_pages,
+    check_version,
+    connect,
+    migrate,
+    store_errors,
+    store_path,
+)
 from tracer.store.entries import Finding, MtimeRecord, ObserverRecord, Pass, ToolStatus, pack_run
-from tracer.store.reader import Reader, Rights, connect, explained, store_path
+from tracer.store.reader import Reader, Rights
 from tracer.system.owner import Owner
 from tracer.system.paths import open_regular
 
@@ -227,18 +233,18 @@ def _bounded(run: Run) -> bytes:
 def open_writer(folder: bytes, owner: Owner) -> Iterator[Writer]:
     path = store_path(folder)
     with ExitStack() as undo:
-        with explained(path), owner.acting():
+        with store_errors(path), owner.acting():
             if not os.path.lexists(path):
                 _create(path)
             _check_private(path, owner)
             # The last connection to close removes the side files, unless it is read-only. They
             # must stay: without them a reader could not take part in locking without writing.
             keeper = undo.enter_context(closing(connect(path, "mode=ro")))
-            reader.check_version(keeper, path)
-            reader.check_pages(keeper, path)
+            check_version(keeper, path)
+            check_pages(keeper, path)
             connection = undo.enter_context(closing(connect(path, "mode=rw")))
             connection.execute("PRAGMA synchronous = FULL")
-            reader.migrate(connection)
+            migrate(connection)
         yield Writer(connection, path, owner.acting)
         # Leaves the main file whole for backups. If a reader is in the way, the log still has it.
         with suppress(sqlite3.Error), owner.acting():
@@ -251,7 +257,7 @@ def _create(path: bytes) -> None:
     os.close(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600))
     try:
         with closing(connect(draft, "mode=rw")) as connection:
-            reader.migrate(connection)
+            migrate(connection)
             connection.execute("PRAGMA journal_mode = WAL")
         with suppress(FileExistsError):
             os.link(draft, path)

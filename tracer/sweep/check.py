@@ -12,7 +12,7 @@ from msgspec import structs
 from tracer.attribution.policy import Policy
 from tracer.config.options import CHECK_KEYS, Options, Values, repeat_command
 from tracer.containment import stand_ins
-from tracer.containment.plan import copies_folder, remove_abandoned_copies
+from tracer.containment.storage import copies_folder, remove_abandoned_copies
 from tracer.corpus.scan import (
     Corpus,
     Omission,

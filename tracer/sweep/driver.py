@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from scheduler.capacity import PassEnding, PassSample, sample_of, tool_costs
+from scheduler.capacity import tool_costs
 from scheduler.opening import open_named, open_pass
+from scheduler.passes import PassEnding, PassSample, sample_of
 from scheduler.state import Moment, PassSettings, PassState, ToolRecord
 from scheduler.steps import Claimed, Close, Finished, Interrupted, Start, apply, next_step
 from tracer.config.options import Options

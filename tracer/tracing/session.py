@@ -13,7 +13,8 @@ from typing import NamedTuple
 from tracer.attribution.policy import Policy
 from tracer.backends.backend import Backend
 from tracer.containment.container import Container, ContainSettings
-from tracer.containment.plan import Sharing, remove_abandoned_copies
+from tracer.containment.plan import Sharing
+from tracer.containment.storage import remove_abandoned_copies
 from tracer.errors import Failure
 from tracer.events import Event, FileId
 from tracer.results import BackendName, Doubt, Ending, Outcome, Run

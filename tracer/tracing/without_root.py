@@ -10,9 +10,10 @@ from tracer import limits
 from tracer.attribution.history import RunHistory
 from tracer.attribution.lineage import Program
 from tracer.attribution.policy import Policy
-from tracer.containment import plan as planning
+from tracer.containment.plan import Sharing, layers_of, locked_inodes
 from tracer.containment.snapshot import Snapshot
 from tracer.containment.stand_ins import namespace_refusal
+from tracer.containment.storage import is_nearly_full, note_size, remove_copy
 from tracer.containment.upper_history import HistoryBuilder
 from tracer.containment.upper_layer import UpperLayer
 from tracer.errors import Failure
@@ -45,7 +46,7 @@ class RootlessSession:
     ) -> None:
         """`copies` is a private folder on disk. `covered` are sudo and its like."""
         self._setup, self._policy, self._copies, self._covered = setup, policy, copies, covered
-        self._sharing = planning.Sharing(policy, pass_through)
+        self._sharing = Sharing(policy, pass_through)
         self._trees = itertools.count(1)
         # If a test kills its supervisor, its processes come to us.
         libc.become_subreaper()
@@ -55,7 +56,7 @@ class RootlessSession:
             tree = next(self._trees)
             folder = self._copies + b"/%d" % tree
             os.mkdir(folder, 0o700)
-            undo.callback(planning.remove_copy, folder)
+            undo.callback(remove_copy, folder)
             # It can't leave a user namespace, so each run has its own. It loads while we look.
             supervisor = undo.enter_context(closing(Supervisor(tree, self._setup)))
             snapshot = Snapshot(self._policy)
@@ -78,7 +79,7 @@ class RootlessSession:
 
     def _contain(self, supervisor: Supervisor, snapshot: Snapshot, folder: bytes) -> Contain:
         index = snapshot.index
-        layers, mounted = planning.layers_of(index.roots, snapshot.mount_points)
+        layers, mounted = layers_of(index.roots, snapshot.mount_points)
         # The kernel lets no user namespace see what lies under a mount that it was given.
         if below := [*mounted, *(layer for layer in layers if layer not in index.roots)]:
             raise Failure(
@@ -91,11 +92,11 @@ class RootlessSession:
             for path, state in inside.items()
             if self._sharing.is_candidate(index.names_at(path), state.mode)
         ]
-        inodes = planning.locked_inodes()
+        inodes = locked_inodes()
         locked = [path for path, state in inside.items() if (state.device, state.inode) in inodes]
         shared = self._sharing.shared(candidates, locked, snapshot.names_of)
         plan = Contain(folder, layers, tuple(shared), limits.COPY_BYTES)
-        if planning.is_nearly_full(folder):
+        if is_nearly_full(folder):
             raise Failure(f"the disk of {plain(self._copies)} is full", "free some space")
         if error := supervisor.ask(plan):
             if error.startswith("cannot make a namespace"):
@@ -154,7 +155,7 @@ class RootlessSession:
             history.blind.append(
                 f"no seccomp listener could be installed, so some calls were unseen; {_USE_ROOT}"
             )
-        planning.note_size(history, ending, upper.plan)
+        note_size(history, ending, upper.plan)
         try:
             upper.read()
         except OSError as error:

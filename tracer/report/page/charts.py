@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from scheduler.capacity import DAY, PassEnding
 from scheduler.forecast import DaysPerLap
+from scheduler.passes import PassEnding
+from scheduler.state import DAY
 from tracer.report.overview import Overview
 from tracer.report.sweeps import ENDING_WORDS
 from tracer.store.entries import Pass

@@ -15,8 +15,8 @@ from tracer.corpus.scan import Corpus
 from tracer.errors import Failure
 from tracer.findings import close_for_removed_tools, record_run
 from tracer.results import Fingerprint, MtimeChange, Run
+from tracer.store.database import Busy
 from tracer.store.entries import GapCause, ObserverRecord
-from tracer.store.reader import Busy
 from tracer.store.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ _PRUNE_SECONDS = 600.0
 _RUNS_IN_A_COMMIT = 1000
 
 
-class Journal:
+class ResultQueue:
     """Holds results until the store takes them. What does not fit is dropped, as a gap."""
 
     def __init__(self, store: Writer, options: Options) -> None:
