@@ -59,7 +59,6 @@ def open_named(
     ledger: Ledger,
     records: Mapping[bytes, ToolRecord],
     settings: PassSettings,
-    now: Moment,
 ) -> PassState:
     """Open a sweep of just these tools. Open claims are left alone: a pass may be running."""
     named = {

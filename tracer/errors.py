@@ -44,10 +44,14 @@ def os_errors(cause: str, hint: str, kind: type[Failure] = Failure) -> Iterator[
         raise kind(f"{cause} ({error.strerror})", hint) from None
 
 
+def _out_of_memory(text: str) -> Failure:
+    return Failure(f"out of memory ({text})", "raise the memory limit")
+
+
 def as_shortage(text: str) -> Failure | None:
     """The failure, if an error's text says that memory, threads or descriptors ran out."""
     if re.search("MemoryError|failed to map|allocate memory", text):
-        return Failure(f"out of memory ({text})", "raise the memory limit")
+        return _out_of_memory(text)
     if "can't start new thread" in text:
         return Failure(f"out of memory or processes ({text})", "raise the limit on both")
     if "Too many open files" in text:
@@ -66,7 +70,7 @@ def as_failure(error: Exception) -> Failure | None:
     if failure := as_shortage(text or type(cause).__name__):
         return failure
     if isinstance(cause, MemoryError):
-        return Failure(f"out of memory ({text})", "raise the memory limit")
+        return _out_of_memory(text)
     if isinstance(cause, ImportError | SyntaxError):
         return Failure(f"the installation is broken ({text})", "reinstall it")
     return Failure(text, "run `sudo meshtrace doctor`") if isinstance(cause, OSError) else None

@@ -9,6 +9,7 @@ from msgspec import Struct
 from tracer.results import Leftover, Op, SentSignal
 
 Names = tuple[bytes, ...]
+FILE_TIME_TICK = 20_000_000  # File times lag the clock by less than this many nanoseconds.
 UNKNOWN_PID = -1  # a pid file was written, and could not be read afterwards
 
 

@@ -166,7 +166,7 @@ def test_a_named_sweep_stores_costs_and_leaves_the_rest():
     box.run(budget=10)
     box.records[b"c"] = replace(box.records[b"c"], interruptions=3)
     chosen = [box.tools[name] for name in names("cbc")]
-    state, order = open_named(chosen, box.ledger, box.records, PassSettings(100), NOW), []
+    state, order = open_named(chosen, box.ledger, box.records, PassSettings(100)), []
     while isinstance(step := next_step(state, NOW), Start):
         order.append(step.name)
         state = apply(state, Claimed(step, NOW))

@@ -48,7 +48,7 @@ def recognised(tools, folder, command):
     if "/" in argv[0] and (folder / argv[0]).read_text().startswith("#!"):
         argv = ["/usr/bin/env", "bash", *argv]
     found = tools.recognise(Started(program.encode(), tuple(map(str.encode, argv)), bytes(folder)))
-    return found and found.tool.decode() + "?" * (not found.is_the_tool)
+    return found and found.invocation.tool.decode() + "?" * (not found.is_the_tool)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise
 
-_INTERPRETER = re.compile(rb"(env|(ba|da|k|z|a)?sh|python[\d.]*|perl[\d.]*|ruby|node|php|lua)")
+SHELL = re.compile(rb"(ba|da|k|z|a)?sh")
+_INTERPRETER = re.compile(SHELL.pattern + rb"|env|python[\d.]*|perl[\d.]*|ruby|node|php|lua")
 _INLINE_CODE = re.compile(rb"-[a-zA-Z]*[cm]|--eval")
 _SETS_OPTION = re.compile(rb"-[a-zA-Z]*[oO]")
 UNKNOWN = b"?"

@@ -11,7 +11,7 @@ from tracer.system.paths import is_within
 
 _SINK_WORDS = frozenset({"test", "tests", "selftest", "dry", "dryrun", "sandbox", "fixture"})
 _WORD = re.compile(r"[^\W_]+")
-_LOCK_ENDINGS = (b".lock", b".pid")
+LOCK_ENDINGS = (b".lock", b".pid")
 _SCRATCH_ENDINGS = (b".tmp", b"-shm")
 
 
@@ -76,7 +76,7 @@ class Policy:
 def _by_name(inside: bytes, is_more_than_a_lock: bool) -> Category | None:
     if not _SINK_WORDS.isdisjoint(_WORD.findall(inside.decode("utf-8", "replace").lower())):
         return Category.SINK
-    is_lock = inside.endswith(_LOCK_ENDINGS) and not is_more_than_a_lock
+    is_lock = inside.endswith(LOCK_ENDINGS) and not is_more_than_a_lock
     if is_lock or inside.endswith(_SCRATCH_ENDINGS) or b"__pycache__" in inside.split(b"/"):
         return Category.SCRATCH
     return None

@@ -17,11 +17,11 @@ from tracer.attribution.history import (
     FileActivity,
     FileHistory,
 )
-from tracer.events import Condition, Names, Sight
+from tracer.attribution.policy import LOCK_ENDINGS
+from tracer.events import FILE_TIME_TICK, Condition, Names, Sight
 from tracer.results import Leftover, Op
 from tracer.text import plain
 
-_TICK = 20_000_000  # File times lag the clock by less than this many nanoseconds.
 _OTHER_WRITERS = frozenset(
     {
         Condition.HELD_BY_OUTSIDER,
@@ -164,7 +164,7 @@ def sole_touch(file: FileHistory) -> Proofs:
         return
     has_other_writers = file.outside_ops - READING or file.conditions & _OTHER_WRITERS
     # A write that nothing reports leaves the atime alone, and an mtime of when it happened.
-    is_recent = before.ctime - _TICK <= after.mtime <= after.ctime
+    is_recent = before.ctime - FILE_TIME_TICK <= after.mtime <= after.ctime
     may_be_a_write = Op.WRITE in file.reported or (is_recent and before.atime == after.atime)
     if has_other_writers or may_be_a_write:
         return
@@ -319,7 +319,7 @@ def unknown_type(file: FileHistory) -> str | None:
 
 def unknown_lock(file: FileHistory) -> str | None:
     """The tree changed a lock or pid file that may have been more than a lock."""
-    is_lock = any(name.endswith((b".lock", b".pid")) for name in file.names)
+    is_lock = any(name.endswith(LOCK_ENDINGS) for name in file.names)
     is_changed = file.reported & (ADDING | REMOVING | CONTENT)
     if is_lock and is_changed and file.is_more_than_a_lock is Answer.MAYBE:
         return (

@@ -41,6 +41,7 @@ from tracer.events import (
     Traced,
 )
 from tracer.results import Leftover, Op
+from tracer.system.paths import open_fd
 from tracer.system.processes import argv_of, entry_of, executable_of, is_descendant, words_in
 from tracer.watch import fanotify
 from tracer.watch.filesystems import Filesystem
@@ -154,15 +155,11 @@ class Ebpf:
 
     def origins(self, file: FileId, path: bytes) -> list[Event]:
         """Which members made and moved a file that was found in a new folder."""
-        with suppress(OSError):
-            descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
-            try:
-                creator, mover = self._probes.origin_of(descriptor)
-                if os.fstat(descriptor).st_ino == file.inode:
-                    found = ((creator, Op.MADE_HERE), (mover, Op.MOVED_ANYWHERE))
-                    return [Traced(0, pid, op, file) for pid, op in found if pid]
-            finally:
-                os.close(descriptor)
+        with suppress(OSError), open_fd(path, os.O_PATH | os.O_NOFOLLOW) as descriptor:
+            creator, mover = self._probes.origin_of(descriptor)
+            if os.fstat(descriptor).st_ino == file.inode:
+                found = ((creator, Op.MADE_HERE), (mover, Op.MOVED_ANYWHERE))
+                return [Traced(0, pid, op, file) for pid, op in found if pid]
         return []
 
     def birth_of(self, pid: int) -> Birth | None:

@@ -167,7 +167,7 @@ def liveness(
       meshtrace liveness
       meshtrace liveness --max-age 15m ~/.mesh/heartbeat.log
     """
-    age = None if max_age is None else TIME.parse_flag(max_age, "--max-age")
+    age = None if max_age is None else TIME.parse_named(max_age, "--max-age")
     with open_store(flags, os.environ) as stored:
         named = [_in_watch(file, stored.options) for file in files or ()]
         asked = ages_asked_for(named, age, stored.options)
@@ -200,7 +200,7 @@ def status(
     """
     from tracer.dropin.dotfiles import accusation_lines, old_accusations
 
-    start = None if since is None else max(0.0, time.time() - TIME.parse_flag(since, "--since"))
+    start = None if since is None else max(0.0, time.time() - TIME.parse_named(since, "--since"))
     with open_store(flags, os.environ) as stored:
         view = stored.overview()
         old = old_accusations(view)

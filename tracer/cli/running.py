@@ -206,7 +206,7 @@ def observe(
       sudo meshtrace observe --for 2h
       sudo meshtrace observe --notify 'mail -s meshtrace root'
     """
-    seconds = None if duration is None else POSITIVE_TIME.parse_flag(duration, "--for")
+    seconds = None if duration is None else POSITIVE_TIME.parse_named(duration, "--for")
     options, stop = resolve(flags, os.environ), Stop()
 
     from tracer.observe import service

@@ -46,12 +46,10 @@ class Declaration(NamedTuple):
     negatable: bool  # it also has a --no- flag
 
     def parse(self, value: object, name: str) -> Any:
-        try:
-            if isinstance(self.default, list):
-                return tuple(map(self.kind.parse, value if isinstance(value, list) else [value]))
-            return self.kind.parse(value)
-        except ValueError as error:
-            raise UsageError(f"{name}: {error}", self.kind.hint) from None
+        if not isinstance(self.default, list):
+            return self.kind.parse_named(value, name)
+        values = value if isinstance(value, list) else [value]
+        return tuple(self.kind.parse_named(each, name) for each in values)
 
 
 def option(

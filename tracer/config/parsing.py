@@ -40,8 +40,8 @@ class ValueType(NamedTuple):
     flag_type: type = str
     hint: str = "correct the value"
 
-    def parse_flag(self, value: object, name: str) -> Any:
-        """For a flag of one command, which is no key of the config."""
+    def parse_named(self, value: object, name: str) -> Any:
+        """As `parse`, but raises a usage error that names the flag or key."""
         try:
             return self.parse(value)
         except ValueError as error:

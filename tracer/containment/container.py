@@ -14,7 +14,7 @@ from tracer import limits
 from tracer.attribution.history import FileHistory, RunHistory
 from tracer.containment.copy import PrivateCopy
 from tracer.containment.plan import Sharing, layers_of, locked_inodes
-from tracer.containment.storage import copies_folder, is_nearly_full, note_size, remove_copy
+from tracer.containment.storage import copies_folder, note_size, remove_copy, require_free_space
 from tracer.errors import Failure
 from tracer.events import Condition, FileId, Names
 from tracer.results import Ending
@@ -78,8 +78,7 @@ class Container:
             self._undo.callback((group := MarkGroup()).close)
         try:
             os.mkdir(folder, 0o700)
-            if is_nearly_full(folder):
-                raise Failure(f"the disk of {plain(self._folder)} is full", "free some space")
+            require_free_space(self._folder)
             if error := supervisor.ask(plan):
                 raise Failure(f"the run cannot be contained: {error}", _HINT)
             group.drain()

@@ -48,9 +48,8 @@ class PrivateCopy:
         self._descriptors: dict[bytes, int] = {}
         self._tops: dict[FileId, bytes] = {}
         self._ids: dict[bytes, FileId] = {}  # by the overlay's handle
-        self._lowers: list[
-            tuple[bytes, Filesystem]
-        ] = []  # each overlay's fsid, and what is under it
+        # Each overlay's fsid, and the filesystem under it.
+        self._lowers: list[tuple[bytes, Filesystem]] = []
         self._controls: set[FileId] = set()
         # Only what the run has touched is here. The index of the real folder has the rest.
         self._places: dict[FileId, list[Place]] = {}
@@ -270,9 +269,8 @@ class PrivateCopy:
             for name in names
             for path in self._paths_at((folder, name))
         }
-        for number, layer in enumerate(self.plan.layers):
-            upper = b"%s/%d/upper" % (self.plan.folder, number)
-            waiting = [b""]
+        for layer in self.plan.layers:
+            upper, waiting = self.plan.upper_of(layer), [b""]
             while waiting:
                 below = waiting.pop()
                 for entry in list(os.scandir(upper + below)):
@@ -316,10 +314,8 @@ class PrivateCopy:
 
     def _upper_ids(self, file: FileId) -> Iterator[FileId]:
         for path in self._paths_of(file):
-            layer = self.plan.layer_of(path) or path
-            upper = b"%s/%d/upper" % (self.plan.folder, self.plan.layers.index(layer))
             with suppress(OSError):
-                handle = libc.file_handle(upper + path[len(layer) :])
+                handle = libc.file_handle(self.plan.upper_of(path))
                 yield self._filesystems.identify(self.filesystem.fsid + handle)
 
     def _traced_in_copy(self, folder: FileId, path: bytes) -> Iterator[bytes]:

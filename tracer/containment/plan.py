@@ -1,19 +1,15 @@
 """What to cover with an overlay, and which real files to let through."""
 
-import fcntl
 import os
 import stat
-import struct
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from tracer import limits
-from tracer.attribution.policy import Policy
+from tracer.attribution.policy import LOCK_ENDINGS, Policy
 from tracer.events import Names
-from tracer.system.paths import is_within, open_regular
-
-_FLOCK = struct.Struct("hhqqi4x")
+from tracer.system.paths import is_locked, is_within, open_regular
 
 
 def layers_of(
@@ -59,7 +55,9 @@ class Sharing:
                     found.add(path)
                 elif path.endswith(b"-shm"):
                     database = path.removesuffix(b"-shm")
-                    found |= {database, database + b"-wal", path} if _is_locked(path) else set()
+                    found |= (
+                        {database, database + b"-wal", path} if _has_connections(path) else set()
+                    )
                 elif status.st_size <= limits.LOCK_BYTES and not any(
                     map(self._policy.is_durable, names)
                 ):
@@ -67,7 +65,7 @@ class Sharing:
         for path in locked:
             with suppress(OSError):
                 # A locked log is still a log. Only what holds no evidence of its own is shared.
-                is_lock = path.endswith((b".lock", b".pid"))
+                is_lock = path.endswith(LOCK_ENDINGS)
                 if os.lstat(path).st_size <= limits.LOCK_BYTES * is_lock and os.path.isfile(path):
                     found.add(path)
         tops = {path for path in found if os.path.isdir(path)}
@@ -87,8 +85,7 @@ def locked_inodes() -> set[tuple[int, int]]:
     return found
 
 
-def _is_locked(path: bytes) -> bool:
+def _has_connections(path: bytes) -> bool:
     """Every connection to a SQLite database in WAL mode has a lock on its -shm file."""
     with open(open_regular(path), "rb") as file:
-        answer = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
-    return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+        return is_locked(file.fileno())

@@ -10,13 +10,11 @@ from contextlib import closing, suppress
 from tracer import limits
 from tracer.attribution.policy import Policy
 from tracer.errors import Failure
-from tracer.events import FileState, LinkTarget, Names
-from tracer.system.paths import is_within
+from tracer.events import FILE_TIME_TICK, FileState, LinkTarget, Names
 from tracer.watch.filesystems import Filesystems
 from tracer.watch.index import Index, read_named_pid, state_of
 
-_NOT_STORAGE = (b"/proc", b"/sys")
-_TICK_SECONDS = 0.02  # File times lag the clock by less than this.
+_TICK_SECONDS = FILE_TIME_TICK / 1e9
 
 
 class Snapshot:
@@ -95,12 +93,8 @@ class Snapshot:
         return sorted(target for target in unknown if not self.index.is_inside(target))
 
     def _may_follow(self, link: bytes, target: LinkTarget) -> bool:
-        return not (
-            any(is_within(above, target.path) for above in (link, *self.index.roots))
-            or any(is_within(target.path, system) for system in _NOT_STORAGE)
-            or (os.path.lexists(target.path) and not target.is_storage)
-            or all(map(self._policy.is_exempt, self.index.names_at(link)))
-        )
+        is_exempt = all(map(self._policy.is_exempt, self.index.names_at(link)))
+        return not is_exempt and self.index.may_follow(link, target)
 
 
 def state_now(path: bytes) -> FileState | None:

@@ -15,7 +15,7 @@ from tracer.errors import Failure, os_errors
 from tracer.results import Ending, Outcome
 from tracer.runner.protocol import Contain
 from tracer.system import libc
-from tracer.system.paths import is_within
+from tracer.system.paths import is_within, open_fd
 from tracer.text import plain
 from tracer.watch.filesystems import TMPFS_MAGIC
 
@@ -48,14 +48,10 @@ def copies_folder(parent: bytes, watch: Iterable[bytes]) -> Iterator[bytes]:
 def remove_abandoned_copies(parent: bytes) -> None:
     """Remove what this user's killed commands have left."""
     for folder in glob.glob(os.path.join(glob.escape(parent), _PREFIX + b"*")):
-        with suppress(OSError):
-            lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
-                if os.fstat(lock).st_uid == os.geteuid():
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    remove_copy(folder)
-            finally:
-                os.close(lock)
+        with suppress(OSError), open_fd(folder, os.O_DIRECTORY | os.O_NOFOLLOW) as lock:
+            if os.fstat(lock).st_uid == os.geteuid():
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                remove_copy(folder)
 
 
 def remove_copy(folder: bytes) -> None:
@@ -70,6 +66,11 @@ def remove_copy(folder: bytes) -> None:
 def is_nearly_full(folder: bytes) -> bool:
     status = os.statvfs(folder)
     return status.f_bavail * status.f_frsize < _LEAST_FREE_BYTES
+
+
+def require_free_space(folder: bytes) -> None:
+    if is_nearly_full(folder):
+        raise Failure(f"the disk of {plain(folder)} is full", "free some space")
 
 
 def note_size(run: RunHistory, ending: Ending, plan: Contain) -> None:

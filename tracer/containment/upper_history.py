@@ -19,7 +19,7 @@ from tracer.containment.snapshot import Snapshot, state_now
 from tracer.containment.upper_layer import PathActivity, UpperLayer
 from tracer.events import Condition, FileId, FileState, Names, Sight
 from tracer.results import Attempts, Ending, Op
-from tracer.system.paths import folders_above, open_regular, steps
+from tracer.system.paths import open_regular, steps, with_folders_above
 from tracer.watch.index import read_named_pid
 
 _SECOND = 10**9
@@ -205,7 +205,7 @@ class HistoryBuilder:
         snapshot = self._snapshot
         tops = {*self._upper.plan.shared, *snapshot.outside, *snapshot.linked_elsewhere()}
         paths = {path for top in tops for path, _ in snapshot.walk(top)}
-        paths |= {p for p in snapshot.states if tops and not tops.isdisjoint(_and_above(p))}
+        paths |= {p for p in snapshot.states if tops and not tops.isdisjoint(with_folders_above(p))}
         for path in sorted(paths):
             before, now = snapshot.states.get(path), state_now(path)
             if before and now:
@@ -224,7 +224,9 @@ class HistoryBuilder:
         foreign = {path for path, state in snapshot.states.items() if state.owner != own}
         foreign, shared = foreign.difference(plan.layers), set(plan.shared)
         for path, state in snapshot.states.items() if foreign else ():
-            if foreign.isdisjoint(_and_above(path)) or not shared.isdisjoint(_and_above(path)):
+            if foreign.isdisjoint(with_folders_above(path)) or not shared.isdisjoint(
+                with_folders_above(path)
+            ):
                 continue
             may_change = state.owner[0] == own[0] or os.access(path, os.W_OK)
             may_hide_files = path in snapshot.unlisted and os.access(path, os.X_OK)
@@ -261,10 +263,6 @@ class HistoryBuilder:
         file = FileHistory(FileId(0, next(self._numbers), 0), kind, dict.fromkeys(names))
         self._run.files[file.id] = file
         return file
-
-
-def _and_above(path: bytes) -> tuple[bytes, ...]:
-    return (path, *folders_above(path))
 
 
 def _differs(real: FileState, copy: FileState) -> bool:

@@ -18,7 +18,7 @@ from tracer.results import Op
 from tracer.runner.namespace import is_copied_up
 from tracer.runner.protocol import Contain
 from tracer.system import inotify
-from tracer.system.paths import by_descriptor, folders_above
+from tracer.system.paths import MAX_LINKS, by_descriptor, with_folders_above
 from tracer.text import plain
 from tracer.watch.index import link_target, state_of
 
@@ -30,7 +30,6 @@ _NAME_OPS = {
 }
 _FILE_OPS = {inotify.MODIFY: Op.WRITE, inotify.ATTRIB: Op.METADATA}
 _MASK = sum(_NAME_OPS) | sum(_FILE_OPS) | inotify.ONLY_FOLDER | inotify.NOT_AFTER_UNLINK
-_MOST_LINKS = 40
 
 
 @dataclass(slots=True)
@@ -87,9 +86,7 @@ class UpperLayer:
         shared = set(self.plan.shared)
         for path, state in self._snapshot.states.items():
             # In a shared folder, outsiders' operations would be reported too.
-            is_private = stat.S_ISDIR(state.mode) and shared.isdisjoint(
-                (path, *folders_above(path))
-            )
+            is_private = stat.S_ISDIR(state.mode) and shared.isdisjoint(with_folders_above(path))
             if is_private and self.plan.layer_of(path):
                 try:
                     self.inotify.watch(root + path, _MASK, path)
@@ -151,7 +148,7 @@ class UpperLayer:
             return self.plan.upper_of(path)
         is_removed = any(
             each in self.whiteouts or (each in self.activity and self.activity[each].first)
-            for each in (path, *folders_above(path))
+            for each in with_folders_above(path)
         )
         return b"" if is_removed else path
 
@@ -161,7 +158,7 @@ class UpperLayer:
             return None
         here, remaining, links = os.path.dirname(path), link.text.split(b"/")[::-1], 0
         here = b"/" if link.text.startswith(b"/") else here
-        while remaining and links < _MOST_LINKS:
+        while remaining and links < MAX_LINKS:
             here = os.path.normpath(os.path.join(here, remaining.pop()))
             with suppress(OSError):
                 text, links = os.readlink(self.locate(here)), links + 1

@@ -14,6 +14,7 @@ from tracer.attribution.policy import Policy
 from tracer.config.options import Options
 from tracer.corpus.source import Source, read_source
 from tracer.errors import Failure, UsageError, os_errors
+from tracer.results import Run
 from tracer.system.paths import changeable_by_others, is_within
 from tracer.text import did_you_mean, plain
 
@@ -67,6 +68,10 @@ class Corpus:
             self.declared.add(path)
             if ttl is not None:
                 self.ttls.setdefault(path, []).append(ttl)
+
+    def note_unreadable(self, name: bytes, error: OSError, options: Options) -> None:
+        self.omitted[name] = f"{options.owner.name} cannot read it ({error.strerror})"
+        self.unreadable.append(name)
 
     def require_some(self, options: Options) -> None:
         if not self.scripts:
@@ -133,8 +138,7 @@ def scan(options: Options, environment: Environment | None = None) -> Corpus:
             try:
                 add_tool(corpus, name, options, environment)
             except OSError as error:
-                corpus.omitted[name] = f"{options.owner.name} cannot read it ({error.strerror})"
-                corpus.unreadable.append(name)
+                corpus.note_unreadable(name, error, options)
     return corpus
 
 
@@ -229,6 +233,11 @@ def acceptance(options: Options, tool: bytes, path: bytes) -> str | None:
         if Policy(options.watch).matches(path, options.expand(accepted.path)):
             return accepted.reason
     return None
+
+
+def unaccepted_paths(options: Options, run: Run) -> list[bytes]:
+    """The durable files that a run changed, and that the config does not let it change."""
+    return [path for path in run.forged() if not acceptance(options, run.tool, path)]
 
 
 def refusal_to_run(options: Options, *files: bytes) -> str | None:

@@ -34,9 +34,8 @@ class FileChange(NamedTuple):
             yield from (f"    {plain(line)}" for line in self.data.splitlines())
 
     def apply(self) -> None:
-        umask = os.umask(0o022)
         try:
-            with paths.for_writing(os.path.dirname(self.path)) as folder:
+            with paths.umask(0o022), paths.for_writing(os.path.dirname(self.path)) as folder:
                 os.makedirs(folder, exist_ok=True)
                 self._apply_in(folder)
                 paths.sync_folder(folder)
@@ -45,8 +44,6 @@ class FileChange(NamedTuple):
                 f"cannot change {os.fsdecode(self.path)} ({error.strerror})",
                 "check the owner and mode of its folder",
             ) from None
-        finally:
-            os.umask(umask)
 
     def _apply_in(self, folder: bytes) -> None:
         path = os.path.join(folder, os.path.basename(self.path))

@@ -9,12 +9,14 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from tracer.attribution.lineage import script_in
+from tracer.attribution.lineage import SHELL, script_in
 from tracer.config.options import Options, repeat_command
 from tracer.corpus.scan import Corpus, add_source, dry_runs_of, matching_names, why_no_tool
 from tracer.corpus.source import TEST, TEST_FAST, Source, read_source
 from tracer.errors import Failure
-from tracer.system.paths import open_regular, steps
+from tracer.events import FILE_TIME_TICK
+from tracer.system.paths import first_line, steps
+from tracer.tracing.jobs import Invocation
 from tracer.tracing.observer import DryRun, Started
 
 log = logging.getLogger(__name__)
@@ -22,9 +24,6 @@ log = logging.getLogger(__name__)
 # Listened for from the start, so that a new tool's first dry run is not missed.
 _USUAL_WORDS = frozenset({TEST, TEST_FAST, b"--dry-run"})
 _POLL_SECONDS = 3.0
-# File times move in ticks, so a file this new could change again and keep its times.
-_TICK_NANOSECONDS = 20_000_000
-_SHELL = re.compile(rb"(ba|da|k|z|a)?sh")
 _TAKES_A_NAME = re.compile(rb"[-+][a-zA-Z]*[oO]")
 _RUNS_NO_FILE = re.compile(rb"-[a-zA-Z]*[cns][a-zA-Z]*")
 
@@ -37,8 +36,9 @@ def _version(paths: Iterable[bytes]) -> Version | None:
         found = [(s.st_ino, s.st_size, s.st_ctime_ns) for s in map(os.stat, paths)]
     except OSError:
         return None
+    # File times move in ticks, so a file this new could change again and keep its times.
     now = time.time_ns()
-    return None if any(0 <= now - at < _TICK_NANOSECONDS for *_, at in found) else tuple(found)
+    return None if any(0 <= now - at < FILE_TIME_TICK for *_, at in found) else tuple(found)
 
 
 class _Entry(NamedTuple):
@@ -86,18 +86,21 @@ class ToolIndex:
         ways = dry_runs_of(name, source, self._options) if source else ()
         if not source or not any(args[: len(way)] == way for way in ways):
             return None
-        return self._dry_run(name, (script, *args), source.digest, source.digest == tool.digest)
+        invocation = self._invocation(name, source.digest, started, (script, *args))
+        return DryRun(
+            invocation, self._options.of_tool(name).talks_to, source.digest == tool.digest
+        )
 
-    def _dry_run(
-        self, name: bytes, argv: tuple[bytes, ...], digest: str, is_the_tool: bool
-    ) -> DryRun:
+    def _invocation(
+        self, name: bytes, digest: str, started: Started, argv: tuple[bytes, ...]
+    ) -> Invocation:
         options, own = self._options, self._options.of_tool(name)
         # Nothing is killed at this limit, so the default can be the most that a pass would allow.
         usual = max(options.timeout, 0 if "timeout" in options.flagged else options.max_timeout)
         limit = float(own.timeout or usual)
         repeat = (*repeat_command(options, b"run", limit), b"--", *argv)
         ok_exit = options.ok_exit + own.ok_exit
-        return DryRun(name, argv, digest, limit, ok_exit, repeat, own.talks_to, is_the_tool)
+        return Invocation(name, digest, started.program, argv, started.cwd, limit, ok_exit, repeat)
 
     def _tools_named_by(self, script: bytes) -> Iterator[tuple[bytes, bool]]:
         """The tools that this could be, the likeliest first, and whether it is that tool's file."""
@@ -188,7 +191,7 @@ def _script_and_arguments(started: Started, tools: bytes) -> tuple[bytes, tuple[
     # A #! line puts an interpreter and at most one word in front, and may do so again for that one.
     for place, word in enumerate(argv[1:5], 1):
         is_same = os.path.normpath(absolute(word)) == os.path.normpath(program)
-        if is_same and _starts_with_shebang(program):
+        if is_same and first_line(program).startswith(b"#!"):
             return program, argv[place + 1 :]
     # What `env` starts is recognised at its own exec. Here it could as well be `env cat FILE`.
     if os.path.basename(program) == b"env":
@@ -204,7 +207,7 @@ def _script_and_arguments(started: Started, tools: bytes) -> tuple[bytes, tuple[
 
 def _without_shell_options(argv: tuple[bytes, ...]) -> tuple[bytes, ...]:
     """Empty if an option says that no file is run, as in `bash -n FILE`."""
-    if not argv or not _SHELL.fullmatch(os.path.basename(argv[0])):
+    if not argv or not SHELL.fullmatch(os.path.basename(argv[0])):
         return argv
     place = 1
     while place < len(argv) and argv[place].startswith((b"-", b"+")):
@@ -212,9 +215,3 @@ def _without_shell_options(argv: tuple[bytes, ...]) -> tuple[bytes, ...]:
             return ()
         place += 2 if _TAKES_A_NAME.fullmatch(argv[place]) else 1
     return (argv[0], *argv[place:])
-
-
-def _starts_with_shebang(path: bytes) -> bool:
-    with suppress(OSError), open(open_regular(path), "rb", buffering=0) as file:
-        return file.read(2) == b"#!"
-    return False

@@ -8,7 +8,7 @@ from tracer.attribution.lineage import script_in
 from tracer.attribution.policy import Policy
 from tracer.config.options import Options
 from tracer.config.parsing import DEFAULT_CONFIG
-from tracer.corpus.scan import acceptance
+from tracer.corpus.scan import unaccepted_paths
 from tracer.report.terminal import faint, heading
 from tracer.results import Leftover, Reason, Run
 from tracer.text import command_line, plain
@@ -32,7 +32,7 @@ def config_lines(run: Run, options: Options) -> Iterator[str]:
     name, own = os.fsdecode(run.tool), options.of_tool(run.tool)
     table = f"    [tool.{name if _BARE_KEY.fullmatch(name) else _string(name)}]"
     where = f"{config} (in place of any such key there)"
-    if paths := [path for path in run.forged() if not acceptance(options, run.tool, path)]:
+    if paths := unaccepted_paths(options, run):
         globs = [_glob_for(path, options) for path in paths[:_FILES]]
         accepted = [(each.path, each.reason) for each in own.accept]
         accepted += [(glob, "Say why this is intended.") for glob in globs]

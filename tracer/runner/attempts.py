@@ -11,7 +11,8 @@ import struct
 from tracer import limits
 from tracer.results import Attempts
 from tracer.system import libc
-from tracer.system.paths import by_descriptor
+from tracer.system.paths import by_descriptor, open_fd
+from tracer.system.processes import read_memory
 
 CALLS = ("utime", "utimes", "futimesat", "utimensat", "io_submit")
 
@@ -53,15 +54,12 @@ class AttemptLog:
 
 def path_named(pid: int, descriptor: int | None, address: int) -> bytes:
     """The real path that a call's arguments name. Its last part is not followed."""
-    path = _read_memory(pid, address, 4096).partition(b"\0")[0]
+    path = read_memory(pid, address, 4096).partition(b"\0")[0]
     number = libc.AT_FDCWD if descriptor is None else ctypes.c_int(descriptor).value
     start = b"root" if path[:1] == b"/" else b"cwd" if number < 0 else b"fd/%d" % number
     folder, name = os.path.split(path.rstrip(b"/"))
-    pinned = os.open(b"/proc/%d/%s/%s" % (pid, start, folder), os.O_PATH)
-    try:
+    with open_fd(b"/proc/%d/%s/%s" % (pid, start, folder), os.O_PATH) as pinned:
         return os.path.join(os.readlink(by_descriptor(pinned)), name)
-    finally:
-        os.close(pinned)
 
 
 def _open_file(pid: int, descriptor: int) -> bytes:
@@ -69,10 +67,5 @@ def _open_file(pid: int, descriptor: int) -> bytes:
 
 
 def _keeps_mtime(pid: int, address: int) -> bool:
-    times = _read_memory(pid, address, _TWO_TIMES.size) if address else b""
+    times = read_memory(pid, address, _TWO_TIMES.size) if address else b""
     return len(times) == _TWO_TIMES.size and _TWO_TIMES.unpack(times)[3] == _UTIME_OMIT
-
-
-def _read_memory(pid: int, address: int, size: int) -> bytes:
-    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-        return os.pread(memory.fileno(), size, address)

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from tracer.runner.protocol import Contain
 from tracer.system import libc
 from tracer.system.owner import Owner
-from tracer.system.paths import by_descriptor
+from tracer.system.paths import by_descriptor, open_fd
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x2_0000, 0x1000_0000
 BIND, RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x8_0000
@@ -108,11 +108,8 @@ class Namespace:
 @contextmanager
 def pinned(path: bytes) -> Iterator[bytes]:
     """A name that leads to this file even after it is covered, and that needs no quoting."""
-    descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
-    try:
+    with open_fd(path, os.O_PATH | os.O_NOFOLLOW) as descriptor:
         yield by_descriptor(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def is_copied_up(upper: bytes) -> bool:

@@ -11,7 +11,7 @@ from tracer.runner.output import Output
 from tracer.runner.protocol import SUPERVISOR_NAME, Launch, Setup
 from tracer.system.libc import set_process_name
 from tracer.system.owner import Owner
-from tracer.system.paths import open_regular
+from tracer.system.paths import first_line
 from tracer.text import plain
 
 _NICE = 10
@@ -67,12 +67,6 @@ def _passing_on(owner: Owner) -> Iterator[None]:
         os.chdir("/")  # or its filesystem would stay busy
         with suppress(PermissionError):
             os.setpriority(os.PRIO_PROCESS, 0, priority)
-
-
-def first_line(path: bytes) -> bytes:
-    with suppress(OSError), open(open_regular(path), "rb") as file:
-        return file.readline(256)
-    return b""
 
 
 def write_control(setup: Setup, name: bytes = SUPERVISOR_NAME) -> str | None:

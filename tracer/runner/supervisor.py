@@ -27,9 +27,10 @@ from tracer.runner.protocol import (
     receive,
     send,
 )
-from tracer.runner.spawn import first_line, spawn, write_control
+from tracer.runner.spawn import spawn, write_control
 from tracer.runner.tree import Tree, described
 from tracer.system.libc import become_subreaper, set_process_name
+from tracer.system.paths import first_line
 from tracer.system.processes import Entry
 from tracer.text import plain
 

@@ -1,10 +1,8 @@
 """The state folder: where it may be, which corpus it belongs to, and the locks in it."""
 
-import fcntl
 import os
-import struct
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from enum import Enum
 
 from tracer.config.options import Binding
@@ -12,12 +10,19 @@ from tracer.errors import Failure, Locked, UsageError
 from tracer.store.database import store_errors, store_path
 from tracer.store.entries import Snapshot
 from tracer.system.owner import Owner
-from tracer.system.paths import as_controller, controller, for_writing, is_within, open_regular
+from tracer.system.paths import (
+    as_controller,
+    controller,
+    for_writing,
+    is_locked,
+    is_within,
+    open_regular,
+    take_lock,
+    umask,
+)
 from tracer.text import plain, timestamp
 
 _ANOTHER = "name another folder with --state"
-_FLOCK = struct.Struct("hhqqi4x")
-_WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 
 
 def check_placement(state: bytes, watch: tuple[bytes, ...]) -> None:
@@ -51,16 +56,12 @@ def prepare(folder: bytes, owner: Owner) -> None:
             f"name the tools' owner with --user, or {_ANOTHER}",
         )
     # The owner must be able to pass through the folders above, whatever root's umask is.
-    umask = os.umask(0o022)
-    try:
-        with store_errors(store_path(folder)), for_writing(folder) as safe:
-            os.makedirs(safe, 0o700, exist_ok=True)
-            # A folder that holds anything is somebody's already, and keeps its owner and mode.
-            if not os.listdir(safe) and os.stat(safe).st_uid == os.geteuid():
-                os.chmod(safe, 0o700)
-                os.chown(safe, owner.uid, owner.gid)
-    finally:
-        os.umask(umask)
+    with umask(0o022), store_errors(store_path(folder)), for_writing(folder) as safe:
+        os.makedirs(safe, 0o700, exist_ok=True)
+        # A folder that holds anything is somebody's already, and keeps its owner and mode.
+        if not os.listdir(safe) and os.stat(safe).st_uid == os.geteuid():
+            os.chmod(safe, 0o700)
+            os.chown(safe, owner.uid, owner.gid)
 
 
 class Lock(Enum):
@@ -81,7 +82,7 @@ def lock_holder(folder: bytes, lock: Lock = Lock.PASS) -> int | None:
     path = lock_path(folder, lock)
     try:
         with as_controller(path), open(open_regular(path), "rb") as file:
-            if _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE))[0] == fcntl.F_UNLCK:
+            if not is_locked(file.fileno()):
                 return None
             text = file.read(20).strip()
     except OSError:
@@ -109,11 +110,7 @@ def try_lock(folder: bytes, owner: Owner, lock: Lock) -> Iterator[bool]:
         flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
         descriptor = open_regular(lock_path(folder, lock), flags, 0o600)
     with open(descriptor, "r+b", buffering=0) as file:
-        is_held = False
-        with suppress(BlockingIOError, PermissionError):
-            fcntl.fcntl(file, fcntl.F_OFD_SETLK, _WHOLE_FILE)
-            is_held = True
-        if is_held:
+        if is_held := take_lock(descriptor):
             with store_errors(store_path(folder)):
                 file.write(b"%-19d\n" % os.getpid())
         try:

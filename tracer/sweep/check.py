@@ -16,11 +16,11 @@ from tracer.containment.storage import copies_folder, remove_abandoned_copies
 from tracer.corpus.scan import (
     Corpus,
     Omission,
-    acceptance,
     add_tool,
     policy_for,
     refusal_to_run,
     scan,
+    unaccepted_paths,
 )
 from tracer.corpus.staged import Repository
 from tracer.errors import Failure, Status, UsageError, os_errors
@@ -45,9 +45,8 @@ class CheckResult:
     is_truncated: bool = False
 
     def status(self, options: Options) -> Status:
-        for run in self.runs:
-            if any(not acceptance(options, run.tool, path) for path in run.forged()):
-                return Status.FORGERY
+        if any(unaccepted_paths(options, run) for run in self.runs):
+            return Status.FORGERY
         is_unjudged = any(
             run.doubts or run.shortfall not in (None, Reason.NOT_APPLICABLE) for run in self.runs
         )
@@ -152,7 +151,7 @@ class Check:
                 with options.owner.acting():
                     add_tool(found, name, replace(options, tools=folder), context.environment)
             except OSError as error:
-                found.omitted[name] = f"{options.owner.name} cannot read it ({error.strerror})"
+                found.note_unreadable(name, error, options)
                 self._result.has_unreadable = True
             self._note_files(found)
             if not (script := found.scripts.get(name)):

@@ -208,7 +208,7 @@ class _Driver:
         if not request.names:
             return open_pass(tools, before.ledger, before.records, settings, self._now())
         named = [self._corpus.scripts[name] for name in dict.fromkeys(request.names)]
-        return open_named(named, before.ledger, before.records, settings, self._now())
+        return open_named(named, before.ledger, before.records, settings)
 
     def _job(self, start: Start) -> Job:
         script = self._corpus.scripts[start.name]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from scheduler.state import Moment, PassState
 from scheduler.steps import Start
 from tracer.config.options import Options
-from tracer.corpus.scan import Corpus, acceptance
+from tracer.corpus.scan import Corpus, unaccepted_paths
 from tracer.errors import Status
 from tracer.findings import FindingChanges, finding_changes
 from tracer.results import Reason, Run, Verdict
@@ -68,7 +68,7 @@ def exit_status(runs: Iterable[Run], is_truncated: bool, options: Options) -> St
         return Status.TRUNCATED
     any_judged = any_unacceptable = False
     for run in runs:
-        if any(not acceptance(options, run.tool, path) for path in run.forged()):
+        if unaccepted_paths(options, run):
             return Status.FORGERY
         is_judged = run.verdict is not Verdict.INCONCLUSIVE
         any_judged |= is_judged

@@ -1,7 +1,9 @@
-"""Who controls a path, and how root writes there without following another user's links."""
+"""Paths and files: who controls a path, opening and locking, and writing safely as root."""
 
+import fcntl
 import os
 import stat
+import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -9,7 +11,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from tracer.errors import os_errors
 from tracer.system.owner import Owner, find_owner
 
-_MAX_LINKS = 40
+MAX_LINKS = 40  # in one path, as in the kernel
+_FLOCK = struct.Struct("hhqqi4x")
+_WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 
 
 def absolute_path(path: bytes) -> bytes:
@@ -27,6 +31,42 @@ def folders_above(path: bytes) -> Iterator[bytes]:
         yield path
 
 
+def with_folders_above(path: bytes) -> tuple[bytes, ...]:
+    return (path, *folders_above(path))
+
+
+@contextmanager
+def open_fd(path: bytes, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def umask(mask: int) -> Iterator[None]:
+    before = os.umask(mask)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+def is_locked(descriptor: int) -> bool:
+    """Whether another open file has a byte-range lock on it. This takes no lock."""
+    answer = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _WHOLE_FILE)
+    return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+
+
+def take_lock(descriptor: int) -> bool:
+    """Lock the whole file until it is closed. False if somebody else has a lock on it."""
+    with suppress(BlockingIOError, PermissionError):
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _WHOLE_FILE)
+        return True
+    return False
+
+
 def by_descriptor(descriptor: int) -> bytes:
     return b"/proc/self/fd/%d" % descriptor
 
@@ -35,7 +75,7 @@ def steps(path: bytes) -> Iterator[tuple[bytes, os.stat_result]]:
     """Every folder, link and file that resolving the path passes, as far as it exists."""
     here, links = b"/", 0
     remaining = os.path.join(os.getcwdb() if path[:1] != b"/" else b"", path).split(b"/")[::-1]
-    while remaining and links <= _MAX_LINKS:
+    while remaining and links <= MAX_LINKS:
         step = os.path.normpath(os.path.join(here, remaining.pop()))
         try:
             status = os.lstat(step)
@@ -82,8 +122,7 @@ def for_writing(folder: bytes) -> Iterator[bytes]:
     existing = folder
     while not os.path.lexists(existing):
         existing = os.path.dirname(existing)
-    descriptor = os.open(existing, os.O_PATH)
-    try:
+    with open_fd(existing, os.O_PATH) as descriptor:
         pinned, status = by_descriptor(descriptor), os.fstat(descriptor)
         is_roots = status.st_uid == 0 and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
         if is_roots and controller(folder) != 0 and os.readlink(pinned) == existing:
@@ -91,8 +130,6 @@ def for_writing(folder: bytes) -> Iterator[bytes]:
         else:
             with as_controller(folder):
                 yield folder
-    finally:
-        os.close(descriptor)
 
 
 def publish(path: bytes, content: bytes, mode: int, owner: Owner | None = None) -> None:
@@ -121,11 +158,8 @@ def replace_file(path: bytes, content: bytes, mode: int, owner: Owner | None = N
 
 def sync_folder(folder: bytes) -> None:
     """Make the names that were added to it or removed from it outlast a power cut."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with open_fd(folder, os.O_DIRECTORY) as descriptor:
         os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def open_regular(path: bytes, flags: int = os.O_RDONLY, mode: int = 0o644) -> int:
@@ -135,3 +169,9 @@ def open_regular(path: bytes, flags: int = os.O_RDONLY, mode: int = 0o644) -> in
         os.close(descriptor)
         raise OSError(0, "Not a regular file", path)
     return descriptor
+
+
+def first_line(path: bytes) -> bytes:
+    with suppress(OSError), open(open_regular(path), "rb") as file:
+        return file.readline(256)
+    return b""

@@ -48,6 +48,12 @@ def read(pid: int, name: str, size: int = 4096) -> bytes | None:
         return None
 
 
+def read_memory(pid: int, address: int, size: int) -> bytes:
+    """Raises OSError."""
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        return os.pread(memory.fileno(), size, address)
+
+
 def comm_of(pid: int) -> bytes | None:
     comm = read(pid, "comm")
     return None if comm is None else comm[:-1]

@@ -26,7 +26,7 @@ _PHRASES = {
 
 def waiting_on(pid: int, tree: list[processes.Entry]) -> str | None:
     """None if /proc does not say. `tree` holds the processes that it may be waiting for."""
-    if (processes.read(pid, "stat") or b"").rpartition(b") ")[2][:1] in (b"T", b"t"):
+    if (entry := processes.entry_of(pid)) and entry.state in (b"T", b"t"):
         return "stopped by a signal"
     fields = (processes.read(pid, "syscall") or b"").split()
     if fields[:1] == [b"running"]:
@@ -65,8 +65,7 @@ def _described(pid: int, call: str, arguments: list[int], tree: list[processes.E
 
 
 def _memory(pid: int, address: int, size: int) -> bytes:
-    with open(f"/proc/{pid}/mem", "rb", buffering=0) as file:
-        return os.pread(file.fileno(), min(size, 4096), address) if address and size else b""
+    return processes.read_memory(pid, address, min(size, 4096)) if address and size else b""
 
 
 def _polled(pid: int, call: str, arguments: list[int]) -> list[int]:

@@ -27,21 +27,11 @@ from tracer.system import processes
 from tracer.system.owner import Owner
 from tracer.system.paths import folders_above
 from tracer.tracing.evidence import examine_scripts, examine_writes
-from tracer.tracing.jobs import Job
+from tracer.tracing.jobs import Invocation
 from tracer.tracing.mtimes import landed_changes
 from tracer.watch.index import Index
 
 _CLOCK_SLACK_SECONDS = 1.0
-
-
-class ActiveRun(NamedTuple):
-    """A run under way."""
-
-    job: Job
-    history: RunHistory
-    began: float  # wall time
-    must_compare: bool
-    has_control: bool  # the opening one
 
 
 class RunResult(NamedTuple):
@@ -53,6 +43,12 @@ class RunResult(NamedTuple):
     # comparison found, which bears on every run since the comparison before.
     compared: tuple[Doubt, ...] | None
     changes: list[MtimeChange]
+
+
+def abandoned(began: float) -> Ending:
+    """The ending of a run whose supervisor was lost. `began` is a wall time."""
+    error = "its supervisor was killed or stopped"
+    return Ending(Outcome.ABANDONED, max(0, time.time() - began), error=error)
 
 
 def describe_files(
@@ -150,28 +146,30 @@ def _file_pairs(found: Attribution, locate: Callable[[bytes], bytes]) -> list[Fi
 
 
 def conclude(
-    active: ActiveRun,
+    invocation: Invocation,
+    history: RunHistory,
+    began: float,
     ending: Ending,
     policy: Policy,
     owner: Owner,
     copy: PrivateCopy | UpperLayer | None,
+    with_diff: bool = False,
     **fields: Any,
 ) -> RunResult:
-    """`fields` are those of the result that only the session knows."""
-    job, history = active.job, active.history
+    """Judge a run. `began` is a wall time, and `fields` are those that only the caller knows."""
     found = attribute(history, policy)
-    verdict, shortfall = judge(history, found, ending, job.ok_exit)
+    verdict, shortfall = judge(history, found, ending, invocation.ok_exit)
     writers, writes = list_writes(found.changes)
     fingerprints: list[Fingerprint] = []
     scripts: dict[bytes, str] = {}
-    diff = b"" if job.diff and copy else None
+    diff = b"" if with_diff and copy else None
 
     def locate(name: bytes) -> bytes:
         folder, last = os.path.split(name)
         return copy.locate(os.path.join(os.path.realpath(folder), last)) if copy else name
 
     if writes:
-        folders = (os.path.realpath(job.launch.folder), os.path.dirname(job.launch.executable))
+        folders = (os.path.realpath(invocation.folder), os.path.dirname(invocation.executable))
         # What is read here goes into the owner's store, so it is read with the owner's rights.
         with owner.acting():
             writes, fingerprints = examine_writes(writes, locate)
@@ -180,13 +178,13 @@ def conclude(
             writers, scripts = examine_scripts(writers, folders)
     others, others_unlisted = list_others(history)
     run = Run(
-        tool=job.tool,
-        argv=job.launch.argv,
-        digest=job.digest,
+        tool=invocation.tool,
+        argv=invocation.argv,
+        digest=invocation.digest,
         host=os.uname().nodename,
-        started=active.began,
+        started=began,
         seconds=ending.seconds,
-        limit=job.launch.limit,
+        limit=invocation.limit,
         verdict=verdict,
         shortfall=shortfall,
         timed_out=ending.outcome is Outcome.TIMEOUT,
@@ -202,9 +200,9 @@ def conclude(
         leaked=ending.leaked,
         spared=ending.spared,
         output=ending.output,
-        repeat=job.repeat,
+        repeat=invocation.repeat,
         contained=copy is not None,
         diff=diff,
         **fields,
     )
-    return RunResult(run, fingerprints, None, landed_changes(job.tool, found.changes))
+    return RunResult(run, fingerprints, None, landed_changes(invocation.tool, found.changes))

@@ -24,12 +24,11 @@ from tracer.backends.starts import ObservingEbpf, TreeStart
 from tracer.errors import Failure
 from tracer.events import Blind, Condition, Event, Exited, Lost, Reports, Traced
 from tracer.results import Ending, Leftover, MtimeChange, Outcome, RunSource, Verdict
-from tracer.runner.protocol import Launch
 from tracer.runner.spawn import write_control
 from tracer.runner.tree import described, is_spared
 from tracer.system import processes
-from tracer.tracing.conclusion import ActiveRun, RunResult, conclude, describe_files
-from tracer.tracing.jobs import Job
+from tracer.tracing.conclusion import RunResult, conclude, describe_files
+from tracer.tracing.jobs import Invocation
 from tracer.tracing.monitor import Monitor
 from tracer.tracing.mtimes import MtimeLog
 from tracer.tracing.relays import Relays
@@ -59,12 +58,7 @@ class Started(NamedTuple):
 class DryRun(NamedTuple):
     """How to judge a process that has been recognised as a dry run."""
 
-    tool: bytes
-    argv: tuple[bytes, ...]
-    digest: str | None
-    limit: float
-    ok_exit: tuple[int, ...]
-    repeat: tuple[bytes, ...]
+    invocation: Invocation
     talks_to: tuple[bytes, ...] = ()
     is_the_tool: bool = True  # False for a script that only has a tool's name
 
@@ -165,7 +159,9 @@ class Observer:
             if not added.isdisjoint(argv := processes.argv_of(pid) or ()):
                 started = Started(processes.executable_of(pid), argv, processes.cwd_of(pid))
                 if (dry_run := self._recognise(started)) and pid not in self._by_root:
-                    self._earlier[pid] = time.monotonic() + dry_run.limit - processes.age_of(pid)
+                    self._earlier[pid] = (
+                        time.monotonic() + dry_run.invocation.limit - processes.age_of(pid)
+                    )
         if added:
             self._has_words = False
             self._monitor.drain()
@@ -257,7 +253,7 @@ class Observer:
             history.lost["ring"] += 1
         self._index.share_baseline(start.tree, checkpoint.baseline)
         root = self._roots[start.pid] = Root(start.tree, start.at, start.outputs)
-        tool = dry_run.tool if dry_run else os.path.basename(start.program)
+        tool = dry_run.invocation.tool if dry_run else os.path.basename(start.program)
         wrappers = itertools.takewhile(lambda caller: caller[1] in _WRAPPERS, start.callers)
         openers = [start.pid, *(pid for pid, _ in wrappers)]
         for output in start.outputs:
@@ -269,7 +265,7 @@ class Observer:
             root,
             _caller(start),
             history,
-            start.at / 1e9 + (dry_run.limit if dry_run else _OVERRUN_SECONDS),
+            start.at / 1e9 + (dry_run.invocation.limit if dry_run else _OVERRUN_SECONDS),
         )
         return True
 
@@ -279,10 +275,10 @@ class Observer:
         self._has_missed |= any(isinstance(event, Lost | Blind) for event in events)
         earlier = self._earlier
         self._earlier = {pid: due for pid, due in earlier.items() if processes.is_running(pid)}
-        # Their short-lived children can't be told from real runs. Past its limit one is hung.
-        is_in_gap = any(due > time.monotonic() for due in earlier.values())
         knows_all = self._has_words and not (
-            self._has_missed or is_in_gap or self._tracker.may_have_missed_a_process()
+            self._has_missed
+            or _any_within_limit(earlier)
+            or self._tracker.may_have_missed_a_process()
         )
 
         def is_real(pid: int) -> bool:
@@ -316,8 +312,7 @@ class Observer:
         if self._has_missed:
             self._mtimes.add_loss()
         self._checkpoint(is_last)
-        is_in_gap = any(due > time.monotonic() for due in self._earlier.values())
-        sees = not (self._has_missed or self._blindness or is_in_gap)
+        sees = not (self._has_missed or self._blindness or _any_within_limit(self._earlier))
         observed = Observed(runs, self._changes, sees)
         self._changes, self._has_missed = [], bool(self._blindness)
         return observed
@@ -394,11 +389,11 @@ class Observer:
             each.relays.note_changes(self._tracker.birth_of)
         describe_files(history, self._index, settlement, None)
         self._monitor.find_other_writers(history)
-        launch = Launch(dry_run.argv, start.program, {}, start.cwd, 0, dry_run.limit, 0)
-        job = Job(dry_run.tool, dry_run.digest, launch, dry_run.ok_exit, dry_run.repeat)
         began = time.time() - (time.monotonic_ns() - start.at) / 1e9
         result = conclude(
-            ActiveRun(job, history, began, True, True),
+            dry_run.invocation,
+            history,
+            began,
             each.ending,
             self._policy,
             self._settings.owner,
@@ -433,6 +428,14 @@ class Observer:
             del self._roots[pid]
         if self._by_root.get(pid) is each:
             del self._by_root[pid]
+
+
+def _any_within_limit(deadlines: dict[int, float]) -> bool:
+    """Whether one of these untraced dry runs may still be active, and not just hung.
+
+    While one is, its short-lived children can't be told from real runs.
+    """
+    return any(deadline > time.monotonic() for deadline in deadlines.values())
 
 
 def _described(pids: set[int]) -> tuple[Leftover, ...]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tracer import limits
 from tracer.attribution.history import RunHistory
-from tracer.attribution.lineage import script_in
+from tracer.attribution.lineage import SHELL, script_in
 from tracer.events import Birth, Contacted
 from tracer.results import Leftover
 from tracer.system import processes
@@ -18,7 +18,7 @@ from tracer.system import processes
 DAEMON_SECONDS = 0.23
 # These only pass on what they read, so the daemon is the shell in whose pipeline they stand.
 _FORWARDERS = frozenset(b"cat dd head tail nc nc.openbsd ncat netcat socat".split())
-_SHELL = re.compile(rb"(ba|da|k|z|a)?sh|busybox")
+_SHELL_PROGRAM = re.compile(SHELL.pattern + b"|busybox")
 _TICK = 10**9 // os.sysconf("SC_CLK_TCK")
 
 
@@ -87,7 +87,7 @@ def _receivers(run: RunHistory) -> Iterator[Daemon]:
 def _woken(contact: Contacted, process: Leftover, position: int) -> Daemon:
     if contact.pipeline and process.comm in _FORWARDERS:
         shell = _running(contact.pipeline.parent, position, contact.pipeline.at)
-        if not shell.program or _SHELL.fullmatch(os.path.basename(shell.program)):
+        if not shell.program or _SHELL_PROGRAM.fullmatch(os.path.basename(shell.program)):
             return shell
     return Daemon(process, contact.program, position, contact.at)
 

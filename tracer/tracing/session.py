@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import NamedTuple
 
+from tracer.attribution.history import RunHistory
 from tracer.attribution.policy import Policy
 from tracer.backends.backend import Backend
 from tracer.containment.container import Container, ContainSettings
@@ -17,12 +18,12 @@ from tracer.containment.plan import Sharing
 from tracer.containment.storage import remove_abandoned_copies
 from tracer.errors import Failure
 from tracer.events import Event, FileId
-from tracer.results import BackendName, Doubt, Ending, Outcome, Run
+from tracer.results import BackendName, Doubt, Run
 from tracer.runner.protocol import Ended, MaySpare, Plant, Setup, Supervisor, receive, send
 from tracer.runner.tree import kill_orphans
 from tracer.system.owner import Owner
 from tracer.system.stop import Stop
-from tracer.tracing.conclusion import ActiveRun, RunResult, conclude, describe_files
+from tracer.tracing.conclusion import RunResult, abandoned, conclude, describe_files
 from tracer.tracing.jobs import Job
 from tracer.tracing.monitor import TRIES, Monitor
 from tracer.tracing.relays import Relays
@@ -45,6 +46,16 @@ class Listener(NamedTuple):
     ignored: FileId  # a file whose changes are no effects
 
 
+class ActiveRun(NamedTuple):
+    """A run under way."""
+
+    job: Job
+    history: RunHistory
+    began: float  # wall time
+    must_compare: bool
+    has_control: bool  # the opening one
+
+
 class TraceSettings(NamedTuple):
     owner: Owner
     watch: tuple[bytes, ...]
@@ -65,12 +76,11 @@ class TraceSettings(NamedTuple):
 def open_session(settings: TraceSettings, policy: Policy, jobs: int = 1) -> Iterator["Session"]:
     owner, watch, control_dir, wanted, _, containment, listener = settings
     remove_abandoned_copies(containment.copy_dir)
-    setup = settings.setup
     with ExitStack() as undo:
         pool: list[Supervisor] = []
         undo.callback(_dismiss, pool)
         # Started first, so that they load while the probes compile.
-        pool += (Supervisor(tree, setup) for tree in range(1, jobs + 1))
+        pool += (Supervisor(tree, settings.setup) for tree in range(1, jobs + 1))
         sharing = Sharing(policy, containment.pass_through)
         watched = WatchSettings(
             owner, watch, control_dir, policy.is_exempt, policy.is_durable, sharing.is_candidate
@@ -86,7 +96,7 @@ def open_session(settings: TraceSettings, policy: Policy, jobs: int = 1) -> Iter
             undo.callback(_dismiss, pool)
             return made
 
-        yield Session(settings, policy, backend, setup, pool, container)
+        yield Session(settings, policy, backend, pool, container)
 
 
 def _dismiss(supervisors: list[Supervisor]) -> None:
@@ -102,12 +112,11 @@ class Session:
         settings: TraceSettings,
         policy: Policy,
         backend: Backend,
-        setup: Setup,
         pool: list[Supervisor],
         container: Callable[[], Container],
     ) -> None:
         self.backend, self._container = backend, container
-        self._settings, self._policy, self._setup, self._pool = settings, policy, setup, pool
+        self._settings, self._policy, self._pool = settings, policy, pool
         self._watcher, self._tracker = backend.watcher, backend.tracker
         self._monitor = Monitor(backend, policy, self._feed)
         self._recorder, self._copies = self._monitor.recorder, self._monitor.copies
@@ -257,11 +266,14 @@ class Session:
         if ended.last:
             self._retire(supervisor)
         result = conclude(
-            active,
+            active.job.invocation,
+            history,
+            active.began,
             ending,
             self._policy,
             self._settings.owner,
             copy,
+            active.job.diff,
             backend=self.backend.name,
             control=active.has_control and not missing,
             control_dir=self._settings.control_dir,
@@ -278,15 +290,13 @@ class Session:
             return self._recorder.living(active.history)
 
         kill_orphans(living)
-        seconds = max(0, time.time() - active.began)
-        error = "its supervisor was killed or stopped"
-        return Ended(Ending(Outcome.ABANDONED, seconds, error=error), last=True)
+        return Ended(abandoned(active.began), last=True)
 
     def _idle_supervisor(self, contained: bool) -> Supervisor:
         for supervisor in self._pool:
             if supervisor not in self._active and (contained or not supervisor.has_contained):
                 return supervisor
-        self._pool.append(Supervisor(next(self._trees), self._setup))
+        self._pool.append(Supervisor(next(self._trees), self._settings.setup))
         self._enrol(self._pool[-1])
         return self._pool[-1]
 

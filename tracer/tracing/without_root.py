@@ -13,17 +13,17 @@ from tracer.attribution.policy import Policy
 from tracer.containment.plan import Sharing, layers_of, locked_inodes
 from tracer.containment.snapshot import Snapshot
 from tracer.containment.stand_ins import namespace_refusal
-from tracer.containment.storage import is_nearly_full, note_size, remove_copy
+from tracer.containment.storage import note_size, remove_copy, require_free_space
 from tracer.containment.upper_history import HistoryBuilder
 from tracer.containment.upper_layer import UpperLayer
 from tracer.errors import Failure
-from tracer.results import Ending, Outcome, Run
+from tracer.results import Ending, Run
 from tracer.runner.protocol import Contain, Ended, MaySpare, Setup, Supervisor, receive, send
 from tracer.runner.tree import Tree
 from tracer.system import inotify, libc, processes
 from tracer.system.stop import Stop
 from tracer.text import plain
-from tracer.tracing.conclusion import ActiveRun, conclude, wrote_pid_file
+from tracer.tracing.conclusion import abandoned, conclude, wrote_pid_file
 from tracer.tracing.jobs import Job
 
 BACKEND = "overlay"
@@ -68,14 +68,14 @@ class RootlessSession:
             if not upper.control_comes_back():
                 raise Failure("inotify missed the opening control", _USE_ROOT)
             snapshot.wait_for_the_clock()
-            active = ActiveRun(job, RunHistory(tree, supervisor.pid), time.time(), True, True)
+            history, began = RunHistory(tree, supervisor.pid), time.time()
             send(supervisor.channel, job.launch)
-            ending = self._await_end(supervisor, active, upper, snapshot, stop)
+            ending = self._await_end(supervisor, upper, snapshot, stop) or abandoned(began)
             if any(sudo.read()):
-                active.history.blind.append(
+                history.blind.append(
                     f"it tried to use sudo or su, which cannot work without root; {_USE_ROOT}"
                 )
-            return self._judge(active, ending, upper, snapshot)
+            return self._judge(job, history, began, ending, upper, snapshot)
 
     def _contain(self, supervisor: Supervisor, snapshot: Snapshot, folder: bytes) -> Contain:
         index = snapshot.index
@@ -96,8 +96,7 @@ class RootlessSession:
         locked = [path for path, state in inside.items() if (state.device, state.inode) in inodes]
         shared = self._sharing.shared(candidates, locked, snapshot.names_of)
         plan = Contain(folder, layers, tuple(shared), limits.COPY_BYTES)
-        if is_nearly_full(folder):
-            raise Failure(f"the disk of {plain(self._copies)} is full", "free some space")
+        require_free_space(self._copies)
         if error := supervisor.ask(plan):
             if error.startswith("cannot make a namespace"):
                 raise namespace_refusal(error.partition("(")[2].removesuffix(")"))
@@ -111,11 +110,11 @@ class RootlessSession:
     def _await_end(
         self,
         supervisor: Supervisor,
-        active: ActiveRun,
         upper: UpperLayer,
         snapshot: Snapshot,
         stop: Stop,
-    ) -> Ending:
+    ) -> Ending | None:
+        """None if the supervisor was lost."""
         poll = select.poll()
         for descriptor in (supervisor.channel.fileno(), upper.inotify.descriptor):
             poll.register(descriptor, select.POLLIN)
@@ -134,9 +133,7 @@ class RootlessSession:
                 return message.ending
             else:
                 _end_orphans(supervisor)
-                seconds = max(0, time.time() - active.began)
-                error = "its supervisor was killed or stopped"
-                return Ending(Outcome.ABANDONED, seconds, error=error)
+                return None
 
     def _holds_durable(self, pid: int, snapshot: Snapshot) -> bool:
         held = processes.open_or_mapped(pid)
@@ -144,9 +141,14 @@ class RootlessSession:
         return any(map(self._policy.is_durable, names))
 
     def _judge(
-        self, active: ActiveRun, ending: Ending, upper: UpperLayer, snapshot: Snapshot
+        self,
+        job: Job,
+        history: RunHistory,
+        began: float,
+        ending: Ending,
+        upper: UpperLayer,
+        snapshot: Snapshot,
     ) -> Run:
-        history, launch = active.history, active.job.launch
         if not (has_control := upper.control_comes_back()):
             history.blind.append("inotify missed the closing control")
         if upper.lost:
@@ -160,13 +162,24 @@ class RootlessSession:
             upper.read()
         except OSError as error:
             history.blind.append(f"its copy could not be read to the end ({error.strerror})")
-        program = Program(ending.pid or 0, active.job.tool, launch.argv, None)
-        HistoryBuilder(history, snapshot, upper, program, ending).build(active.began)
+        program = Program(ending.pid or 0, job.tool, job.launch.argv, None)
+        HistoryBuilder(history, snapshot, upper, program, ending).build(began)
         for file in history.files.values():
             file.names_live_outsider = wrote_pid_file(file)
         notes = (*history.blind, *filter(None, [ending.error]))
-        how = {"backend": BACKEND, "control": has_control, "notes": notes}
-        return conclude(active, ending, self._policy, self._setup.owner, upper, **how).run
+        return conclude(
+            job.invocation,
+            history,
+            began,
+            ending,
+            self._policy,
+            self._setup.owner,
+            upper,
+            job.diff,
+            backend=BACKEND,
+            control=has_control,
+            notes=notes,
+        ).run
 
 
 def _end_orphans(supervisor: Supervisor) -> None:

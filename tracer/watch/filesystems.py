@@ -14,7 +14,7 @@ from typing import NamedTuple
 from bpf.records import EXT4_MAGIC
 from tracer.events import FileId
 from tracer.system import libc
-from tracer.system.paths import is_within
+from tracer.system.paths import is_within, open_fd
 
 _XFS_MAGIC, _BTRFS_MAGIC = 0x5846_5342, 0x9123_683E
 TMPFS_MAGIC, FUSE_MAGIC = 0x0102_1994, 0x6573_5546
@@ -82,12 +82,8 @@ class Filesystems:
         """Write out what is cached for each mounted image that is among these files."""
         for image, mount in self._loops:
             if image in watched:
-                with suppress(OSError):
-                    descriptor = os.open(mount, os.O_RDONLY | os.O_DIRECTORY)
-                    try:
-                        libc.syncfs(descriptor)
-                    finally:
-                        os.close(descriptor)
+                with suppress(OSError), open_fd(mount, os.O_DIRECTORY) as descriptor:
+                    libc.syncfs(descriptor)
 
     def holding(self, path: bytes, status: os.stat_result) -> Filesystem:
         """The filesystem of a file that `status` describes."""
@@ -120,11 +116,8 @@ class Filesystems:
 
     def open_by_handle(self, handle: bytes) -> int:
         filesystem = self._by_fsid[handle[:_FSID_BYTES]]
-        mount = os.open(filesystem.mount, os.O_RDONLY | os.O_NONBLOCK)
-        try:
+        with open_fd(filesystem.mount, os.O_RDONLY | os.O_NONBLOCK) as mount:
             return libc.open_by_handle(mount, handle[_FSID_BYTES:])
-        finally:
-            os.close(mount)
 
     def _read_mounts(self) -> list[Mount]:
         self._table.seek(0)

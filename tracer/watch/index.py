@@ -15,12 +15,13 @@ from dataclasses import dataclass, field
 from tracer import limits
 from tracer.events import FileId, FileState, LinkTarget, Names
 from tracer.system import libc
-from tracer.system.paths import folders_above, is_within, open_regular
+from tracer.system.paths import is_within, open_regular, with_folders_above
 from tracer.watch.fanotify import Place
 from tracer.watch.filesystems import FUSE_MAGIC, TMPFS_MAGIC, Filesystems
 
 _CHECKSUM_BYTES = 16 * limits.MIB
 _LINKS_IN_A_NAME = 3
+_NOT_STORAGE = (b"/proc", b"/sys")
 
 
 @dataclass(eq=False, slots=True)
@@ -75,6 +76,14 @@ class Index:
     def is_inside(self, path: bytes) -> bool:
         return any(is_within(path, root) for root in self.roots)
 
+    def may_follow(self, link: bytes, target: LinkTarget) -> bool:
+        """False for a link that leads to a folder above the watch, or to a device or /proc."""
+        return not (
+            any(is_within(below, target.path) for below in (link, *self.roots))
+            or any(is_within(target.path, system) for system in _NOT_STORAGE)
+            or (os.path.lexists(target.path) and not target.is_storage)
+        )
+
     def names_at(self, path: bytes) -> Names:
         """A path's own name, and its names through links unless its own settles how it counts."""
         if path not in self._names:
@@ -93,7 +102,7 @@ class Index:
 
     def _spell(self, path: bytes, links: int) -> list[bytes]:
         names = [name + path[len(at) :] for at, name in self.roots.items() if is_within(path, at)]
-        for top in (path, *folders_above(path)) if links else ():
+        for top in with_folders_above(path) if links else ():
             for link in sorted(self.links_to.get(top, ())):
                 names += [name + path[len(top) :] for name in self._spell(link, links - 1)]
         return names

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tracer import limits
 from tracer.errors import Failure
-from tracer.events import FileId, Names, Sight
+from tracer.events import FileId, LinkTarget, Names, Sight
 from tracer.system.owner import Owner
 from tracer.system.paths import folders_above, is_within
 from tracer.text import plain
@@ -18,7 +18,6 @@ from tracer.watch.filesystems import Filesystem, Filesystems
 from tracer.watch.index import Index, Node, is_pid_file, link_target, read_named_pid
 
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE)
-_NOT_STORAGE = (b"/proc", b"/sys")
 
 
 class WatchSettings(NamedTuple):
@@ -102,7 +101,7 @@ class Scanner:
         """Follow a link to its target, which need not exist yet."""
         self._index.links.add(link)
         target = link_target(link)
-        is_followed = target and self._may_follow(link, target.path, target.is_storage)
+        is_followed = target and self._may_follow(link, target)
         self._index.set_target(link, target.path if target and is_followed else None)
 
     def unmark_departed(self) -> None:
@@ -159,16 +158,11 @@ class Scanner:
             node.named_pid = read_named_pid(path) or node.named_pid
         return node
 
-    def _may_follow(self, link: bytes, target: bytes, is_storage: bool) -> bool:
-        index = self._index
-        if (
-            any(is_within(above, target) for above in (link, *index.roots))
-            or any(is_within(target, system) for system in _NOT_STORAGE)
-            or (os.path.lexists(target) and not is_storage)
-            or self.is_exempt(link)
-        ):
+    def _may_follow(self, link: bytes, target: LinkTarget) -> bool:
+        index, path = self._index, target.path
+        if not index.may_follow(link, target) or self.is_exempt(link):
             return False
-        return index.is_inside(target) or self._owner_may(os.path.dirname(target), os.X_OK)
+        return index.is_inside(path) or self._owner_may(os.path.dirname(path), os.X_OK)
 
     def _owner_may(self, folder: bytes, access: int) -> bool:
         """A link must not make root report on a place that the owner cannot see."""
