@@ -79,7 +79,7 @@ class Monitor:
         """The durable files that have changed unseen since the last comparison."""
         self.drain()
         if not self._watcher.trusted:
-            return tuple(Doubt(each, "not-compared", _NOT_COMPARED) for each in self.policy.watch)
+            return self.not_compared()
         notes = self._comparison.compare()
         self.drain()
         # Judged as if they were a run of their own.
@@ -87,6 +87,10 @@ class Monitor:
         history = recorder.open(0, 0)
         recorder.feed(notes)
         return tuple(attribute(history, self.policy).doubts)
+
+    def not_compared(self) -> tuple[Doubt, ...]:
+        """The doubts on runs whose unreported changes can no longer be found."""
+        return tuple(Doubt(each, "not-compared", _NOT_COMPARED) for each in self.policy.watch)
 
     def find_other_writers(self, run: RunHistory) -> None:
         """Where a verdict rests on nobody else having changed a file, make sure of that."""

@@ -17,7 +17,7 @@ from tracer.containment.container import Container, ContainSettings
 from tracer.containment.plan import Sharing
 from tracer.containment.storage import remove_abandoned_copies
 from tracer.errors import Failure
-from tracer.events import Event, FileId
+from tracer.events import Blind, Event, FileId
 from tracer.results import BackendName, Doubt, Run
 from tracer.runner.protocol import Ended, MaySpare, Plant, Setup, Supervisor, receive, send
 from tracer.runner.tree import kill_orphans
@@ -122,6 +122,8 @@ class Session:
         self._recorder, self._copies = self._monitor.recorder, self._monitor.copies
         self._drain, self._controls = self._monitor.drain, self._monitor.controls
         self._compare_at = 0.0
+        # Whether finished runs await a comparison, and whether a rescan has since made it useless.
+        self._has_uncompared = self._is_comparison_lost = False
         self._trees = itertools.count(len(pool) + 1)
         self._active: dict[Supervisor, ActiveRun] = {}
         # The runs that have ended, and may still wait for a daemon to act.
@@ -196,6 +198,9 @@ class Session:
         began = time.monotonic()
         doubts = self._monitor.compare()
         self._compare_at = began + (time.monotonic() - began) / _COMPARISON_SHARE
+        if self._is_comparison_lost:
+            doubts = self._monitor.not_compared()
+        self._has_uncompared = self._is_comparison_lost = False
         return doubts
 
     def _feed(self, events: list[Event]) -> None:
@@ -215,6 +220,7 @@ class Session:
             try:
                 if not self._watcher.trusted:
                     self._drain()
+                    self._is_comparison_lost |= self._has_uncompared
                     self._watcher.rescan()
             except Failure as failure:
                 return supervisor, failure
@@ -230,6 +236,8 @@ class Session:
             else:
                 return supervisor, None
             log.info("arming the watched folders again: %s", problem.cause)
+            # The runs under way would pass their closing controls once the marks are back.
+            self._recorder.feed([Blind(problem.cause)])
             self._watcher.trusted = False
             self._retire(supervisor)
         return self._idle_supervisor(contained), problem
@@ -252,7 +260,9 @@ class Session:
         self._monitor.check_folders()
         is_small = len(self._watcher.index.by_path) <= _ALWAYS_COMPARED_ENTRIES
         is_due = active.must_compare or is_small or time.monotonic() >= self._compare_at
-        compared = self.compare() if is_due or not self._watcher.trusted else None
+        is_lost = self._is_comparison_lost or not self._watcher.trusted
+        compared = self.compare() if is_due or is_lost else None
+        self._has_uncompared = compared is None
         self._monitor.check_links()
         settlement = self._tracker.settle(history.tree)
         self._feed([*self.backend.joined(settlement.events)])
