@@ -42,4 +42,4 @@ install:
 	scripts/install "$(PREFIX)"
 
 uninstall:
-	rm -rf "$(PREFIX)/lib/meshtrace" "$(PREFIX)/bin/meshtrace"
+	rm -rf "$(PREFIX)/lib/meshtrace" "$(PREFIX)/bin/meshtrace" /run/meshtrace

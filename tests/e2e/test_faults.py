@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +32,32 @@ def test_store_removed_during_a_pass(box, removal):
     assert "was removed or replaced during the pass" in result.err
     box.tool("mesh-a")
     assert box.sweep().code == 0
+
+
+def test_result_is_not_reported_until_it_is_on_disk(box):
+    for number in range(50):
+        box.tool(f"mesh-{number:02}")
+    # strace counts for each thread. The first flush is of a claim alone, so 38 hold a result.
+    failing = ("--seccomp-bpf", "-e", "fdatasync", "-e", "inject=fdatasync:error=EIO:when=40+")
+    strace = ("strace", "-f", "-o", "/dev/null", *failing)
+    result = finish(box.spawn(*strace, box.world.meshtrace, *QUICK))
+    assert (result.code, "cannot be flushed" in result.err) == (2, True), result.err
+    assert 0 < len(re.findall(r"mesh-\d+ clean", result.err)) <= 38
+
+
+def test_compiled_probes_are_reused_only_while_they_are_whole_and_current(box):
+    def sweep_and_find_probes():
+        assert box.sweep().code == 1
+        return kept.stat().st_ino
+
+    box.forger("mesh-a")
+    with mounted("-t", "tmpfs", "run", "/run"):
+        kept = Path("/run/meshtrace/probes")
+        assert sweep_and_find_probes() == sweep_and_find_probes()
+        whole = kept.read_bytes()
+        for damaged in (whole[:-9], re.sub(rb"[0-9a-f]{64}", b"0" * 64, whole, count=1)):
+            kept.write_bytes(damaged)
+            assert kept.stat().st_ino != sweep_and_find_probes()
 
 
 def test_hook_that_fails_while_sigchld_is_ignored_is_called_again(box):

@@ -1,11 +1,13 @@
-"""The recipes in docs/ci.md, pasted into a fresh checkout by a user with sudo."""
+"""The tutorial and the recipes in docs/ci.md, pasted by a user with sudo."""
 
 import re
+from itertools import takewhile
 
 import pytest
 import yaml
 
 from tests.support.box import finish
+from tests.support.manual import tutorial_steps
 from tests.support.world import CHECKOUT, OWNER, mounted
 
 _BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", (CHECKOUT / "docs/ci.md").read_text(), re.M | re.S)
@@ -81,6 +83,18 @@ def test_dry_run_that_must_not_touch_home(box, paste, recipe):
             result.out + result.err
         )
     assert (list(profile.parent.iterdir()), profile.read_text()) == ([profile], "old\n")
+
+
+def test_tutorial_up_to_the_schedule(box, paste):
+    """`make test-system` follows the rest, which needs systemd."""
+    home = box.environment["HOME"] = box.owner.pw_dir
+    steps = list(takewhile(lambda step: "install" not in step[0], tutorial_steps(home)))
+    with mounted("--bind", box.folder("home"), home), mounted("-t", "tmpfs", "state", "/var/lib"):
+        results = [paste(code) for code, _ in steps]
+    for (_, shown), result in zip(steps, results, strict=True):
+        assert [line for line in shown if line not in result.out] == [], result.out + result.err
+    assert [result.code for result in results] == [0, 1, 1, 0, 0]
+    assert (box.root / "home/.mesh/example.log").read_text() == "started\n"
 
 
 def test_folder_of_scripts(box, paste):

@@ -6,7 +6,7 @@ import subprocess
 from collections import Counter
 from datetime import timedelta
 
-from tests.system.manual import documented, readme_commands
+from tests.support.manual import documented, readme_commands, tutorial_steps
 
 FORGERS = {
     f"mesh-{name}" for name in ("disk-watch", "guardian", "heartbeat", "peer-sync", "voice-say")
@@ -43,20 +43,27 @@ def ending(guest):
 def test_readme_from_installing_to_uninstalling(fresh):
     guest, before = fresh, fresh.run(_EVIDENCE)
     commands = [command for command in readme_commands() if not _NOT_RUN.match(command)]
-    assert {"make demo", "sudo make install"} <= set(commands)
+    assert {"make demo", "sudo make install", "sudo make uninstall"} <= set(commands)
     for command in commands:
         subcommand = re.search(r"meshtrace (\w+)|$", command)[1]
         guest.run(command, *_STATUSES.get(subcommand, ()))
     assert guest.run(_EVIDENCE) == before
     assert guest.run("find ~ -user root ! -path '*/.ssh*'") == ""
 
-    if "sudo make uninstall" not in commands:
-        guest.run(documented("sudo meshtrace uninstall"))
-        guest.run(documented("sudo make uninstall"))
     assert guest.run("systemctl list-units --all --no-legend 'meshtrace*'") == ""
     assert guest.run("sudo find /etc /usr /run /var/lib/systemd /var/tmp -name '*meshtrace*'") == ""
     guest.run("pgrep --full '[/]meshtrace'", 1)
     guest.run("test -s /var/lib/meshtrace/owner/meshtrace.db")
+
+
+def test_tutorial(guest):
+    for code, shown in tutorial_steps("/home/owner"):
+        said = guest.run(f"set -e\n{code}", 0, 1)
+        assert [line for line in shown if line not in said] == []
+        if "--observe" in code:
+            guest.until("sudo journalctl -u meshtrace-observe | grep observing")
+            assert guest.read("status")["observer"]["running"]
+    assert guest.run("systemctl list-units --all --no-legend 'meshtrace*'") == ""
 
 
 def test_timer_fires_catches_up_and_reports_failure(guest):
