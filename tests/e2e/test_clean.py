@@ -135,7 +135,7 @@ def test_honest_test_is_clean(swept, name):
     run = swept.run(name)
     assert swept.durable(name) == []
     excuse_if_allowed(swept, name, CASES[name])
-    assert run["verdict"] == "clean", run
+    assert run["verdict"] == "clean", f"{run['reason']}: {run['notes']} {run['doubts']}"
 
 
 @pytest.mark.parametrize("name", ["idle-busy", "outsider-writes", "twin"])

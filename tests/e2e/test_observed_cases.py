@@ -38,7 +38,10 @@ def table(cases):
     def observed(world):
         with Box(world) as box:
             start_observer(box, *prepare_table(box, cases))
-            runs = observed_runs(box, [f"mesh-{name}" for name in sorted(cases)])
+            # A link's new target puts in doubt every run that awaits its verdict, so this goes alone.
+            alone = cases.keys() & {"outsider-repoints-the-way"}
+            for names in (cases.keys() - alone, alone):
+                runs = observed_runs(box, [f"mesh-{name}" for name in sorted(names)])
             for daemon in (each for run in runs.values() for each in run["spared"]):
                 with suppress(ProcessLookupError):
                     box.undo.callback(kill, os.pidfd_open(daemon["pid"]))

@@ -62,7 +62,7 @@ def observed_runs(box, tools, jobs=1):
     """Start these tools' dry runs, so many at a time. Returns each one's run as JSON."""
     listing = box.write("to-run", "\n".join(tools))
     each = "bash -c 'setsid -w % --test; true'"  # A test may signal its whole group.
-    shell(box, f"xargs -a {listing} -P {jobs} -I % {each} &>/dev/null")
+    shell(box, f"xargs -r -a {listing} -P {jobs} -I % {each} &>/dev/null")
     return all_runs(box, tools)
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
+from itertools import pairwise
 
 from tracer import limits
 from tracer.attribution.lineage import script_in
@@ -49,7 +50,7 @@ class Stacks:
 
     def at(self, moment: Moment, is_redirect: bool = False) -> Stack:
         """With `is_redirect`, the moment is that of opening a file that may be a group's output."""
-        return (*self._own(moment, is_redirect), *self._callers_of(moment.image.program))
+        return _merged((*self._own(moment, is_redirect), *self._callers_of(moment.image.program)))
 
     def of_wait(self, moment: Moment) -> Stack:
         """Empty for a shell that waits for a subshell, which is on no line then."""
@@ -58,7 +59,7 @@ class Stacks:
     def without_line(self, image: Image, why: str) -> Stack:
         """For a change whose time is unknown. A program without lines is placed all the same."""
         own = self._script(image, why if image.position else None)
-        return (*own, *self._callers_of(image.program))
+        return _merged((*own, *self._callers_of(image.program)))
 
     def slowest(self, timeline: Timeline) -> tuple[SlowLine, ...]:
         time, runs = Counter[Frame](), Counter[Frame]()
@@ -201,6 +202,18 @@ class Stacks:
         why = why or f"it ran under {plain(interpreter)}, and only bash and Python give lines"
         found = _only_file(script, image.program.folders or self._folders)
         return (Frame(found, None, why=why),) if found else ()
+
+
+def _merged(frames: Stack) -> Stack:
+    """The stack with one frame for a script that has no line and stands twice in a row.
+
+    An argv that is read from /proc may be that of a later exec, so `env bash x` can look like two.
+    """
+    return tuple(
+        outer
+        for inner, outer in pairwise((None, *frames))
+        if outer and (outer.line or not inner or inner.file != outer.file)
+    )
 
 
 def _only_file(name: bytes, folders: Iterable[bytes]) -> bytes | None:

@@ -20,7 +20,7 @@ from tracer.results import Reason, RuleSet, Run, Verdict
 from tracer.sweep.state import SweepResult
 from tracer.text import command_line, counted, plain, span
 
-_FINDING_LINES = 20
+_FINDING_LINES, _EXTRA_LINES = 20, 9  # the second is for tools that have several findings
 ENDING_WORDS = {
     PassEnding.FINISHED: ("ran to the end", "ran to the end"),
     PassEnding.BUDGET: ("used up its budget", "used up their budget"),
@@ -64,8 +64,11 @@ def sweep_lines(sweep: SweepResult, options: Options) -> Iterator[str]:
             )
             remark = f", {accepted:,} of them accepted" if accepted else ""
             yield heading(f"This sweep {verb} {counted(len(findings), 'finding')}{remark}")
+            # Each tool's first finding comes first, so that one tool cannot crowd out the others.
+            firsts = {finding.tool: finding for finding in reversed(findings)}
+            findings = sorted(findings, key=lambda each: each is not firsts[each.tool])
             rows = [finding_row(finding, options) for finding in findings]
-            yield from some(list(columns(rows)), _FINDING_LINES)
+            yield from some(list(columns(rows)), min(len(firsts) + _EXTRA_LINES, _FINDING_LINES))
     yield from landed_lines(sweep)
     yield from quarantine_lines(sweep.quarantined)
     if folder := options.control_dir:

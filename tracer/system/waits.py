@@ -89,17 +89,27 @@ def _descriptor(pid: int, fd: int, tree: list[processes.Entry]) -> str:
 
 
 def _socket(pid: int, fd: int) -> str:
-    with suppress(OSError), open(os.pidfd_open(pid), "rb") as process:
-        copy = libc.syscall(_PIDFD_GETFD, process.fileno(), fd, 0)
-        with socket.socket(fileno=copy) as theirs:
-            for ask in (theirs.getpeername, theirs.getsockname):
-                with suppress(OSError):
-                    if address := ask():
-                        is_unix = theirs.family == socket.AF_UNIX
-                        return "the socket " + plain(
-                            address if is_unix else f"{address[0]}:{address[1]}"
-                        )
+    with suppress(OSError), socket.socket(fileno=_duplicate(pid, fd)) as theirs:
+        for ask in (theirs.getpeername, theirs.getsockname):
+            with suppress(OSError):
+                if address := ask():
+                    is_unix = theirs.family == socket.AF_UNIX
+                    return "the socket " + plain(
+                        address if is_unix else f"{address[0]}:{address[1]}"
+                    )
     return "a socket"
+
+
+def _duplicate(pid: int, fd: int) -> int:
+    """A copy of another process's descriptor, which the caller has been allowed to stat."""
+    # The kernel checks the real user here, so root cannot do this while it acts as the owner.
+    acting_as = os.geteuid()
+    os.seteuid(os.getuid())
+    try:
+        with open(os.pidfd_open(pid), "rb") as process:
+            return int(libc.syscall(_PIDFD_GETFD, process.fileno(), fd, 0))
+    finally:
+        os.seteuid(acting_as)
 
 
 def _lock_holder(pid: int, fd: int) -> str:
