@@ -33,7 +33,9 @@ _INSTRUCTION = struct.Struct("BBhi")
 _LOAD_64_BITS, _FROM_MAP_DESCRIPTOR = 0x18, 1
 
 
-class Program(NamedTuple):
+class Bytecode(NamedTuple):
+    """One compiled program, not yet linked to its maps."""
+
     code: bytes
     maps: dict[int, str]  # the map that the instruction at each offset refers to
 
@@ -45,9 +47,11 @@ class Program(NamedTuple):
 
 
 class Compiled(NamedTuple):
+    """The compiler's output, as it is cached."""
+
     digest: str  # of all that it was made from
     maps: dict[str, libbpf.MapShape]
-    programs: dict[str, Program]
+    programs: dict[str, Bytecode]
 
 
 def _find_bcc() -> importlib.machinery.ModuleSpec:
@@ -108,7 +112,7 @@ def _compile(source: str, digest: str) -> Compiled:
     try:
         for number in range(bcc.lib.bpf_num_functions(module.module)):
             name = bcc.lib.bpf_function_name(module.module, number).decode()
-            program = made.programs[name] = Program(module.dump_func(name), {})
+            program = made.programs[name] = Bytecode(module.dump_func(name), {})
             for offset, descriptor in _map_references(program.code):
                 shape = libbpf.shape_of(descriptor)
                 made.maps[shape.name], program.maps[offset] = shape, shape.name

@@ -547,7 +547,7 @@ static bool send_file(struct member *who, struct TallyKey *key, struct change *c
         if (!folder)
             return false;
     }
-    /* A file with no name is nobody's evidence, but the control is such a file. */
+    /* Skip unlinked files, which no watchdog can read. The supervisor's control is one. */
     bool is_removal = change->op == OP_DELETE || change->op == OP_ROOT_REMOVED;
     if (!read_u32(change->inode + INODE_LINKS) && !is_removal && !who->is_supervisor)
         return false;

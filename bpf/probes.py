@@ -13,7 +13,7 @@ from bpf.records import PidSlot, Tally, TreeStatus
 
 _KEY = struct.Struct("I")
 _RECORDS_PER_DRAIN = 300_000
-_NEGLECT_SECONDS = 0.05
+_IDLE_SECONDS = 0.05
 
 
 class Probes:
@@ -97,7 +97,7 @@ class Probes:
         libbpf.delete(self._maps["members"], _KEY.pack(key))
 
     def take_status(self, tree: int) -> TreeStatus:
-        """What went unrecorded since the last call."""
+        """Read and reset a tree's counts of what went unrecorded."""
         status = libbpf.lookup(self._maps["trees"], _KEY.pack(tree), TreeStatus) or TreeStatus()
         if any(bytes(status)):
             libbpf.update(self._maps["trees"], _KEY.pack(tree), bytes(TreeStatus()))
@@ -136,10 +136,10 @@ class Probes:
         closing = threading.Event()
 
         def read() -> None:
-            while not closing.wait(_NEGLECT_SECONDS):
+            while not closing.wait(_IDLE_SECONDS):
                 with self._lock:
-                    is_neglected = time.monotonic() - self._drained_at > _NEGLECT_SECONDS
-                    if is_neglected and len(self._received) < _RECORDS_PER_DRAIN:
+                    is_overdue = time.monotonic() - self._drained_at > _IDLE_SECONDS
+                    if is_overdue and len(self._received) < _RECORDS_PER_DRAIN:
                         libbpf.library().ring_buffer__consume(self._ring)
 
         reader = threading.Thread(target=read, daemon=True)

@@ -41,6 +41,8 @@ _HEAD = (("type", c_uint32), ("tree", c_uint32), ("pid", c_uint32))
 
 
 class FileKey(Structure):
+    """A file's identity, with the kernel's own encoding of the device."""
+
     _fields_ = (("device", c_uint32), ("generation", c_uint32), ("inode", c_uint64))
 
 
@@ -70,11 +72,13 @@ class Tally(Structure):
 
 
 class TreeStatus(Structure):
+    """What the probes lost or could not see in one tree."""
+
     _fields_ = (
         ("lost_in_ring", c_uint64),
         ("lost_in_maps", c_uint64),
-        # Set at each combination of SEES_ bits that a system call has got around. Not one mask,
-        # which members on two CPUs could not update at once.
+        # Indexed by a mask of SEES_ bits: set if a system call evaded those kinds of tracing.
+        # An array, because members on two CPUs could not safely update a single mask.
         ("unseen", c_uint8 * 16),
         ("skipped", c_uint8 * PROGRAM_SLOTS),  # set for each program that was skipped for a member
     )
@@ -183,7 +187,7 @@ class EffectRecord(Structure):
         ("at", c_uint64),
         ("opened", c_uint64),  # when a member opened the file, if the call was on a descriptor
         ("number", c_uint64),  # bytes written, or the port that was bound
-        ("is_new_name", c_uint64),  # of the file in this process's record before
+        ("is_new_name", c_uint64),  # it renames the file of this process's previous record
     )
 
 

@@ -88,7 +88,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.tool }} is in quarantine on {{ $labels.instance }}"
-          description: Three passes in a row ended while its test ran. It may be taking the box down.
+          description: Three passes in a row ended while its test ran. It may be taking the machine down.
 
       # The window's labels change with every pass, and would make a new alert each time.
       - alert: MeshtraceFallbackBackend

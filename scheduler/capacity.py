@@ -61,6 +61,8 @@ def family(name: bytes) -> bytes:
 
 
 class Capacity(NamedTuple):
+    """How a lap of the corpus compares with the window and the cadence."""
+
     tools: int
     seconds_per_tool: float
     window: float

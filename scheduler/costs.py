@@ -32,6 +32,8 @@ _MOST_DAYS_AHEAD = 14
 
 
 class CostStep(NamedTuple):
+    """A sudden change in how long all tests take."""
+
     wall: float  # the start of the first day that shows it
     factor: float
 

@@ -45,6 +45,8 @@ _HORIZON_DAYS = 3650
 
 
 class CostShare(NamedTuple):
+    """A tool or a family of tools, and its part of a lap's work."""
+
     name: bytes
     tools: int
     seconds: float
@@ -52,6 +54,8 @@ class CostShare(NamedTuple):
 
 
 class WhatIf(NamedTuple):
+    """Figures to suppose in place of the real ones."""
+
     window: float | None = None
     jobs: int | None = None
     corpus_size: int | None = None
@@ -64,6 +68,8 @@ _AS_IS = WhatIf()
 
 @dataclass(frozen=True, slots=True)
 class DaysPerLap:
+    """Quantiles of the time that a lap takes."""
+
     p10: float | None = None
     p50: float | None = None
     p90: float | None = None
@@ -93,6 +99,8 @@ class Delivery(NamedTuple):
 
 
 class Forecast(NamedTuple):
+    """Every figure that `forecast` reports."""
+
     tools: int
     measured: int  # tools with a cost of their own
     budget: float
@@ -138,14 +146,14 @@ def forecast(
     costs: Mapping[bytes, ToolCost | None],
     samples: Sequence[PassSample],
     now: float,
-    window: float,
+    budget: float,
     cadence: float = DAY,
     jobs: int = 1,
     what_if: WhatIf = _AS_IS,
 ) -> Forecast:
     """`costs` has every tool of the corpus, with None for one that has not been measured.
 
-    `window` (the budget), `cadence` and `jobs` say how the box runs today; a hypothesis goes in
+    `budget`, `cadence` and `jobs` say how the machine runs today; a hypothesis goes in
     `what_if`. Leave a pass that is still running out of `samples`: it would read as a short one.
     """
     if not 0 < cadence < math.inf:
@@ -167,7 +175,7 @@ def forecast(
     per_tool = what_if.seconds_per_tool
     if per_tool is None and measured:
         per_tool = fmean(measured.values())
-    real = real_window(current, window) if what_if.window is None else what_if.window
+    real = real_window(current, budget) if what_if.window is None else what_if.window
     cadence = cadence if what_if.cadence is None else what_if.cadence
     jobs = jobs if what_if.jobs is None else what_if.jobs
 
@@ -176,13 +184,13 @@ def forecast(
     days, expected = DaysPerLap(reason=reason), ExpectedWork()
     if tools and per_tool is not None:
         fit, reason = capacity(tools, per_tool, real, cadence, jobs), None
-        against_budget = capacity(tools, per_tool, window, cadence, jobs)
+        against_budget = capacity(tools, per_tool, budget, cadence, jobs)
         if what_if.seconds_per_tool is None:
             ahead = (fit.windows_per_lap or 0) * cadence / DAY / 2
             expected = expected_work(known.values(), past, now, ahead)
         each = per_tool * expected.factor
         next_lap = capacity(tools, each, real, cadence, jobs)
-        next_against_budget = capacity(tools, each, window, cadence, jobs)
+        next_against_budget = capacity(tools, each, budget, cadence, jobs)
         if unfinished and what_if == _AS_IS and recent and recent.usually_end_early:
             # Those tools need more than the time that they are counted with.
             fit = fit._replace(lap_fits_window=False)
@@ -201,7 +209,7 @@ def forecast(
     return Forecast(
         tools=tools,
         measured=len(measured) - len(unfinished),
-        budget=window,
+        budget=budget,
         window=real,
         cadence=cadence,
         jobs=jobs,
@@ -237,7 +245,7 @@ def _delivered(periods: list[list[PassSample]], fit: Capacity, what_if: WhatIf) 
     room, work = min(fit.window, fit.cadence), fit.lap_seconds
 
     def of(sample: PassSample) -> float:
-        if sample.wrapped:  # it stopped for want of work, so its own length says nothing
+        if sample.wrapped:  # it ran out of tools, so its length is no measure of its window
             could_take = max(sample.budget, sample.seconds) if what_if == _AS_IS else room
             return math.inf if work <= could_take * fit.jobs else could_take * fit.jobs
         had = min(usual, sample.budget)

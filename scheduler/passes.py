@@ -22,7 +22,7 @@ class PassEnding(StrEnum):
     BUDGET = "budget"
     SIGNAL = "signal"  # INT, TERM or HUP
     ERROR = "error"
-    KILLED = "killed"  # it stopped without a word: SIGKILL, a crash of the machine or a power cut
+    KILLED = "killed"  # it stored no ending: SIGKILL, a crash of the machine or a power cut
 
     @property
     def is_early(self) -> bool:

@@ -10,6 +10,8 @@ from scheduler.steps import Claimed, Finished, Start, apply, next_step
 
 
 class PlannedWindow(NamedTuple):
+    """One coming pass, and the tools that it is expected to run."""
+
     # The walk's ends. Retries and changed tools are in `names`, but don't stretch the range.
     first: bytes
     last: bytes

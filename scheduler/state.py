@@ -17,6 +17,8 @@ Lane = Literal["rotation", "retry", "changed", "probation", "named"]
 
 @dataclass(frozen=True, slots=True)
 class Tool:
+    """What the scheduler needs to know of a tool."""
+
     name: bytes
     digest: str
     timeout: float  # the base limit
@@ -36,6 +38,8 @@ class PassSettings:
 
 
 class Moment(NamedTuple):
+    """A time by both clocks."""
+
     wall: float  # for display and the weekly try: it may jump
     elapsed: float  # monotonic seconds since the pass opened
 
@@ -51,7 +55,7 @@ class ToolRecord:
     lap: int = 0  # the lap of its last result
     turn: int = 0  # the turn in which the walk last claimed it
     claimed: bool = False  # running; or, found when a pass opens, killed
-    owed: bool = False  # claimed, and no pass has had a result since
+    owed: bool = False  # it was started, and no pass has had a result since: retry it first
     late: bool = False  # claimed too far into the pass to be blamed for the pass's end
     interruptions: int = 0
     tried_at: float | None = None  # the wall time of its last claim
@@ -67,13 +71,13 @@ class ToolRecord:
 
 @dataclass(frozen=True, slots=True)
 class Ledger:
-    """What is stored for the corpus as a whole."""
+    """The stored position of the rotation: its cursor and its lap."""
 
     cursor: bytes | None = None
     turn: int = 1  # goes up each time the walk wraps past the last name
     catching_up: bool = False  # the cursor was lost in this turn
     scanned: bool = False  # the baseline of digests exists
-    probing: bool = False  # a try from quarantine ended a pass, and the walk hasn't moved since
+    probing: bool = False  # a quarantined tool ended a pass, and the cursor hasn't moved since
     lap: int = 1
     lap_opened: float | None = None
     lap_closed: float | None = None
@@ -90,13 +94,13 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Agenda:
-    """The part of a pass that is settled when it opens."""
+    """The queue and the settings of a pass, which are fixed when it opens."""
 
     settings: PassSettings
     tools: Mapping[bytes, Tool]
     queue: tuple[Slot, ...]  # every tool that the pass means to run, once
     place: Mapping[bytes, int]  # each name's index in the queue
-    changed: tuple[bytes, ...] = ()  # those that may jump it
+    changed: tuple[bytes, ...] = ()  # new and edited tools, which may jump the queue
     named: bool = False
 
 
@@ -123,6 +127,8 @@ class Costs(NamedTuple):
 
 
 class Running(NamedTuple):
+    """A tool whose test is under way."""
+
     name: bytes
     lane: Lane
     alone: bool

@@ -30,11 +30,11 @@ WEEK = 7 * DAY
 
 # Suspect tools run one at a time, so one may still be running when the usual kill comes at 2,700 s.
 # A run whose limit reaches past this point is never quarantined for an interruption.
-FAIR_SECONDS = 1800.0
+BLAME_UNTIL_SECONDS = 1800.0
 
 
 class Start(NamedTuple):
-    """Apply `Claimed`, store the outcome, and only then spawn the tool."""
+    """Run this tool: apply `Claimed`, store the outcome, and only then spawn it."""
 
     name: bytes
     limit: float
@@ -53,6 +53,8 @@ class Close(NamedTuple):
 
 
 class Claimed(NamedTuple):
+    """A tool is about to start. Stored first, so that a kill can be traced to it."""
+
     start: Start
     now: Moment
 
@@ -319,7 +321,7 @@ def runs_alone(tool: Tool, record: ToolRecord) -> bool:
 
 def is_late(elapsed: float, limit: float, first: bool) -> bool:
     """Whether a run starts too late to be blamed for a kill. The first of a pass never does."""
-    return not first and elapsed + limit > FAIR_SECONDS
+    return not first and elapsed + limit > BLAME_UNTIL_SECONDS
 
 
 def interrupted(record: ToolRecord) -> ToolRecord:

@@ -150,7 +150,7 @@ MUTANTS = {
     ),
     "the queue left alone while arming": (
         "e2e/test_watching.py::test_pass_starts_during_a_burst_of_outside_writes",
-        ("watch/fanotify.py", "if is_neglected and", "if False and"),
+        ("watch/fanotify.py", "if is_overdue and", "if False and"),
     ),
     "a link followed where the owner may not look": (
         "e2e/test_watching.py::test_link_into_a_folder_of_roots_gives_no_name_away",

@@ -1,1 +1,1 @@
-"""The application: corpus, runner, witnesses, attribution, store, reports and commands."""
+"""The application: corpus, runner, backends, attribution, store, reports and commands."""

@@ -44,12 +44,12 @@ class Check(NamedTuple):
     name: str
     status: Health
     detail: str
-    mend: str | None = None  # the hint
+    mend: str | None = None  # how to fix it
     vital: bool = False  # a failure here is one that no fallback covers
     log: Sequence[str] = ()  # the end of the verifier's log
 
 
-def is_sound(checks: Sequence[Check]) -> bool:
+def is_ready(checks: Sequence[Check]) -> bool:
     return all(check.status is Health.OK for check in checks if check.vital)
 
 
@@ -61,7 +61,7 @@ def check_lines(checks: Sequence[Check]) -> Iterator[str]:
         yield from (f"{'':<9} verifier: {plain(line)}" for line in log)
         if hint:
             yield f"{'':<9} {'':<{width}}  hint: {plain(hint)}"
-    if not is_sound(checks):
+    if not is_ready(checks):
         yield bad("Not ready: fix what failed, and run this again.")
     elif any(check.status is Health.FAIL for check in checks):
         yield doubtful("A pass can run, without the parts that failed.")

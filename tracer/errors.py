@@ -7,6 +7,8 @@ from enum import IntEnum
 
 
 class Status(IntEnum):
+    """The exit statuses."""
+
     OK = 0
     FORGERY = 1
     CANNOT = 2
@@ -28,10 +30,14 @@ class Failure(Exception):
 
 
 class UsageError(Failure):
+    """The command line or the config is wrong."""
+
     status = Status.USAGE
 
 
 class Locked(Failure):
+    """Another pass or observer holds the lock."""
+
     status = Status.LOCKED
 
 

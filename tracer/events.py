@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from tracer.results import Leftover, Op, SentSignal
+from tracer.results import Op, ProcessInfo, SentSignal
 
 Names = tuple[bytes, ...]
 FILE_TIME_TICK = 20_000_000  # File times lag the clock by less than this many nanoseconds.
@@ -30,7 +30,7 @@ class Condition(Enum):
     UNWATCHED = auto()  # it was already in its new folder when that got its mark
     EMPTIED = auto()  # a new folder that lost an entry before it had a mark
     NEW_LINK_TARGET = auto()  # a link came to lead to it before it had a mark
-    STRAYED = auto()  # a link that leads elsewhere, because something on its way has changed
+    RETARGETED = auto()  # a link that leads elsewhere, because a step of its path has changed
     UNREPORTED = auto()  # it changed, and nobody was reported to change it
     UNCERTAIN_PID = auto()  # a process changed it that may or may not be in the tree
     PROXY = auto()  # a kernel thread or a FUSE server changed it
@@ -141,7 +141,7 @@ class Reported(Struct, frozen=True, gc=False):
     file: FileId
     names: Names
     type: int = 0  # as in st_mode, or 0 if it was gone before anyone looked
-    named_pid: int = 0  # what it said until then, if it is a pid file
+    named_pid: int = 0  # the pid that it held before this event, if it is a pid file
 
 
 class Reports(Struct, frozen=True):
@@ -160,7 +160,7 @@ class Noted(Struct, frozen=True, gc=False):
     file: FileId
     names: Names
     type: int = 0
-    # If UNWATCHED, the folders above it, nearest first. If STRAYED, the links on its way.
+    # If UNWATCHED, the folders above it, nearest first. If RETARGETED, the links on its way.
     folders: tuple[FileId, ...] = ()
 
 
@@ -171,7 +171,7 @@ class Contacted(Struct, frozen=True, gc=False):
     at: int  # by CLOCK_BOOTTIME
     channel: int  # the inode number of the FIFO or socket that it sent on
     queue: int = 0  # that of the FIFO, or of the socket at the other end
-    process: Leftover | None = None
+    process: ProcessInfo | None = None
     program: bytes = b""
     pipeline: Birth | None = None  # of the pipeline that the process's stdout goes into
 
@@ -185,7 +185,7 @@ class Changed(Struct, frozen=True, gc=False):
     path: bytes
     size: int
     opened: int  # when a member opened the file, if the call was on a descriptor
-    is_new_name: bool  # of the file in this process's event before
+    is_new_name: bool  # the new name of the file in this process's previous event
 
 
 class Addressed(Struct, frozen=True, gc=False):
@@ -196,6 +196,8 @@ class Addressed(Struct, frozen=True, gc=False):
 
 
 class MissedEffects(Struct, frozen=True):
+    """Effects were dropped. No verdict depends on them."""
+
     count: int
 
 
@@ -208,13 +210,15 @@ class Control(Struct, frozen=True):
 
 
 class Lost(Struct, frozen=True):
+    """Events were dropped at this stage, such as the ring or fanotify's queue."""
+
     stage: str
     count: int
     tree: int | None = None  # None: it may have been any run's
 
 
 class Blind(Struct, frozen=True):
-    """Every run under way may have been missed."""
+    """Tracing was not working, so any change by a run under way may have been missed."""
 
     why: str
 
@@ -227,7 +231,7 @@ Event = (
 
 
 class Settlement(Struct, frozen=True):
-    """What a backend can say of a tree only once its run has ended."""
+    """The last events of a tree, and what the backend could see during its run."""
 
     events: list[Event] = []
     sight: dict[int, Sight] = {}  # by device: what held for the whole run

@@ -18,6 +18,8 @@ class Verdict(StrEnum):
 
 
 class Reason(StrEnum):
+    """Why a run could not be called clean."""
+
     TIMEOUT = "timeout"
     LEAKED = "leaked"
     FAILED = "failed"
@@ -119,6 +121,8 @@ class RuleSet(StrEnum):
 
 
 class Process(Struct, frozen=True, omit_defaults=True):
+    """A process on the way from the test to a writer."""
+
     pid: int
     comm: bytes
     argv: tuple[bytes, ...] | None
@@ -133,7 +137,7 @@ class Frame(Struct, frozen=True, omit_defaults=True):
     line: int | None
     function: bytes | None = None
     text: bytes = b""  # of that line
-    why: str | None = None  # it has no line
+    why: str | None = None  # why `line` is None
     is_own: bool = False  # the innermost frame in the tool's own file
 
 
@@ -166,6 +170,8 @@ class Effects(Struct, frozen=True):
 
 
 class Write(Struct, frozen=True, omit_defaults=True):
+    """One process's proven change to one path."""
+
     path: bytes
     op: Op
     rule: Category
@@ -181,11 +187,13 @@ class Write(Struct, frozen=True, omit_defaults=True):
     stack: tuple[Frame, ...] = ()  # innermost first; only from `explain`
 
 
-class Leftover(Struct, frozen=True, omit_defaults=True):
+class ProcessInfo(Struct, frozen=True, omit_defaults=True):
+    """A process that a result names: one left running, a daemon, or an observed run's caller."""
+
     pid: int
     comm: bytes
     argv: tuple[bytes, ...]
-    waiting_on: str | None = None  # when it was ended
+    waiting_on: str | None = None  # what it was blocked on when it was ended
     stack: tuple[Frame, ...] = ()  # only from `explain`
 
 
@@ -195,10 +203,10 @@ class Doubt(Struct, frozen=True, omit_defaults=True):
     path: bytes
     rule: str
     text: str  # what was uncertain, and what to do
-    daemon: Leftover | None = None  # the one that changed it, or started its writer, if relayed
+    daemon: ProcessInfo | None = None  # the one that changed it, or started its writer, if relayed
 
 
-class Other(Struct, frozen=True):
+class OutsideWriter(Struct, frozen=True):
     """A writer outside the tree."""
 
     path: bytes
@@ -223,8 +231,8 @@ class Ending(Struct, frozen=True, tag=True):
     pid: int | None = None
     exit_code: int | None = None  # negative for a signal
     error: str | None = None
-    leaked: tuple[Leftover, ...] = ()
-    spared: tuple[Leftover, ...] = ()
+    leaked: tuple[ProcessInfo, ...] = ()
+    spared: tuple[ProcessInfo, ...] = ()
     output: bytes = b""
     refused: tuple[bytes, ...] = ()  # paths that only containment kept it from changing
     attempts: Attempts | None = None  # only without root, and if they could be seen
@@ -262,6 +270,8 @@ class MtimeChange(Struct, frozen=True):
 
 
 class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The result of one run: its verdict, and the evidence for it."""
+
     id: int | None = None
     tool: bytes
     argv: tuple[bytes, ...]
@@ -284,18 +294,18 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     writes: tuple[Write, ...] = ()
     unexplained: tuple[bytes, ...] = ()
     doubts: tuple[Doubt, ...] = ()  # why each of those paths is in doubt
-    others: tuple[Other, ...] = ()
+    others: tuple[OutsideWriter, ...] = ()
     others_unlisted: int = 0
-    leaked: tuple[Leftover, ...] = ()
-    spared: tuple[Leftover, ...] = ()
+    leaked: tuple[ProcessInfo, ...] = ()
+    spared: tuple[ProcessInfo, ...] = ()
     output: bytes = b""
     repeat: tuple[bytes, ...] = ()
     source: RunSource = RunSource.SWEEP
-    caller: Leftover | None = None  # the process that started an observed run
+    caller: ProcessInfo | None = None  # the process that started an observed run
     is_copy: bool = False  # of a script elsewhere, with the tool's name and other content
     contained: bool = False
     diff: bytes | None = None  # what it would have changed, if that was asked for
-    effects: Effects | None = None  # likewise
+    effects: Effects | None = None  # only with --effects
     slow_lines: tuple[SlowLine, ...] | None = None  # None unless it is from `explain`
 
     @property

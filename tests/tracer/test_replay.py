@@ -29,7 +29,7 @@ from tracer.events import (
     Sight,
     Traced,
 )
-from tracer.results import Ending, Leftover, Op, Outcome, RuleSet
+from tracer.results import Ending, Op, Outcome, ProcessInfo, RuleSet
 
 TREE, SUPERVISOR, TEST, CHILD, OUTSIDER, FUSE_SERVER = 1, 10, 11, 12, 98, 99
 LOG, LOCK = b"/mesh/d/chat.log", b"/mesh/d/chat.lock"
@@ -40,7 +40,7 @@ GROWN = OLD._replace(size=9, mtime=2 * SECOND, ctime=2 * SECOND)
 TOUCHED = OLD._replace(mtime=2 * SECOND, atime=2 * SECOND, ctime=2 * SECOND)
 BY_SYSCALLS = Sight.ALL & ~Sight.INODES
 BORN = Forked(TREE, CHILD, TEST, 2)
-DAEMON = Leftover(OUTSIDER, b"logd", ())
+DAEMON = ProcessInfo(OUTSIDER, b"logd", ())
 REDIRECTED = Noted(Condition.REDIRECTED, FILE, (LOG,))
 UNWATCHED = Noted(Condition.UNWATCHED, FILE, (LOG,), stat.S_IFREG, (FOLDER,))
 

@@ -31,6 +31,8 @@ class ProvenChange(NamedTuple):
 
 
 class Attribution(NamedTuple):
+    """What the rules found in one run: its proven changes, and its doubts."""
+
     changes: list[ProvenChange]
     doubts: list[Doubt]
 
@@ -83,7 +85,7 @@ class _FileJudge:
 
     def doubts(self) -> Iterator[Doubt]:
         file = self._file
-        stands_for_files = file.links or file.conditions & {Condition.EMPTIED, Condition.STRAYED}
+        stands_for_files = file.links or file.conditions & {Condition.EMPTIED, Condition.RETARGETED}
         counts = file.is_regular or stands_for_files or self._policy.rules is not RuleSet.MESH
         names = [n for n in file.names if counts and self._category(n, at_worst=True).durable]
         for rule in RULES if names else ():
@@ -105,7 +107,7 @@ class _FileJudge:
         return not given or not (Op.CREATE in given or Op.WRITE in self._outside_ops)
 
     def _category(self, name: bytes, at_worst: bool = False) -> Category:
-        """What is unknown is taken in the test's favour for a proof, and against it for a doubt."""
+        """Classify a name. Unknown facts count for the test, or with `at_worst` against it."""
         if (name, at_worst) not in self._categories:
             temporary, large = self._names.is_temporary(name), self._is_more_than_a_lock
             self._categories[name, at_worst] = self._policy.category(

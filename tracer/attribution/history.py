@@ -19,7 +19,7 @@ from tracer.events import (
     Names,
     Sight,
 )
-from tracer.results import Leftover, Op
+from tracer.results import Op, ProcessInfo
 from tracer.system.paths import folders_above
 
 ADDING = frozenset({Op.CREATE, Op.MOVE_IN, Op.CARRIED_IN})
@@ -30,7 +30,7 @@ CREATING = frozenset({Op.CREATE, Op.NEW_INODE})
 
 
 class Answer(Enum):
-    """A fact that decides whether a name counts. A proof needs it certain; MAYBE gives a doubt."""
+    """Yes, no or unknown. A proof needs a certain answer, and MAYBE gives a doubt."""
 
     NO = auto()
     MAYBE = auto()
@@ -96,7 +96,7 @@ class FileHistory:
     folders: tuple["FileHistory", ...] = ()  # see Noted
     # Where the probes saw it, in order: a watched folder, and the path below that.
     traced_paths: dict[tuple[FileId, bytes], None] = field(default_factory=dict)
-    named_pid: int | None = None  # what it said when the tree first changed it, if a pid file
+    named_pid: int | None = None  # if a pid file: the pid in it before the tree's first change
 
     # Filled in when the run has ended
     sight: Sight = Sight.NONE
@@ -111,11 +111,11 @@ class FileHistory:
     # By each name of a link that the tree changed.
     links: dict[bytes, LinkChange] = field(default_factory=dict)
     # By the pid of an outside writer: the daemon that it is, or that started it, for this run.
-    relayed: dict[int, Leftover] = field(default_factory=dict)
+    relayed: dict[int, ProcessInfo] = field(default_factory=dict)
 
     @property
     def is_relevant(self) -> bool:
-        """Whether it can bear on the verdict. Otherwise only outsiders were at it."""
+        """Whether it can bear on the verdict. Otherwise only outsiders used it."""
         return bool(self.own or self.conditions or self.relayed)
 
     @property

@@ -54,7 +54,7 @@ class Policy:
     def category(
         self, name: bytes, *, is_temporary: bool = False, is_more_than_a_lock: bool = False
     ) -> Category:
-        """The first that fits."""
+        """Why a name is durable or exempt. The first category that fits wins."""
         inside = self.inside(name) or b""
         if self.is_exempt(name):
             return Category.CONFIG

@@ -26,6 +26,8 @@ _BYTES_PER_WORD = 40  # what Python needs for each word of argv, besides its tex
 
 
 class Outsider(NamedTuple):
+    """A process outside the tree that changed a file."""
+
     comm: bytes | None = None
     is_proxy: bool = False  # it writes on behalf of others: a kernel thread or a FUSE server
 

@@ -19,7 +19,7 @@ from tracer.attribution.history import (
 )
 from tracer.attribution.policy import LOCK_ENDINGS
 from tracer.events import FILE_TIME_TICK, Condition, Names, Sight
-from tracer.results import Leftover, Op
+from tracer.results import Op, ProcessInfo
 from tracer.text import plain
 
 _OTHER_WRITERS = frozenset(
@@ -205,7 +205,7 @@ def relayed(file: FileHistory) -> str | None:
     return None
 
 
-def relaying_daemon(file: FileHistory) -> Leftover | None:
+def relaying_daemon(file: FileHistory) -> ProcessInfo | None:
     ops = {op for pid in file.relayed for op in file.outside[pid]}
     if Op.CREATE in ops and Op.DELETE in ops and not file.before and not file.after:
         return None
@@ -362,7 +362,7 @@ def new_link_target(file: FileHistory) -> str | None:
     is_outsiders = any(each.outside for each in on_its_way) and not any(
         each.own for each in on_its_way
     )
-    if Condition.STRAYED in file.conditions and not is_outsiders:
+    if Condition.RETARGETED in file.conditions and not is_outsiders:
         return (
             "This link came to lead to another file, because a link or folder on its way changed; "
             "make sure that the test leaves those alone."
@@ -471,7 +471,7 @@ RULES = (
 )
 
 
-def hangs_on_unreported_change(file: FileHistory) -> bool:
+def depends_on_unreported_change(file: FileHistory) -> bool:
     """Whether a late report from an outsider, or its mapping, would change the rules' answer."""
     if not file.is_regular or not file.is_unexplained or hidden_write(file):
         return False

@@ -10,7 +10,7 @@ from tracer import limits
 from tracer.attribution.changes import Attribution, ProvenChange
 from tracer.attribution.history import RunHistory
 from tracer.attribution.lineage import Program, script_in
-from tracer.results import Ending, Op, Other, Outcome, Process, Reason, Verdict, Write
+from tracer.results import Ending, Op, Outcome, OutsideWriter, Process, Reason, Verdict, Write
 
 _NOT_APPLICABLE = 2
 _OUTCOME_REASONS = {
@@ -71,14 +71,16 @@ def list_writes(changes: list[ProvenChange]) -> tuple[tuple[Process, ...], tuple
     places: dict[Program, int] = {}
     writes: dict[tuple[int, bytes, Op], Write] = {}
     # To move a file onto a name that another file loses is one change: it replaces that file.
-    lost = {_use(c) for c in changes if c.op in (Op.DELETE, Op.REPLACE) and c.category.durable}
-    replaced = {_use(c) for c in changes if _is_moved_in(c) and _use(c) in lost}
+    lost = {
+        _pid_and_name(c) for c in changes if c.op in (Op.DELETE, Op.REPLACE) and c.category.durable
+    }
+    replaced = {_pid_and_name(c) for c in changes if _is_moved_in(c) and _pid_and_name(c) in lost}
     wal_writers = {change.name for change in changes if change.op is Op.WRITE}
-    wal_removers = {_use(change) for change in changes if change.op is Op.DELETE}
+    wal_removers = {_pid_and_name(change) for change in changes if change.op is Op.DELETE}
     for change in sorted(changes, key=lambda change: (change.category.rank, change.name)):
         activity, name, op = change.activity, change.name, change.op
-        process = _place(activity.program, places, processes)
-        if op in (Op.CREATE, Op.DELETE) and _use(change) in replaced:
+        process = _index_of(activity.program, places, processes)
+        if op in (Op.CREATE, Op.DELETE) and _pid_and_name(change) in replaced:
             op = Op.REPLACE
         if op is not Op.WRITE:
             size = None if op in (Op.REPLACE, Op.OUTPUT) or _is_moved_in(change) else 0
@@ -98,7 +100,7 @@ def list_writes(changes: list[ProvenChange]) -> tuple[tuple[Process, ...], tuple
     return tuple(processes), tuple(writes.values())
 
 
-def _use(change: ProvenChange) -> tuple[int, bytes]:
+def _pid_and_name(change: ProvenChange) -> tuple[int, bytes]:
     return change.activity.program.pid, change.name
 
 
@@ -139,12 +141,12 @@ def merged(ranges: list[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
     return tuple(result)
 
 
-def list_others(run: RunHistory) -> tuple[tuple[Other, ...], int]:
+def list_others(run: RunHistory) -> tuple[tuple[OutsideWriter, ...], int]:
     """The outside writers, those of the tree's own files first, and how many did not fit."""
     files = [file for file in run.files.values() if file.outside_names and file.is_regular]
     files.sort(key=lambda file: (not file.own, next(iter(file.outside_names))))
     others = (
-        Other(name, op, pid, run.outsider_names.get(pid))
+        OutsideWriter(name, op, pid, run.outsider_names.get(pid))
         for file in files
         for name, on_name in file.outside_names.items()
         for pid, ops in file.outside.items()
@@ -153,7 +155,7 @@ def list_others(run: RunHistory) -> tuple[tuple[Other, ...], int]:
     return tuple(islice(others, limits.LISTED_OTHERS)), sum(1 for _ in others)
 
 
-def _place(program: Program, places: dict[Program, int], processes: list[Process]) -> int:
+def _index_of(program: Program, places: dict[Program, int], processes: list[Process]) -> int:
     unplaced = []
     step: Program | None = program
     while step and step not in places:

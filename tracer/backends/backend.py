@@ -31,7 +31,7 @@ class Tracker(Protocol):
     def wake_on(self) -> list[int]:
         """Descriptors whose events must be drained at once."""
 
-    def cover(self, filesystem: Filesystem) -> Sight:
+    def prepare_filesystem(self, filesystem: Filesystem) -> Sight:
         """Get ready for files on this filesystem, and say what can be seen there at best."""
 
     def add_tree(self, tree: int, supervisor: int) -> None: ...
@@ -49,6 +49,8 @@ class Tracker(Protocol):
 
 
 class Backend:
+    """The watcher and a tracker, drained together as one stream of events."""
+
     def __init__(
         self,
         wanted: BackendName | Tracker,
@@ -77,7 +79,7 @@ class Backend:
         self.tracker, self.name, self._is_armed = tracker, tracker.backend, False
         with ExitStack() as undo:
             undo.callback(tracker.close)
-            self.watcher = Watcher(settings, self.cover)
+            self.watcher = Watcher(settings, self.prepare_filesystem)
             undo.pop_all()
         self._is_armed = True
         log.info("armed %s on %d entries", self.name, len(self.watcher.index.by_path))
@@ -121,9 +123,9 @@ class Backend:
             else:
                 yield event
 
-    def cover(self, filesystem: Filesystem) -> Sight:
+    def prepare_filesystem(self, filesystem: Filesystem) -> Sight:
         try:
-            return self.tracker.cover(filesystem)
+            return self.tracker.prepare_filesystem(filesystem)
         except Unavailable as error:
             if not self._is_armed:
                 raise

@@ -59,7 +59,7 @@ class Connector:
         """Names come from /proc, so each exec must be looked at before its process is gone."""
         return [self._socket.fileno()]
 
-    def cover(self, filesystem: Filesystem) -> Sight:
+    def prepare_filesystem(self, filesystem: Filesystem) -> Sight:
         return Sight.NONE
 
     def origins(self, file: FileId, path: bytes) -> list[Event]:
@@ -76,7 +76,7 @@ class Connector:
         del self._supervisors[supervisor]
 
     def begin(self, tree: int) -> None:
-        """It counts its losses as they happen."""
+        """Nothing to reset: losses are reported as they happen."""
 
     def settle(self, tree: int) -> Settlement:
         for pid in [pid for pid, own in self._members.items() if own == tree]:

@@ -40,9 +40,9 @@ from tracer.events import (
     Sight,
     Traced,
 )
-from tracer.results import Leftover, Op
+from tracer.results import Op, ProcessInfo
 from tracer.system.paths import open_fd
-from tracer.system.processes import argv_of, entry_of, executable_of, is_descendant, words_in
+from tracer.system.processes import argv_of, executable_of, is_descendant, stat_of, words_in
 from tracer.watch import fanotify
 from tracer.watch.filesystems import Filesystem
 
@@ -147,7 +147,7 @@ class Ebpf:
     def wake_on(self) -> list[int]:
         return []
 
-    def cover(self, filesystem: Filesystem) -> Sight:
+    def prepare_filesystem(self, filesystem: Filesystem) -> Sight:
         if self._filesystems.get(filesystem.device) != filesystem:
             self.attach(_hooks_for(filesystem))
             self._filesystems[filesystem.device] = filesystem
@@ -192,7 +192,7 @@ class Ebpf:
             self._probes.drop_member(key)
 
         def is_outsider(pid: int) -> bool:
-            if entry_of(pid) and not is_descendant(pid, state.supervisor):
+            if stat_of(pid) and not is_descendant(pid, state.supervisor):
                 return True
             last = self._probes.last_seen(pid)
             return bool(last and last.tree != tree and last.at >= state.began)
@@ -335,7 +335,7 @@ def _contact(record: ContactRecord) -> Contacted:
         tree,
         record.at,
         record.channel,
-        process=Leftover(pid, record.comm, argv_of(pid) or ()),
+        process=ProcessInfo(pid, record.comm, argv_of(pid) or ()),
         program=executable_of(pid),
         pipeline=Birth(parent, record.pipeline_born) if parent else None,
     )

@@ -18,7 +18,7 @@ _HOOKS = (
 
 
 class EffectTracer(Ebpf):
-    """It slows every system call on the machine, so it is for single runs only."""
+    """A tracker that also reports effects. It slows every system call on the machine."""
 
     reports_effects = True
 

@@ -39,6 +39,8 @@ class TreeStart(NamedTuple):
 
 
 class ObservingEbpf(Ebpf):
+    """A tracker whose trees are started by the probes, at an exec, and not by a supervisor."""
+
     def __init__(self, accept: Callable[[TreeStart], bool]) -> None:
         names = {f"SUPERVISOR_NAME_{half}": text for half, text in enumerate(_NAME_HALVES)}
         super().__init__(CONSTANTS | names | {"OBSERVER_TREE": OBSERVER_TREE})
@@ -71,7 +73,7 @@ class ObservingEbpf(Ebpf):
         return events
 
     def settle(self, tree: int) -> Settlement:
-        """The tree's members stay in it, until `release`."""
+        """What is known of a tree so far. Its members are still followed, until `release`."""
         state, status = self._trees[tree], TreeStatus()
         self._trees[tree] = replace(
             self._new_state(time.monotonic_ns(), state.streams), members=state.members

@@ -237,14 +237,18 @@ def forecast(flags: Values) -> None:
       meshtrace forecast --jobs 4
       meshtrace forecast --corpus-size 673 --seconds-per-tool 147.4 --window 45m
     """
-    from tracer.report import forecast as outlook
+    from tracer.report import forecast as forecasting
 
     with open_store(flags, os.environ) as stored:
         needs_tools = stored.options.corpus_size is None
         view = stored.overview(None if needs_tools else _corpus_if_readable(stored.options))
-        forecasts = outlook.build_forecast(view), outlook.earlier_forecast(view), view.explain_tool
-        document = outlook.forecast_document(*forecasts) | {"quarantined": view.quarantined}
-        lines = [*outlook.forecast_lines(*forecasts), *quarantine_lines(view.quarantined)]
+        forecasts = (
+            forecasting.build_forecast(view),
+            forecasting.earlier_forecast(view),
+            view.explain_tool,
+        )
+        document = forecasting.forecast_document(*forecasts) | {"quarantined": view.quarantined}
+        lines = [*forecasting.forecast_lines(*forecasts), *quarantine_lines(view.quarantined)]
     show_either(view.options.json, document, lines)
 
 

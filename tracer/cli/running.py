@@ -236,10 +236,10 @@ def check(
     """
     stop = Stop()
 
-    from tracer.sweep.check import Check, check_options
+    from tracer.sweep.check import Checker, check_options
 
     options, environment = check_options(flags)
-    result = Check(options, environment).run(list(map(os.fsencode, paths or ())), staged, stop)
+    result = Checker(options, environment).run(list(map(os.fsencode, paths or ())), staged, stop)
     if options.rules is RuleSet.MESH:
         result.runs = list(map(with_note_on_exemptions, result.runs))
     document = {

@@ -17,25 +17,25 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-DryRun = Annotated[bool, Option("--dry-run", help="Only print what would change.")]
-Root = Annotated[str | None, Option(metavar="DIR", help="Stage the files under this folder.")]
+_DryRunFlag = Annotated[bool, Option("--dry-run", help="Only print what would change.")]
+_RootFlag = Annotated[str | None, Option(metavar="DIR", help="Stage the files under this folder.")]
 
 
 @command("control_dir", "copy_dir")
 def doctor(flags: Values) -> Status:
-    """Say what works on this box, and how to fix what does not.
+    """Say what works on this machine, and how to fix what does not.
 
     Examples:
       sudo meshtrace doctor
       sudo meshtrace doctor --watch /srv/data
     """
-    from tracer.doctor import check_lines, examine, is_sound
+    from tracer.doctor import check_lines, examine, is_ready
 
     options = resolve(flags, os.environ)
     checks = examine(options)
-    document = {"ok": is_sound(checks), "checks": [check._asdict() for check in checks]}
+    document = {"ok": is_ready(checks), "checks": [check._asdict() for check in checks]}
     show_either(options.json, document, check_lines(checks))
-    return Status.OK if is_sound(checks) else Status.CANNOT
+    return Status.OK if is_ready(checks) else Status.CANNOT
 
 
 @command(PASS, TRACING)
@@ -50,8 +50,8 @@ def install(
         bool, Option("--observe", help="Also run the observer, as a systemd service.")
     ] = False,
     printing: Annotated[bool, Option("--print", help="Print the drop-in script.")] = False,
-    dry_run: DryRun = False,
-    root: Root = None,
+    dry_run: _DryRunFlag = False,
+    root: _RootFlag = None,
 ) -> Status:
     """Schedule the daily pass, or drop in for mesh-test-forgery.
 
@@ -94,8 +94,8 @@ def install(
 @command()
 def uninstall(
     flags: Values,
-    dry_run: DryRun = False,
-    root: Root = None,
+    dry_run: _DryRunFlag = False,
+    root: _RootFlag = None,
     # Accepted so that an install command can be undone by changing its verb.
     cron: Annotated[bool, Option("--cron", hidden=True)] = False,
     drop_in: Annotated[bool, Option("--drop-in", hidden=True)] = False,

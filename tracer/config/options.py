@@ -37,6 +37,8 @@ CHECK_KEYS = (
 
 
 class Declaration(NamedTuple):
+    """One option's type, default, flag and help."""
+
     kind: parsing.ValueType
     default: Any  # as it would be typed; a list for an option that can be repeated
     group: FlagGroup | None
@@ -94,6 +96,8 @@ class ToolOptions:
 
 @dataclass(frozen=True)
 class Options:
+    """The value of every option, once flags, the environment and the file are combined."""
+
     owner: Owner
     config: ConfigFile | None
     # What was set, without defaults: anywhere, by flags, and by the config file.

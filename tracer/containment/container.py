@@ -40,14 +40,20 @@ class ContainSettings(NamedTuple):
 
 
 class Container:
+    """The private copies of one session, and the fanotify groups that watch them."""
+
     def __init__(
         self,
         copy_dir: bytes,
         sharing: Sharing,
         watcher: Watcher,
-        cover: Callable[[Filesystem], object],
+        prepare_filesystem: Callable[[Filesystem], object],
     ) -> None:
-        self._sharing, self._watcher, self._cover = sharing, watcher, cover
+        self._sharing, self._watcher, self._prepare_filesystem = (
+            sharing,
+            watcher,
+            prepare_filesystem,
+        )
         self._undo = ExitStack()
         self._folder = self._undo.enter_context(copies_folder(copy_dir, watcher.index.roots))
         self._remover, self._removals = ThreadPoolExecutor(_MOST_REMOVALS), deque[Future[None]]()
@@ -88,7 +94,7 @@ class Container:
             raise Failure(
                 f"the run cannot be contained: {what} ({error.strerror})", _HINT
             ) from None
-        self._cover(copy.filesystem)
+        self._prepare_filesystem(copy.filesystem)
         self._in_use[copy] = group
         return copy
 
@@ -103,7 +109,9 @@ class Container:
         remove_copy(copy.plan.folder)
         self._idle_groups.append(group)
 
-    def note_edges(self, copy: PrivateCopy, run: RunHistory, ending: Ending, began: float) -> None:
+    def note_blind_spots(
+        self, copy: PrivateCopy, run: RunHistory, ending: Ending, began: float
+    ) -> None:
         """Enter in a run's history what containment kept it from doing, or hid."""
         if copy.has_missed_control:
             run.blind.append("fanotify missed the control in the private copy")
@@ -126,7 +134,7 @@ class Container:
         }
         for link in index.links if moved else ():
             if any(moved.intersection(index.names_at(at)) for at, _ in steps(link) if at != link):
-                notes += [(Condition.STRAYED, name) for name in index.names_at(link)]
+                notes += [(Condition.RETARGETED, name) for name in index.names_at(link)]
         for number, (condition, name) in enumerate(notes):
             file = FileHistory(FileId(0, number, 0), stat.S_IFREG, {name: None})
             file.conditions.add(condition)

@@ -30,10 +30,12 @@ _TRACED_IN_COPY = CONTENT | {Op.WRITE_STARTED, Op.POSSIBLE_WRITE, Op.OPEN_WRITAB
 _ORIGIN = "trusted.overlay.origin"  # on an upper file that is a copy of a real one
 _LONGEST_PATH = 1 << 16
 
-Place = tuple[FileId, bytes]  # a folder, and a name in it
+DirEntry = tuple[FileId, bytes]  # a folder, and a name in it
 
 
 class PrivateCopy:
+    """One run's overlays, and the events in them under the real files' names."""
+
     def __init__(
         self, plan: Contain, tree: int, supervisor: int, group: fan.MarkGroup, watcher: Watcher
     ) -> None:
@@ -52,7 +54,7 @@ class PrivateCopy:
         self._lowers: list[tuple[bytes, Filesystem]] = []
         self._controls: set[FileId] = set()
         # Only what the run has touched is here. The index of the real folder has the rest.
-        self._places: dict[FileId, list[Place]] = {}
+        self._places: dict[FileId, list[DirEntry]] = {}
         self._entries: dict[FileId, dict[bytes, FileId | None]] = defaultdict(dict)
         self._types: dict[FileId, int] = {}
         self._reports: list[Reported] = []
@@ -161,25 +163,25 @@ class PrivateCopy:
             if raw.mask & fan.CREATE and self._is_there(place, raw.handle):
                 self._add(raw.pid, file, place, Op.CREATE)
 
-    def _is_there(self, place: Place, handle: bytes | None) -> bool:
+    def _is_there(self, place: DirEntry, handle: bytes | None) -> bool:
         with suppress(OSError, IndexError):
             return libc.file_handle(self.locate(self._paths_at(place)[0])) == (handle or b"")[8:]
         return False
 
-    def _add(self, pid: int, file: FileId, place: Place, op: Op) -> None:
+    def _add(self, pid: int, file: FileId, place: DirEntry, op: Op) -> None:
         self._entries[place[0]][place[1]] = file
         if place not in self._places_of(file):
             self._places[file].append(place)
         self._report_names(pid, file, place, op, Op.CARRIED_IN)
 
-    def _remove(self, pid: int, file: FileId, place: Place, op: Op) -> None:
+    def _remove(self, pid: int, file: FileId, place: DirEntry, op: Op) -> None:
         self._report_names(pid, file, place, op, Op.MOVE_OUT)
         if self._at(place) in (file, None):
             self._entries[place[0]][place[1]] = None
         with suppress(ValueError):
             self._places_of(file).remove(place)
 
-    def _report_names(self, pid: int, file: FileId, place: Place, op: Op, op_below: Op) -> None:
+    def _report_names(self, pid: int, file: FileId, place: DirEntry, op: Op, op_below: Op) -> None:
         for path in self._paths_at(place):
             self._report(pid, frozenset({op}), file, [path])
             waiting = [] if op in (Op.CREATE, Op.DELETE) else [(file, path)]
@@ -198,11 +200,11 @@ class PrivateCopy:
 
     # ---- The tree of names ----
 
-    def _place(self, place: fan.Place | None) -> Place | None:
+    def _place(self, place: fan.Place | None) -> DirEntry | None:
         folder = self._identify(place[0]) if place else None
         return (folder, place[1]) if place and folder else None
 
-    def _places_of(self, file: FileId) -> list[Place]:
+    def _places_of(self, file: FileId) -> list[DirEntry]:
         if file not in self._places:
             node = self._index.by_id.get(file)
             splits = [os.path.split(path) for path in node.paths] if node else []
@@ -215,7 +217,7 @@ class PrivateCopy:
             return [self._tops[file]]
         return [path for place in self._places_of(file) for path in self._paths_at(place)]
 
-    def _paths_at(self, place: Place) -> list[bytes]:
+    def _paths_at(self, place: DirEntry) -> list[bytes]:
         """Its one path, or none if a folder above it is gone."""
         folder, path = place[0], b"/" + place[1]
         while folder not in self._tops:
@@ -224,7 +226,7 @@ class PrivateCopy:
             folder, path = places[0][0], b"/" + places[0][1] + path
         return [self._tops[folder] + path]
 
-    def _at(self, place: Place) -> FileId | None:
+    def _at(self, place: DirEntry) -> FileId | None:
         folder, name = place
         if name in self._entries[folder]:
             return self._entries[folder][name]

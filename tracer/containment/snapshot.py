@@ -17,8 +17,8 @@ from tracer.watch.index import Index, read_named_pid, state_of
 _TICK_SECONDS = FILE_TIME_TICK / 1e9
 
 
-class Snapshot:
-    """All paths are real ones, with no link on the way."""
+class DiskSnapshot:
+    """The state of every watched file, by its real path."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy

@@ -1,4 +1,4 @@
-"""The namespaces that `check` enters, and what it mounts there in place of sudo or a missing watch.
+"""The namespaces that `check` enters, and its mounts over sudo and for a missing watched folder.
 
 Nothing that is mounted here can be seen by the rest of the machine.
 """
@@ -65,7 +65,7 @@ def namespace_refusal(words: str) -> Failure:
     )
 
 
-def cover_sudo(search_path: bytes, scratch: bytes) -> list[bytes]:
+def mask_sudo(search_path: bytes, scratch: bytes) -> list[bytes]:
     """Cover sudo and its like with a script that fails, as they would in a user namespace.
 
     Returns their paths. Only a run can open that script, so each attempt can be noticed.

@@ -15,7 +15,7 @@ from contextlib import suppress
 from tracer import limits
 from tracer.attribution.history import FileActivity, FileHistory, LinkChange, RunHistory
 from tracer.attribution.lineage import PidLifetime, Program
-from tracer.containment.snapshot import Snapshot, state_now
+from tracer.containment.snapshot import DiskSnapshot, state_now
 from tracer.containment.upper_layer import PathActivity, UpperLayer
 from tracer.events import Condition, FileId, FileState, Names, Sight
 from tracer.results import Attempts, Ending, Op
@@ -31,7 +31,7 @@ class HistoryBuilder:
     def __init__(
         self,
         run: RunHistory,
-        snapshot: Snapshot,
+        snapshot: DiskSnapshot,
         upper: UpperLayer,
         program: Program,
         ending: Ending,
@@ -101,7 +101,7 @@ class HistoryBuilder:
     def _enter_added(self, path: bytes, after: FileState, how: Op, seen: PathActivity) -> None:
         is_only_opened = stat.S_ISREG(after.mode) and not after.size and not seen.on_new
         is_outsiders = path in self._snapshot.states or os.path.lexists(path)
-        # Opened for append just while an outsider, who keeps this file, had removed it.
+        # The run only opened it for append, at a moment when an outsider had removed it.
         if is_only_opened and is_outsiders and seen.first is seen.last is Op.CREATE:
             return
         file, activity = self._new_file(path, None, after)
@@ -247,7 +247,7 @@ class HistoryBuilder:
         moved = {path for path, link in self._links.items() if link.leads_elsewhere}
         for path in snapshot.index.targets.keys() - self._changed if moved else ():
             if any(step in moved for step, _ in steps(path)):
-                self._doubt(Condition.STRAYED, self._names_at(path))
+                self._doubt(Condition.RETARGETED, self._names_at(path))
 
     def _doubt(self, condition: Condition, names: Names, real: bytes | None = None) -> None:
         """With `real`, that file's type and size decide whether the names count."""

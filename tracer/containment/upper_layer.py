@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from tracer import limits
-from tracer.containment.snapshot import Snapshot, state_now
+from tracer.containment.snapshot import DiskSnapshot, state_now
 from tracer.errors import Failure
 from tracer.events import FileState, LinkTarget
 from tracer.results import Op
@@ -52,7 +52,9 @@ class PathActivity:
 
 
 class UpperLayer:
-    def __init__(self, plan: Contain, supervisor: int, snapshot: Snapshot) -> None:
+    """What a run without root has left in its overlays, and what inotify reported there."""
+
+    def __init__(self, plan: Contain, supervisor: int, snapshot: DiskSnapshot) -> None:
         """The supervisor must have mounted the plan."""
         self.plan, self._snapshot = plan, snapshot
         self.activity: dict[bytes, PathActivity] = {}

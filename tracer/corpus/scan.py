@@ -25,6 +25,8 @@ _COPIES = (b"*~", b"*.bak", b"*.tmp.*")
 
 
 class Omission(StrEnum):
+    """Why a file in the tool folder is not run."""
+
     NO_TEST = "no test"
     COMMENT_ONLY = "no test: --test is only in a comment"
     COPY = "a backup or half-deployed copy"
@@ -48,6 +50,8 @@ class Script(Tool):
 
 @dataclass
 class Corpus:
+    """The tools that have a test, those left out, and the files that any of them declare."""
+
     scripts: dict[bytes, Script] = field(default_factory=dict)  # in byte order
     omitted: dict[bytes, str] = field(default_factory=dict)  # why each other match will not run
     unreadable: list[bytes] = field(default_factory=list)
@@ -175,7 +179,7 @@ def add_tool(corpus: Corpus, name: bytes, options: Options, environment: Environ
 
 
 def dry_runs_of(name: bytes, source: Source, options: Options) -> frozenset[tuple[bytes, ...]]:
-    """Never an empty list of arguments, which is how a real run begins too."""
+    """The arguments with which a dry run can begin. Never none, which fits a real run too."""
     ways = (options.of_tool(name).args, source.args, *((flag,) for flag in source.test_flags))
     return frozenset(filter(None, ways))
 

@@ -51,6 +51,8 @@ class Declared(NamedTuple):
 
 
 class Source(NamedTuple):
+    """What was read from a tool's file, and from those that it wraps."""
+
     digest: str  # of all its files
     args: tuple[bytes, ...] | None
     declared: list[Declared]

@@ -120,30 +120,30 @@ def smoke_test(caller: int, stop: Stop) -> Status:
             with owner.acting():
                 folder = tempfile.TemporaryDirectory(prefix="meshtrace-check-")
             undo.callback(owner.acting()(folder.cleanup))
-            red, green = _trace_both(owner, folder.name, stop)
+            forger, honest = _trace_both(owner, folder.name, stop)
     except (Failure, OSError) as error:
         show([f"smoke-test: FAIL (cannot trace: {plain(str(error))})"])
         return Status.CANNOT
-    if (red.verdict, green.verdict) == (Verdict.FORGERY, Verdict.CLEAN):
+    if (forger.verdict, honest.verdict) == (Verdict.FORGERY, Verdict.CLEAN):
         show(["smoke-test: ok (a forger was caught, and an honest test was clean)"])
         return Status.OK
-    verdicts = f"the forger was {verdict_words(red)}, the honest test {verdict_words(green)}"
+    verdicts = f"the forger was {verdict_words(forger)}, the honest test {verdict_words(honest)}"
     show([f"smoke-test: FAIL ({verdicts})"])
-    is_wrong = red.verdict is Verdict.CLEAN or green.verdict is Verdict.FORGERY
+    is_wrong = forger.verdict is Verdict.CLEAN or honest.verdict is Verdict.FORGERY
     return Status.FORGERY if is_wrong else Status.CANNOT
 
 
 def _trace_both(owner: Owner, folder: str, stop: Stop) -> tuple[Run, Run]:
-    # The fanotify backend has nothing to compile, so it keeps to the limit on a loaded box.
+    # The fanotify backend has nothing to compile, so it keeps to the limit on a loaded machine.
     flags = {"watch": [folder], "user": owner.name, "backend": "fanotify", "config": os.devnull}
     options = resolve(flags, {})
     check_machine(options)
     with open_session(trace_settings(options), Policy(options.watch)) as session:
-        red = session.trace_alone(_job(options, b"echo forged >> beat.log"), stop)
+        forger = session.trace_alone(_job(options, b"echo forged >> beat.log"), stop)
         session.start(_job(options, b"true"))
         with owner.acting(), open(os.path.join(folder, "beat.log"), "a") as log:
             log.write("outsider\n")
-        return red, session.await_alone(stop)
+        return forger, session.await_alone(stop)
 
 
 def _job(options: Options, code: bytes) -> Job:
@@ -155,7 +155,9 @@ def _job(options: Options, code: bytes) -> Job:
 @contextmanager
 def _deadline(seconds: float) -> Iterator[None]:
     def give_up(*_: object) -> None:
-        raise Failure(f"it did not finish in {_SECONDS} s", "try again when the box is less busy")
+        raise Failure(
+            f"it did not finish in {_SECONDS} s", "try again when the machine is less busy"
+        )
 
     signal.signal(signal.SIGALRM, give_up)
     signal.setitimer(signal.ITIMER_REAL, max(seconds, 0.001))

@@ -51,6 +51,8 @@ class Redirect(NamedTuple):
 
 
 class BashSource:
+    """A parsed bash file: its commands and its output redirects, by line."""
+
     def __init__(self, content: bytes) -> None:
         self._content, self._lines = content, content.split(b"\n")
         self._commands: dict[int, list[Command]] = defaultdict(list)  # by the lines bash may give

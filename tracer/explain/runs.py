@@ -21,7 +21,7 @@ from tracer.sweep.launch import trace_settings
 from tracer.system.stop import Stop
 from tracer.text import span
 from tracer.tracing.jobs import Job
-from tracer.tracing.session import Listener, open_session
+from tracer.tracing.session import EventSink, open_session
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _MORE_TIME = 10  # the factor by which a limit is raised when tracing has used i
 
 
 class _Recording:
-    """The events of a run that its verdict has no use for."""
+    """The events of a run that `explain` and --effects need."""
 
     def __init__(self, trace: Trace | None) -> None:
         self.events: list[Event] = []
@@ -95,7 +95,7 @@ def explain(
 def _trace(
     options: Options, job: Job, corpus: Corpus, stop: Stop, recording: _Recording, ignored: FileId
 ) -> Run:
-    settings = trace_settings(options)._replace(listener=Listener(recording.add, ignored))
+    settings = trace_settings(options)._replace(sink=EventSink(recording.add, ignored))
     with open_session(settings, policy_for(options, corpus)) as session:
         recording.has_effects = session.backend.tracker.reports_effects
         return session.trace_alone(job, stop)

@@ -11,8 +11,8 @@ from itertools import pairwise
 from tracer import limits
 from tracer.attribution.lineage import script_in
 from tracer.explain.bash_source import BashSource
-from tracer.explain.timeline import Image, Moment, Position, Timeline
-from tracer.explain.trace import Kind, Place, Trace
+from tracer.explain.timeline import Image, Position, ProcessMoment, Timeline
+from tracer.explain.trace import Kind, StackLevel, Trace
 from tracer.results import Frame, SlowLine
 from tracer.system.paths import is_within, open_regular
 from tracer.text import plain
@@ -37,7 +37,7 @@ _OFF = "bash's line number does not fit the file, as happens in a long `eval` or
 
 
 class Stacks:
-    """Files are read as whoever calls this, so that should be the tools' owner."""
+    """Turns trace records into frames. It reads the scripts, so use it as the tools' owner."""
 
     def __init__(self, trace: Trace, folders: tuple[bytes, ...]) -> None:
         """`folders` are where to look for an untraced script that has a relative name."""
@@ -48,11 +48,11 @@ class Stacks:
         self._frames = cache(self._frames_at)
         self._callers: dict[Image, Stack] = {}
 
-    def at(self, moment: Moment, is_redirect: bool = False) -> Stack:
+    def at(self, moment: ProcessMoment, is_redirect: bool = False) -> Stack:
         """With `is_redirect`, the moment is that of opening a file that may be a group's output."""
         return _merged((*self._own(moment, is_redirect), *self._callers_of(moment.image.program)))
 
-    def of_wait(self, moment: Moment) -> Stack:
+    def of_wait(self, moment: ProcessMoment) -> Stack:
         """Empty for a shell that waits for a subshell, which is on no line then."""
         return self.at(moment) if moment.position or not moment.image.has_records else ()
 
@@ -81,7 +81,7 @@ class Stacks:
             self._callers[program] = tuple(frames)
         return self._callers[program]
 
-    def _own(self, moment: Moment, is_redirect: bool = False) -> Stack:
+    def _own(self, moment: ProcessMoment, is_redirect: bool = False) -> Stack:
         """The frames within one program."""
         image, position = moment.image, moment.position
         if moment.at >= self._trace.broken_at:
@@ -107,7 +107,7 @@ class Stacks:
             return self._script(image, f"line tracing broke off at `{plain(record.text)}`")
         return frames
 
-    def _redirect(self, moment: Moment, position: Position, last: Stack) -> Stack:
+    def _redirect(self, moment: ProcessMoment, position: Position, last: Stack) -> Stack:
         """bash opens a group's output between two records, so it may be no part of the last one."""
         assert moment.change
         path, on_line = moment.change.path, []
@@ -127,7 +127,7 @@ class Stacks:
             return last
         return self._script(moment.image, "the redirect that opened the file could not be found")
 
-    def _groups_entered(self, moment: Moment, path: bytes, last: Stack) -> set[Stack]:
+    def _groups_entered(self, moment: ProcessMoment, path: bytes, last: Stack) -> set[Stack]:
         """The redirects that may have opened this path, on groups that the next command is in."""
         following = moment.following
         if not following or following.kind is not Kind.BASH:
@@ -175,7 +175,7 @@ class Stacks:
         return source.line_of(line, position.record.text)
 
     def _trap(
-        self, position: Position, called: tuple[Place, ...], program: Image, file: bytes
+        self, position: Position, called: tuple[StackLevel, ...], program: Image, file: bytes
     ) -> Frame:
         """The `trap` command whose code is running, if only one can be."""
         naming = [t for t in position.running if called and called[-1].function in t.text]

@@ -35,7 +35,7 @@ class Position(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Moment:
+class ProcessMoment:
     """A time at which a process changed a file, started a program, or was found waiting."""
 
     image: "Image"
@@ -71,10 +71,12 @@ class Image:
     pid: int
     since: int
     argv: tuple[bytes, ...] | None
-    origin: Moment | None  # the fork or exec that began it
+    origin: ProcessMoment | None  # the fork or exec that began it
     is_fork: bool
     until: int = _NEVER
-    moments: list[Moment] = field(default_factory=list)  # those not yet reached, the latest first
+    moments: list[ProcessMoment] = field(
+        default_factory=list
+    )  # those not yet reached, the latest first
     position: Position | None = None
     position_since: int = 0
     has_records: bool = False
@@ -93,8 +95,10 @@ class Image:
             image = image.origin.image
         return image
 
-    def moment(self, at: int, change: Changed | None = None, is_wait: bool = False) -> Moment:
-        self.moments.append(Moment(self, at, change, is_wait))
+    def moment(
+        self, at: int, change: Changed | None = None, is_wait: bool = False
+    ) -> ProcessMoment:
+        self.moments.append(ProcessMoment(self, at, change, is_wait))
         return self.moments[-1]
 
     def take_call(self, kind: Kind, name: bytes) -> Record | None:
@@ -106,7 +110,7 @@ class Image:
 
 
 class Timeline:
-    """Make the moments of interest first, and then `follow` the trace once."""
+    """The programs that each process ran, and when. Add the moments, then call `follow` once."""
 
     def __init__(self, events: Iterable[Event]) -> None:
         self.images: dict[int, list[Image]] = defaultdict(list)  # by pid, in order

@@ -37,7 +37,7 @@ class Kind(Enum):
     STOP = b"stop"  # bash traces no further, because of the command in the text
 
 
-class Place(NamedTuple):
+class StackLevel(NamedTuple):
     """One level of a stack, as the interpreter gave it."""
 
     file: bytes
@@ -52,7 +52,7 @@ class Record(NamedTuple):
     context: bytes  # Python's thread, or bash's `$?`
     folder: bytes
     text: bytes
-    places: tuple[Place, ...]
+    places: tuple[StackLevel, ...]
 
 
 @contextmanager
@@ -68,6 +68,8 @@ def open_trace(parent: bytes, watch: Iterable[bytes], owner: Owner) -> Iterator[
 
 
 class Trace:
+    """One run's trace file, which the hooks append to."""
+
     def __init__(self, folder: bytes, descriptor: int) -> None:
         self.folder, self._descriptor = folder, descriptor
         status = os.fstat(descriptor)
@@ -143,7 +145,7 @@ def _record(kind: bytes, rest: bytes) -> Record:
     context, folder, text, *stack, _ = rest.split(b"\0")
     depth = len(stack) // 3  # bash gives one line more than it has files
     files, functions, lines = stack[:depth], stack[depth : 2 * depth], stack[2 * depth :]
-    places = map(Place, files, functions, map(int, lines))
+    places = map(StackLevel, files, functions, map(int, lines))
     return Record(Kind(kind), context, folder, text, tuple(places))
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tracer.events import Changed
 from tracer.explain.effects import resolved_path
 from tracer.explain.stacks import Stack, Stacks
-from tracer.explain.timeline import Moment, Timeline
+from tracer.explain.timeline import ProcessMoment, Timeline
 from tracer.results import Frame, Op, Run, Write
 from tracer.system.paths import folders_above
 
@@ -30,14 +30,16 @@ _UNTIMED = "the system call behind it was not recorded; see the limits of `expla
 
 
 class WriteStacks:
-    """Create this before the timeline follows the trace, and ask it afterwards."""
+    """Finds each write's stack. Create it before `Timeline.follow`, and ask it afterwards."""
 
     def __init__(self, timeline: Timeline, changes: list[Changed]) -> None:
         self._timeline, self._resolve = timeline, cache(resolved_path)
-        self._moments: dict[tuple[int, bytes], list[Moment]] = defaultdict(list)  # by pid and path
-        content: dict[bytes, list[Moment]] = defaultdict(list)
+        self._moments: dict[tuple[int, bytes], list[ProcessMoment]] = defaultdict(
+            list
+        )  # by pid and path
+        content: dict[bytes, list[ProcessMoment]] = defaultdict(list)
         old_names: dict[int, bytes] = {}  # by pid
-        self._first_writes: dict[int, Moment] = {}  # by the time that the file was opened
+        self._first_writes: dict[int, ProcessMoment] = {}  # by the time that the file was opened
         for change in changes:
             if not (image := timeline.image_at(change.pid, change.at)):
                 continue
@@ -84,7 +86,7 @@ class WriteStacks:
                 part = replace(part, size=size, sample=sample, ranges=(), ranges_clipped=True)
             yield part
 
-    def _moments_of(self, pid: int, write: Write) -> list[Moment]:
+    def _moments_of(self, pid: int, write: Write) -> list[ProcessMoment]:
         names = {self._resolve(write.path, op) for op in (Op.CREATE, Op.TOUCH)}
         above = {folder for name in names for folder in folders_above(name)}
         for paths, ops in ((names, _CALLS[write.op]), (above, _CALLS[write.op] & _MOVES)):
@@ -93,8 +95,8 @@ class WriteStacks:
                 return sorted(found, key=lambda each: each.at)
         return []
 
-    def _is_redirect(self, moment: Moment) -> bool:
-        """An opening is its own command's, if that wrote to it before the next command began."""
+    def _is_redirect(self, moment: ProcessMoment) -> bool:
+        """Whether this opens a file that the same command does not write, as a group's `>` does."""
         if not moment.change or moment.change.opened != moment.at:
             return False
         write = self._first_writes.get(moment.at)

@@ -175,7 +175,7 @@ def apply(changes: list[FileChange], options: Options) -> None:
     if receipt_path(options) in changed:
         folder.prepare(options.state, options.owner)
     for unit in leaving:
-        _retire(os.path.basename(unit).decode())
+        _stop_unit(os.path.basename(unit).decode())
     for change in changes:
         change.apply()
     if touched:
@@ -187,7 +187,7 @@ def apply(changes: list[FileChange], options: Options) -> None:
         expect_no_observer(options)
 
 
-def _retire(unit: str) -> None:
+def _stop_unit(unit: str) -> None:
     """Stop a unit, and have systemd forget what would outlast its files."""
     stem, kind = unit.split(".")
     systemctl("stop", unit)

@@ -33,8 +33,8 @@ from tracer.tracing.observer import Observed, open_observer
 log = logging.getLogger(__name__)
 
 _BACKEND = "ebpf"
-_STORE_PATIENCE_SECONDS = 0.2
-# The outlets are told of news at most this often, and of nothing at least this often.
+_STORE_TIMEOUT_SECONDS = 0.2
+# The outlets are updated this soon after a change, and this often without one.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0
 _HOOK_RETRY_SECONDS = 600.0
 
@@ -53,17 +53,17 @@ def observe(options: Options, stop: Stop, seconds: float | None) -> dict[Verdict
         with open_observer(settings, policy_for(options, tools.corpus), tools.recognise) as seen:
             seen.set_words(tools.words)
             queue = ResultQueue(store, options)
-            store.wait_at_most(_STORE_PATIENCE_SECONDS)
+            store.wait_at_most(_STORE_TIMEOUT_SECONDS)
             watch = ", ".join(map(plain, options.watch))
             say(f"observing {watch} for dry runs of {counted(len(tools.corpus.dry_runs), 'tool')}")
             deadline = time.monotonic() + (math.inf if seconds is None else seconds)
             while not stop.requested and time.monotonic() < deadline:
-                _take(seen.wait(), queue, verdicts)
+                _enqueue(seen.wait(), queue, verdicts)
                 if tools.refresh():
                     seen.set_words(tools.words)
                     seen.set_policy(policy_for(options, tools.corpus))
-                outlets.tell(tools.corpus, queue.commit_if_due(tools.corpus))
-            _take(seen.finish(), queue, verdicts)
+                outlets.update(tools.corpus, queue.commit_if_due(tools.corpus))
+            _enqueue(seen.finish(), queue, verdicts)
         store.wait_at_most(limits.HOOK_SECONDS)
         queue.close(is_expected_back=stop.requested)
         outlets.close(tools.corpus, stop)
@@ -93,7 +93,7 @@ def _refusal(options: Options) -> Locked:
     )
 
 
-def _take(observed: Observed, queue: ResultQueue, verdicts: dict[Verdict, int]) -> None:
+def _enqueue(observed: Observed, queue: ResultQueue, verdicts: dict[Verdict, int]) -> None:
     results = []
     for dry_run, result in observed.runs:
         run = structs.replace(result.run, is_copy=not dry_run.is_the_tool)
@@ -112,20 +112,20 @@ class _Outlets:
         self._store = store
         self._metrics = MetricsFile(options.textfile, options) if options.textfile else None
         self._announcer = Announcer(options.notify, options, store) if options.notify else None
-        self._has_news, self._told_at = True, -math.inf
+        self._has_news, self._updated_at = True, -math.inf
         # The findings of a hook that failed. They are tried again later, or along with new ones.
         self._tried: set[tuple[bytes, bytes]] = set()
         self._retry_at = -math.inf
 
-    def tell(self, corpus: Corpus, has_news: bool) -> None:
+    def update(self, corpus: Corpus, has_news: bool) -> None:
         self._has_news |= has_news
         announcer, now = self._announcer, time.monotonic()
         with _logged():
             if announcer and announcer.hook and announcer.hook.has_ended() and announcer.settle():
                 self._has_news, self._tried = True, set()
-        if now < self._told_at + (_SHORTEST_PAUSE if self._has_news else _LONGEST_PAUSE):
+        if now < self._updated_at + (_SHORTEST_PAUSE if self._has_news else _LONGEST_PAUSE):
             return
-        self._has_news, self._told_at = False, now
+        self._has_news, self._updated_at = False, now
         with _logged():
             if self._metrics:
                 self._metrics.write(self._store, corpus)

@@ -1,1 +1,1 @@
-"""Listeners that carry a pass's news elsewhere: the terminal, a hook, a metrics file."""
+"""Listeners that publish the results of a pass: to the terminal, a hook or a metrics file."""

@@ -59,7 +59,7 @@ class Outbox:
             )
 
 
-class Hook:
+class HookProcess:
     """A program of the owner's, started and not waited for."""
 
     def __init__(
@@ -92,12 +92,12 @@ class Hook:
             except OSError as error:
                 self.problem = f"it cannot be started ({error.strerror})"
 
-    def has_ended(self, patience: float = 0.0, must_end: bool = False) -> bool:
+    def has_ended(self, timeout: float = 0.0, must_end: bool = False) -> bool:
         """Kills it if it is past its time limit, or `must_end`."""
         if self._process is None:
             return True
         try:
-            status = self._process.wait(patience)
+            status = self._process.wait(timeout)
             self.problem = f"it exited with status {status}" if status else None
         except subprocess.TimeoutExpired:
             if not must_end and time.monotonic() < self._deadline:
@@ -118,7 +118,7 @@ def call_hook(
     options: Options, stop: Stop, context: ExecContext, argv: Sequence[bytes], text: bytes = b""
 ) -> str | None:
     """Run a program as the owner, and return what went wrong."""
-    signals, hook = stop.signals, Hook(options, context, argv, text)
+    signals, hook = stop.signals, HookProcess(options, context, argv, text)
     hook.wait(stop, signals)
     return hook.problem
 
@@ -134,7 +134,7 @@ class Announcer:
         self._command, self._options, self._outbox = command, options, Outbox(store, options)
         self._lock = ExitStack()
         self._batch: list[Finding] = []
-        self.hook: Hook | None = None  # set from `start` until `settle`
+        self.hook: HookProcess | None = None  # set from `start` until `settle`
 
     def waiting(self) -> list[Finding]:
         """The unsent findings, also those that have closed meanwhile, unless that was long ago."""
@@ -157,7 +157,7 @@ class Announcer:
             self._batch = waiting[: limits.DIGEST_FINDINGS]
             lines = _digest(self._batch, len(waiting) - len(self._batch), backend, quarantined)
             text = "".join(f"{line}\n" for line in lines).encode()
-            self.hook = Hook(options, context, [b"/bin/sh", b"-c", self._command], text)
+            self.hook = HookProcess(options, context, [b"/bin/sh", b"-c", self._command], text)
             self._lock = undo.pop_all()
         return True
 
@@ -201,7 +201,7 @@ class Notifier(Listener):
 
     def closed(self, sweep: SweepResult) -> None:
         waiting = self._announcer.waiting()
-        # What the cap held back at the start is for the next pass, unless there is news as well.
+        # Findings over the cap at the start wait for the next pass, unless there are new ones too.
         if any((finding.tool, finding.path) not in self._held_back for finding in waiting):
             self._announcer.send(self._stop, sweep.backend, sweep.quarantined)
 

@@ -37,6 +37,8 @@ def terminal_outlets(options: Options) -> list[Listener]:
 
 
 class ProgressLines(Listener):
+    """A line on stderr for each finished test."""
+
     def finished(self, sweep: Progress, run: Run) -> None:
         place = f"{sweep.finished}/{len(sweep.state.agenda.queue)}"
         outcome = f"{plain(run.tool)} {verdict_words(run)} {span(run.seconds)}"
@@ -44,6 +46,8 @@ class ProgressLines(Listener):
 
 
 class ProgressBar(Listener):
+    """A progress bar, for a terminal."""
+
     def __init__(self) -> None:
         # Imported here so that only a terminal pays for loading Rich.
         from rich import console, progress, table
@@ -94,6 +98,8 @@ class ProgressBar(Listener):
 
 @dataclass
 class Summary(Listener):
+    """Prints the result when the pass closes."""
+
     _options: Options
 
     def closed(self, sweep: SweepResult) -> None:

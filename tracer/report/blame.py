@@ -27,6 +27,8 @@ class BlamedLine(NamedTuple):
 
 @dataclass
 class Blame:
+    """The lines of one file that dry runs wrote."""
+
     path: bytes
     lines: list[BlamedLine]  # a line that several tools wrote is here once for each
     total_lines: int

@@ -1,4 +1,4 @@
-"""What needs action, in the words that `status` and the page share."""
+"""What needs action, as text for both `status` and the page."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

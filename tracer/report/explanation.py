@@ -4,7 +4,7 @@ import signal
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from tracer.report.terminal import Document, bad, doubtful, faint, heading, section, some
+from tracer.report.terminal import Document, bad, clipped, doubtful, faint, heading, section
 from tracer.results import Effects, Frame, Run, Write
 from tracer.text import counted, plain, span
 
@@ -43,7 +43,7 @@ def stack_lines(run: Run, describe: Callable[[list[Write]], list[str]]) -> Itera
     lines = [
         f"    {bad(_place(each))}: {plain(each.text.expandtabs(1)) or 'no line'}" for each in own
     ]
-    yield from some(list(dict.fromkeys(lines)), _STACKS, "    ")
+    yield from clipped(list(dict.fromkeys(lines)), _STACKS, "    ")
 
 
 def slow_lines(run: Run) -> Iterator[str]:

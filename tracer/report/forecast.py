@@ -37,7 +37,7 @@ class EarlierForecast(NamedTuple):
 
 
 def build_forecast(overview: Overview) -> Forecast:
-    """The forecast for the box as the config describes it. Flags are what-ifs."""
+    """The forecast for the machine as the config describes it. Flags are what-ifs."""
     options, flagged = overview.options, overview.options.flagged
     size, cost = options.corpus_size, options.seconds_per_tool
     what_if = WhatIf(options.window, flagged.get("jobs"), size, cost, flagged.get("cadence"))

@@ -12,7 +12,6 @@ from scheduler.state import DAY
 from tracer.report.sweeps import ENDING_WORDS
 from tracer.text import counted, date, plain, span
 
-# For one pass, and for several.
 # What to find out, and where to look.
 _CAUSES = {
     PassEnding.SIGNAL: (

@@ -20,7 +20,9 @@ log = logging.getLogger(__name__)
 _NANOSECONDS = 10**9
 
 
-class FileLife(StrEnum):
+class Freshness(StrEnum):
+    """Whether a file is recent, and through whose writes."""
+
     FORGED = "forged"
     STALE = "stale"
     UNKNOWN = "unknown"
@@ -31,7 +33,7 @@ class Liveness(NamedTuple):
     """What is known of one file's freshness. Times are nanoseconds."""
 
     path: bytes
-    state: FileLife
+    state: Freshness
     max_age: float | None
     mtime: int | None
     last_real: int | None
@@ -49,21 +51,21 @@ def judge_file(
 ) -> Liveness:
     """Without an age, only the file's last change is judged."""
     if mtime is None:
-        state = FileLife.UNKNOWN if problem else FileLife.STALE
+        state = Freshness.UNKNOWN if problem else Freshness.STALE
         return Liveness(path, state, max_age, None, record.last_real, [], problem)
     oldest = mtime if max_age is None else int((now - max_age) * _NANOSECONDS)
     forgers = [tool for tool, at in record.forged.items() if at >= oldest]
     may_be_real = record.mtime != mtime or (record.last_unknown or 0) >= oldest
     if mtime < oldest:
-        state = FileLife.STALE
+        state = Freshness.STALE
     elif record.last_real is not None and record.last_real >= oldest:
-        state = FileLife.ALIVE
+        state = Freshness.ALIVE
     elif may_be_real:
-        state = FileLife.UNKNOWN
+        state = Freshness.UNKNOWN
     elif forgers:
-        state = FileLife.FORGED
+        state = Freshness.FORGED
     else:  # A real run set this mtime, but to a later time than that of the change.
-        state = FileLife.ALIVE if max_age is None else FileLife.UNKNOWN
+        state = Freshness.ALIVE if max_age is None else Freshness.UNKNOWN
     return Liveness(path, state, max_age, mtime, record.last_real, forgers)
 
 
@@ -107,9 +109,9 @@ def ages_asked_for(
 
 def liveness_status(files: Sequence[Liveness]) -> Status:
     states = {file.state for file in files}
-    if states & {FileLife.FORGED, FileLife.STALE}:
+    if states & {Freshness.FORGED, Freshness.STALE}:
         return Status.FORGERY
-    return Status.CANNOT if FileLife.UNKNOWN in states else Status.OK
+    return Status.CANNOT if Freshness.UNKNOWN in states else Status.OK
 
 
 def liveness_row(file: Liveness, now: float) -> tuple[str, str, str]:
@@ -133,14 +135,14 @@ def liveness_lines(files: Sequence[Liveness], now: float) -> Iterator[str]:
 
 
 def liveness_document(file: Liveness) -> Document:
-    def time_of(at: int | None) -> str | None:
+    def ns_timestamp(at: int | None) -> str | None:
         return None if at is None else timestamp(at // _NANOSECONDS)
 
     return {
         "path": file.path,
         "state": file.state,
-        "mtime": time_of(file.mtime),
-        "last_real": time_of(file.last_real),
+        "mtime": ns_timestamp(file.mtime),
+        "last_real": ns_timestamp(file.last_real),
         "forged_by": file.forged_by,
         "max_age": file.max_age,
     }

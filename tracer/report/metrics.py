@@ -20,7 +20,7 @@ Metrics = Iterator[tuple[str, str, float | Sequence[tuple[dict[str, str], float]
 
 def render_metrics(view: Overview) -> bytes:
     registry = CollectorRegistry()
-    # One box may have a file for each owner, and node_exporter refuses repeated series.
+    # One machine may have a file for each owner, and node_exporter refuses repeated series.
     owner = {"owner": plain(view.options.owner.name)}
     for group in (_findings, _coverage, _capacity, _last_pass, _observer, _liveness):
         for name, meaning, value in group(view):
@@ -99,7 +99,7 @@ def _last_pass(view: Overview) -> Metrics:
     yield "last_pass_duration_seconds", "How long it has lasted.", sample.seconds
     yield "last_pass_swept", "Its results, beside its window.", [(window, sample.swept)]
     yield "last_pass_closed", "0 while it runs, or if it was killed.", int(last.closed)
-    yield "last_pass_events_lost", "Events that its witnesses lost.", last.events_lost
+    yield "last_pass_events_lost", "Events that its backend lost.", last.events_lost
     yield "last_pass_blind_runs", "Its runs that were blind or lost events.", last.blind_runs
 
 

@@ -10,7 +10,7 @@ from tracer.config.options import Options
 from tracer.config.parsing import DEFAULT_CONFIG
 from tracer.corpus.scan import unaccepted_paths
 from tracer.report.terminal import faint, heading
-from tracer.results import Leftover, Reason, Run
+from tracer.results import ProcessInfo, Reason, Run
 from tracer.text import command_line, plain
 
 _FILES = 8
@@ -61,7 +61,7 @@ def _glob_for(path: bytes, options: Options) -> str:
     return _literal(path)
 
 
-def _name_of(daemon: Leftover) -> str:
+def _name_of(daemon: ProcessInfo) -> str:
     return _literal(os.path.basename(script_in(daemon.argv) or b"") or daemon.comm)
 
 

@@ -16,7 +16,7 @@ from scheduler.steps import swept_in_lap
 from tracer.config.options import Options
 from tracer.corpus.scan import Corpus, acceptance
 from tracer.report.coverage import BlindSpot, Coverage, ToolRow, blind_spots, coverage_of
-from tracer.report.liveness import FileLife, Liveness
+from tracer.report.liveness import Freshness, Liveness
 from tracer.results import Reason, Run
 from tracer.store.entries import Finding, Gap, GapCause, Pass, Snapshot, ToolStatus
 from tracer.store.folder import Lock, lock_holder
@@ -33,6 +33,8 @@ RunLoader = Callable[[int], Run | None]
 
 
 class ObserverView(NamedTuple):
+    """The observer's state, from its stored record and its lock."""
+
     state: Literal["observing", "blind", "stalled", "stopped", "killed"]
     pid: int
     since: float
@@ -82,7 +84,7 @@ class Overview:
 
     @property
     def forged_files(self) -> list[Liveness]:
-        return [file for file in self.files if file.state is FileLife.FORGED]
+        return [file for file in self.files if file.state is Freshness.FORGED]
 
     @property
     def budget(self) -> float:

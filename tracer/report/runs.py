@@ -22,13 +22,13 @@ from tracer.report.explanation import (
     stack_lines,
 )
 from tracer.report.next_steps import config_lines, explain_lines
-from tracer.report.terminal import Document, bad, doubtful, faint, good, heading, section, some
+from tracer.report.terminal import Document, bad, clipped, doubtful, faint, good, heading, section
 from tracer.results import (
     Category,
     Doubt,
-    Leftover,
     Op,
     Process,
+    ProcessInfo,
     Reason,
     Run,
     RunSource,
@@ -113,7 +113,7 @@ def dump_lines(run: Run, options: Options) -> Iterator[str]:
         tree = [line for top in _branches(run, durable) for line in _draw(top, 0, run, options)]
         if len(tree) > _SUMMED_OVER_LINES and len(run.forged()) > _LIST_LINES // 2:
             tree = list(forged_lines(run, options, "    "))
-        yield from some(tree, _TREE_LINES, "    ")
+        yield from clipped(tree, _TREE_LINES, "    ")
         for author in list(dict.fromkeys(map(run.author, durable)))[:_LIST_LINES]:
             yield f"  Written by {plain(author)}"
     else:
@@ -121,7 +121,7 @@ def dump_lines(run: Run, options: Options) -> Iterator[str]:
     sections: dict[str, Sequence[Sequence[str]]] = {
         "In doubt": doubt_rows(run),
         "Exempt writes": list(_exempt_rows(run)),
-        "Shared daemons, left alive": _leftover_rows(run.spared),
+        "Shared daemons, left alive": _process_rows(run.spared),
         "Other writers, outside this test": _other_rows(run),
     }
     for title, rows in sections.items():
@@ -151,7 +151,7 @@ def _group_lines(run: Run, writes: list[Write], options: Options) -> list[str]:
 def _leaked_lines(run: Run) -> Iterator[str]:
     if run.leaked:
         yield heading("  Left running, and ended")
-    for each, row in zip(run.leaked, _leftover_rows(run.leaked), strict=True):
+    for each, row in zip(run.leaked, _process_rows(run.leaked), strict=True):
         yield f"    {'  '.join(row)}" + (f"  ({plain(each.waiting_on)})" if each.waiting_on else "")
         yield from frame_lines(each.stack, "      ")
 
@@ -232,7 +232,7 @@ def cause_lines(cause: Cause, run: Run | None) -> Iterator[str]:
     """`run` is one caller's, as an example."""
     callers = cause.callers
     yield f"{bad(plain(cause.author))} makes a forger of {counted(len(callers), 'test')}"
-    yield from some([f"  writes   {plain(path)}" for path in cause.paths], _LIST_LINES)
+    yield from clipped([f"  writes   {plain(path)}" for path in cause.paths], _LIST_LINES)
     yield f"  callers  {', '.join(map(plain, callers))}"
     if run and (write := run.forged().get(cause.findings[0].path)):
         yield f"  example  {chain_words(run, write)}: {change_words(write.op, write.size)}"
@@ -252,7 +252,7 @@ def _header(run: Run) -> Iterator[str]:
     backend = run.backend + (", contained" if run.contained else "")
     yield f"  sha256 {digest}, host {plain(run.host)}, backend {backend}, {control}"
     if run.source is RunSource.OBSERVED:
-        callers = _leftover_rows([run.caller] if run.caller else [])
+        callers = _process_rows([run.caller] if run.caller else [])
         yield f"  Observed; started by {' '.join(callers[0]) if callers else 'another program'}"
     if run.is_copy:
         yield doubtful(f"  {plain(run.argv[0])} differs from the tool, so this is no verdict on it")
@@ -348,9 +348,9 @@ def _exempt_rows(run: Run) -> Iterator[tuple[str, ...]]:
         yield label, ", ".join(ops), "; ".join(reasons)
 
 
-def _leftover_rows(leftovers: Sequence[Leftover]) -> list[tuple[str, ...]]:
+def _process_rows(processes: Sequence[ProcessInfo]) -> list[tuple[str, ...]]:
     return [
-        (f"[{each.pid}]", _shortened(command_line(each.argv or [each.comm]))) for each in leftovers
+        (f"[{each.pid}]", _shortened(command_line(each.argv or [each.comm]))) for each in processes
     ]
 
 
@@ -428,7 +428,7 @@ def _write_document(run: Run, write: Write, options: Options) -> Document:
     }
 
 
-def _leaked_document(process: Leftover) -> Document:
+def _leaked_document(process: ProcessInfo) -> Document:
     stack = [frame_document(frame) for frame in process.stack] or None
     return {**_process_document(process), "waiting_on": process.waiting_on, "stack": stack}
 
@@ -438,7 +438,7 @@ def _doubt_document(doubt: Doubt) -> Document:
     return {"path": doubt.path, "rule": doubt.rule, "text": plain(doubt.text), "daemon": daemon}
 
 
-def _process_document(process: Process | Leftover) -> Document:
+def _process_document(process: Process | ProcessInfo) -> Document:
     return {"pid": process.pid, "comm": process.comm, "argv": process.argv}
 
 

@@ -14,13 +14,13 @@ from tracer.report.sweeps import ENDING_WORDS, window_words
 from tracer.report.terminal import (
     Document,
     bad,
+    clipped,
     columns,
     doubtful,
     faint,
     good,
     heading,
     section,
-    some,
 )
 from tracer.results import Category
 from tracer.store.entries import Gap, Pass, VerdictChange
@@ -50,7 +50,7 @@ def status_lines(view: Overview, in_full: bool = False) -> Iterator[str]:
         paint, rows = bad if concern.is_proven else doubtful, _rows_of(view, concern.kind)
         most = len(rows) if in_full else _FINDINGS if concern.kind == FINDINGS else _ROWS
         yield from ["", f"{paint(concern.headline)}. {faint(concern.advice)}"]
-        yield from some(list(columns(rows)), most, flag="--all")
+        yield from clipped(list(columns(rows)), most, flag="--all")
         if concern.kind == FINDINGS:
             commands = dict.fromkeys(map(view.explain_finding, view.open_findings[:most]))
             yield faint("  To see the line that wrote:")

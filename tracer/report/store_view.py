@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from tracer.config.options import Options, Values, resolve
 from tracer.corpus.scan import Corpus, scan
 from tracer.errors import Failure
-from tracer.report.liveness import FileLife, Liveness, declared_ages, judge_file
+from tracer.report.liveness import Freshness, Liveness, declared_ages, judge_file
 from tracer.report.overview import Overview, build_overview
 from tracer.results import Run
 from tracer.store.database import store_path
@@ -59,7 +59,7 @@ class StoreView:
             problem = error.strerror
         record = self._store.mtime_record(real) if self._store else MtimeRecord()
         found = judge_file(path, mtime, record, max_age, time.time(), problem)
-        if not (may_wait and mtime and found.state is FileLife.UNKNOWN and self._store):
+        if not (may_wait and mtime and found.state is Freshness.UNKNOWN and self._store):
             return found
         observer = self._store.observer()
         if not observer or observer.stopped:

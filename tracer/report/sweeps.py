@@ -15,12 +15,13 @@ from tracer.report.runs import (
     forged_lines,
     run_document,
 )
-from tracer.report.terminal import Document, bad, columns, doubtful, faint, heading, some
+from tracer.report.terminal import Document, bad, clipped, columns, doubtful, faint, heading
 from tracer.results import Reason, RuleSet, Run, Verdict
 from tracer.sweep.state import SweepResult
 from tracer.text import command_line, counted, plain, span
 
 _FINDING_LINES, _EXTRA_LINES = 20, 9  # the second is for tools that have several findings
+# For one pass, and for several.
 ENDING_WORDS = {
     PassEnding.FINISHED: ("ran to the end", "ran to the end"),
     PassEnding.BUDGET: ("used up its budget", "used up their budget"),
@@ -53,7 +54,7 @@ def sweep_lines(sweep: SweepResult, options: Options) -> Iterator[str]:
             reasons.add(run.reason)
     yield from undecided
     yield from (faint(f"{reason}: {ADVICE[reason]}") for reason in sorted(reasons))
-    # In a mesh there are too many to name on every pass. In a gate each is a gap.
+    # A mesh has too many skipped tools to name on every pass. In a CI gate each one matters.
     for name, why in sweep.corpus.omitted.items() if options.rules is not RuleSet.MESH else ():
         yield f"{doubtful('skipped')} {plain(name)}: {why}"
     for verb, findings in sweep.finding_changes()._asdict().items():
@@ -68,7 +69,7 @@ def sweep_lines(sweep: SweepResult, options: Options) -> Iterator[str]:
             firsts = {finding.tool: finding for finding in reversed(findings)}
             findings = sorted(findings, key=lambda each: each is not firsts[each.tool])
             rows = [finding_row(finding, options) for finding in findings]
-            yield from some(list(columns(rows)), min(len(firsts) + _EXTRA_LINES, _FINDING_LINES))
+            yield from clipped(list(columns(rows)), min(len(firsts) + _EXTRA_LINES, _FINDING_LINES))
     yield from landed_lines(sweep)
     yield from quarantine_lines(sweep.quarantined)
     if folder := options.control_dir:

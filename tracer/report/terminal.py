@@ -101,10 +101,10 @@ def section(
     """A heading over at most that many aligned rows, or nothing if there are no rows."""
     if rows:
         yield from [heading(indent + title)] if indent else ["", heading(title)]
-        yield from some(list(columns(rows, indent + "  ")), most, indent + "  ", flag)
+        yield from clipped(list(columns(rows, indent + "  ")), most, indent + "  ", flag)
 
 
-def some(
+def clipped(
     lines: Sequence[str], most: int, indent: str = "  ", flag: str = "--json"
 ) -> Iterator[str]:
     """The first lines, and a note that `flag` shows the rest."""

@@ -20,6 +20,8 @@ class _Stream:
 
 
 class Output:
+    """The pipes behind a test's stdout and stderr."""
+
     def __init__(self, owner: Owner, show_on: tuple[int, int] | None) -> None:
         self.tail = b""
         self._owner = owner

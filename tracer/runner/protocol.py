@@ -26,12 +26,14 @@ _PACKAGE_HOMES = (str(Path(__file__).parents[2]), str(Path(msgspec.__file__).par
 
 
 class Setup(Struct, frozen=True, tag=True):
+    """The first message to a supervisor."""
+
     owner: Owner
     control_folders: tuple[bytes, ...]
     spare: tuple[bytes, ...]
 
 
-class Plant(Struct, frozen=True, tag=True):
+class WriteControl(Struct, frozen=True, tag=True):
     """Write the control."""
 
 
@@ -54,7 +56,7 @@ class Contain(Struct, frozen=True, tag=True):
 
 
 class Done(Struct, frozen=True, tag=True):
-    """The answer to Plant or Contain."""
+    """The answer to WriteControl or Contain."""
 
     error: str | None
 
@@ -74,17 +76,19 @@ class Launch(Struct, frozen=True, tag=True):
 
 
 class MaySpare(Struct, frozen=True, tag=True):
-    """Only these shared daemons are left. The answer lists those of them that may be let go."""
+    """Asks which of these shared daemons may stay alive. The answer lists those that may."""
 
     pids: list[int]
 
 
 class Ended(Struct, frozen=True, tag=True):
+    """The answer to Launch."""
+
     ending: Ending
     last: bool = False  # processes remain under this supervisor, so it takes no other run
 
 
-Message = Setup | Plant | Contain | Done | Launch | MaySpare | Ended
+Message = Setup | WriteControl | Contain | Done | Launch | MaySpare | Ended
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
@@ -137,7 +141,7 @@ class Supervisor:
         self.pid = self._process.pid
         send(self.channel, setup)
 
-    def ask(self, request: Plant | Contain) -> str | None:
+    def ask(self, request: WriteControl | Contain) -> str | None:
         """Returns what went wrong, if anything."""
         self.has_contained |= isinstance(request, Contain)
         send(self.channel, request)

@@ -35,7 +35,7 @@ def spawn(
     # As root: the caller's folder is handed on even if the owner could not have walked to it.
     # By its path if contained, since a descriptor would lead back out of the namespace.
     os.chdir(os.path.realpath(launch.folder) if is_contained else launch.folder)
-    with _passing_on(owner):
+    with _child_credentials(owner):
         try:
             return start(launch.executable, launch.argv)
         except OSError as error:
@@ -46,8 +46,8 @@ def spawn(
 
 
 @contextmanager
-def _passing_on(owner: Owner) -> Iterator[None]:
-    """Take on what the child must inherit, which lets it start by vfork instead of fork.
+def _child_credentials(owner: Owner) -> Iterator[None]:
+    """Take the owner's ids and a low priority for the child to inherit, so that vfork works.
 
     Root stays only as the saved user id, and exec discards that.
     """
@@ -74,7 +74,7 @@ def write_control(setup: Setup, name: bytes = SUPERVISOR_NAME) -> str | None:
 
     The file has no name (O_TMPFILE), so no test can see it and its folder's mtime stays as it was.
     """
-    # eBPF enrols a supervisor by this event, and the connector takes it as its control.
+    # eBPF registers a supervisor by this event, and the connector takes it as its control.
     set_process_name(name)
     error = None
     with setup.owner.acting():

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from tracer.results import Ending, Leftover, Outcome
+from tracer.results import Ending, Outcome, ProcessInfo
 from tracer.runner.output import Output
 from tracer.runner.protocol import (
     SUPERVISOR_NAME,
@@ -22,8 +22,8 @@ from tracer.runner.protocol import (
     Ended,
     Launch,
     MaySpare,
-    Plant,
     Setup,
+    WriteControl,
     receive,
     send,
 )
@@ -31,15 +31,15 @@ from tracer.runner.spawn import spawn, write_control
 from tracer.runner.tree import Tree, described
 from tracer.system.libc import become_subreaper, set_process_name
 from tracer.system.paths import first_line
-from tracer.system.processes import Entry
+from tracer.system.processes import ProcessStat
 from tracer.text import plain
 
 if TYPE_CHECKING:
     from tracer.runner.refusals import Refusals
 
-_HASTY_GRACE = 1.0  # when the pass itself is ending
+_SHORT_GRACE = 1.0  # when the pass itself is ending
 _UNKILLABLE_AFTER = 10.0
-_FIRST_CENSUS, _SLOWEST_CENSUS = 0.01, 0.25
+_FIRST_POLL, _SLOWEST_POLL = 0.01, 0.25
 _NOT_FOUND = (126, 127)
 _COMM_BYTES = 15
 _ENV_LINE = re.compile(rb"#!\s*\S*/env\s")
@@ -62,7 +62,7 @@ class Supervision:
         self._output = Output(setup.owner, launch.show_on)
         self._started = time.monotonic()
         self._stopping = self._was_signalled = self._is_too_large = False
-        self._spared: tuple[Leftover, ...] = ()
+        self._spared: tuple[ProcessInfo, ...] = ()
 
     def run(self) -> Ended:
         if self._launch.refusal:
@@ -128,22 +128,22 @@ class Supervision:
     def _wait_for(self, tree: Tree, seconds: float) -> bool:
         """True once only spared daemons are left; False at the limit, or when told to stop."""
         deadline = self._elapsed() + seconds
-        census_at, pause = None, _FIRST_CENSUS
+        poll_at, pause = None, _FIRST_POLL
         while tree.reap():
             now = self._elapsed()
-            if tree.exit_code is not None and census_at is None:
-                census_at = now + pause
-            if census_at is not None and now >= min(census_at, deadline):
+            if tree.exit_code is not None and poll_at is None:
+                poll_at = now + pause
+            if poll_at is not None and now >= min(poll_at, deadline):
                 if (daemons := tree.only_daemons()) and self._may_spare(tree, daemons):
                     self._spared = described(daemons)
                     return True
-                pause = min(pause * 2, _SLOWEST_CENSUS)
-                census_at = self._elapsed() + pause
-            if now >= deadline or self._pause(min(deadline, census_at or deadline) - now):
+                pause = min(pause * 2, _SLOWEST_POLL)
+                poll_at = self._elapsed() + pause
+            if now >= deadline or self._pause(min(deadline, poll_at or deadline) - now):
                 return not tree.reap()
         return True
 
-    def _may_spare(self, tree: Tree, daemons: list[Entry]) -> bool:
+    def _may_spare(self, tree: Tree, daemons: list[ProcessStat]) -> bool:
         """Only the tracer knows which files are durable. Once it has gone, names alone decide."""
         pids = [entry.pid for entry in daemons]
         if not self._stopping:
@@ -172,30 +172,30 @@ class Supervision:
         self._stopping, self._was_signalled = True, channel not in ready
         return True
 
-    def _end(self, tree: Tree) -> tuple[tuple[Leftover, ...], str | None]:
+    def _end(self, tree: Tree) -> tuple[tuple[ProcessInfo, ...], str | None]:
         from tracer.system.waits import waiting_on  # few runs need it
 
-        census = tree.census()
+        living = tree.descendants()
         # What is read here goes into the owner's store, so it is read with the owner's rights.
         with self._setup.owner.acting():
             leaked = tuple(
-                replace(each, waiting_on=waiting_on(each.pid, census.to_end))
-                for each in described(census.to_end)
+                replace(each, waiting_on=waiting_on(each.pid, living.to_end))
+                for each in described(living.to_end)
             )
-        tree.terminate(census)
+        tree.terminate(living)
         if not self._stopping and self._wait_for(tree, self._launch.grace):
             return leaked, None
         # A run that is filling the disk gets no grace.
         if (
             self._stopping
             and not self._is_too_large
-            and self._wait_for(tree, min(self._launch.grace, _HASTY_GRACE))
+            and self._wait_for(tree, min(self._launch.grace, _SHORT_GRACE))
         ):
             return leaked, None
         give_up = self._elapsed() + _UNKILLABLE_AFTER
         while self._elapsed() < give_up:
             tree.kill()
-            if self._wait_for(tree, _FIRST_CENSUS):
+            if self._wait_for(tree, _FIRST_POLL):
                 return leaked, None
         return leaked, "part of its tree outlived SIGKILL, stuck in the kernel"
 
@@ -225,13 +225,13 @@ def main() -> None:
     wakeup = _listen_for_signals()
     refusals = None
     while message := receive(channel):
-        if isinstance(message, Plant):
-            if refusals:  # No run came.
+        if isinstance(message, WriteControl):
+            if refusals:  # A copy was set up, and no run followed.
                 refusals.namespace.leave()
                 refusals = None
             send(channel, Done(write_control(setup)))
         elif isinstance(message, Contain):
-            # Without root no control has set it, and an observer would judge this run too.
+            # Without root no control sets the name, and an observer would then judge this run too.
             set_process_name(SUPERVISOR_NAME)
             # Imported here, since most supervisors can start sooner without them.
             from tracer.runner.namespace import Namespace

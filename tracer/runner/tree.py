@@ -9,20 +9,20 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from tracer.results import Leftover
+from tracer.results import ProcessInfo
 from tracer.system import processes
-from tracer.system.processes import Entry
+from tracer.system.processes import ProcessStat
 
 _NAMED = 20
 _GIVE_UP_SECONDS = 10.0
 _BATCH = 256
 
 
-class Census(NamedTuple):
+class Descendants(NamedTuple):
     """The living descendants: those to end at the time limit, and the shared daemons."""
 
-    to_end: list[Entry]
-    spared: list[Entry]
+    to_end: list[ProcessStat]
+    spared: list[ProcessStat]
 
 
 class Tree:
@@ -58,69 +58,69 @@ class Tree:
                 self.exit_code = os.waitstatus_to_exitcode(status)
         return True
 
-    def census(self, by_name_alone: bool = False) -> Census:
+    def descendants(self, by_name_alone: bool = False) -> Descendants:
         children = defaultdict(list)
         for pid in processes.all_pids():
-            if entry := processes.entry_of(pid):
+            if entry := processes.stat_of(pid):
                 children[entry.parent].append(entry)
-        census = Census([], [])
+        found = Descendants([], [])
         waiting = [(entry, False) for entry in children.pop(os.getpid(), [])]
         while waiting:
             entry, spared = waiting.pop()
             spared = spared or self._is_daemon(entry)
             is_let_go = spared and (by_name_alone or entry.pid not in self.not_spared)
-            (census.spared if is_let_go else census.to_end).append(entry)
+            (found.spared if is_let_go else found.to_end).append(entry)
             waiting += [(child, spared) for child in children.pop(entry.pid, [])]
-        return census
+        return found
 
-    def only_daemons(self) -> list[Entry]:
+    def only_daemons(self) -> list[ProcessStat]:
         """The spared processes, if nothing else is left."""
-        first, reaped = self.census(by_name_alone=True), self._reaped
+        first, reaped = self.descendants(by_name_alone=True), self._reaped
         if first.to_end:
             return []
-        # A census can miss a process that forks and exits meanwhile, but then we reap it.
-        second = self.census(by_name_alone=True)
+        # A scan of /proc can miss a process that forks and exits meanwhile, but then we reap it.
+        second = self.descendants(by_name_alone=True)
         self.reap()
         return second.spared if not second.to_end and reaped == self._reaped else []
 
-    def terminate(self, census: Census) -> None:
-        for entry in census.to_end:
+    def terminate(self, found: Descendants) -> None:
+        for entry in found.to_end:
             _signal(entry, signal.SIGTERM, signal.SIGCONT)
 
     def kill(self) -> None:
         self._kill_newest()
-        census = self.census()
+        found = self.descendants()
         # A group dies at once, forks under way included. Our unreaped child pins the group's id.
-        groups = {entry.group for entry in census.to_end if entry.parent == os.getpid()}
-        for group in groups - {entry.group for entry in census.spared} - {os.getpgrp()}:
+        groups = {entry.group for entry in found.to_end if entry.parent == os.getpid()}
+        for group in groups - {entry.group for entry in found.spared} - {os.getpgrp()}:
             with suppress(ProcessLookupError):
                 os.killpg(group, signal.SIGKILL)
-        for entry in census.to_end:
+        for entry in found.to_end:
             _signal(entry, signal.SIGKILL)
 
     def _kill_newest(self) -> None:
-        """Catch a process that keeps moving to a new pid and group faster than a census."""
+        """Catch a process that keeps moving to a new pid and group faster than a scan of /proc."""
         for _ in range(200):
             newest = _last_pid()
             for pid in range(newest, max(newest - 3, 0), -1):
-                entry = processes.entry_of(pid)
+                entry = processes.stat_of(pid)
                 if entry and entry.parent == os.getpid() and not self._is_daemon(entry):
                     os.kill(pid, signal.SIGKILL)
 
-    def _is_daemon(self, entry: Entry) -> bool:
+    def _is_daemon(self, entry: ProcessStat) -> bool:
         if entry.pid == self.root and self.exit_code is None:
             return False
         return is_spared(entry, self._spare)
 
 
-def is_spared(entry: Entry, spare: tuple[bytes, ...]) -> bool:
+def is_spared(entry: ProcessStat, spare: tuple[bytes, ...]) -> bool:
     names = (entry.comm, os.path.basename(processes.executable_of(entry.pid)))
     return any(fnmatchcase(name, glob) for glob in spare for name in names)
 
 
-def described(entries: list[Entry]) -> tuple[Leftover, ...]:
+def described(entries: list[ProcessStat]) -> tuple[ProcessInfo, ...]:
     oldest = sorted(entries, key=lambda entry: (entry.started, entry.pid))[:_NAMED]
-    return tuple(Leftover(e.pid, e.comm, processes.argv_of(e.pid) or ()) for e in oldest)
+    return tuple(ProcessInfo(e.pid, e.comm, processes.argv_of(e.pid) or ()) for e in oldest)
 
 
 def _last_pid() -> int:
@@ -128,12 +128,12 @@ def _last_pid() -> int:
         return int(file.read(128).split()[-1])
 
 
-def _signal(entry: Entry, *signals: int) -> None:
+def _signal(entry: ProcessStat, *signals: int) -> None:
     """Signal that very process, even if its pid has since gone to another."""
     with suppress(ProcessLookupError, FileNotFoundError):
         descriptor = os.pidfd_open(entry.pid)
         try:
-            now = processes.entry_of(entry.pid)
+            now = processes.stat_of(entry.pid)
             if now and now.started == entry.started and now.parent in (entry.parent, os.getpid()):
                 for number in signals:
                     signal.pidfd_send_signal(descriptor, number)

@@ -115,6 +115,8 @@ class NotReproduced(StrEnum):
 
 
 class Channel(StrEnum):
+    """Where a finding is announced: the --notify hook, or the drop-in's two kinds of post."""
+
     NOTIFY = "notify"
     FYI = "fyi"
     TASK = "task"

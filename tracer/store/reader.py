@@ -39,6 +39,8 @@ Rights = Callable[[], AbstractContextManager[None]]
 
 
 class Reader:
+    """An open store."""
+
     def __init__(self, connection: sqlite3.Connection, path: bytes, rights: Rights) -> None:
         self._db, self._path, self._rights = connection, path, rights
 

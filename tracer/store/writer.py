@@ -47,13 +47,15 @@ def _quota(run: Run) -> _Quota:
 
 
 class Writer(Reader):
+    """An open store that can be changed."""
+
     def __init__(self, connection: sqlite3.Connection, path: bytes, rights: Rights) -> None:
         super().__init__(connection, path, rights)
         self._opened_files = self._files()
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """It is on disk when it returns. The methods that change the store belong inside one."""
+        """A transaction that is on disk when it ends. Make every change inside one."""
         with self._transaction("IMMEDIATE"):
             yield
         if self.is_replaced():
@@ -64,7 +66,7 @@ class Writer(Reader):
 
     @contextmanager
     def unflushed_transaction(self) -> Iterator[None]:
-        """One that survives a kill when it returns, and a power cut after the next `flush`."""
+        """A transaction that survives a kill at once, and a power cut after the next `flush`."""
         self._db.execute("PRAGMA synchronous = NORMAL")
         try:
             with self.transaction():
@@ -73,7 +75,7 @@ class Writer(Reader):
             self._db.execute("PRAGMA synchronous = FULL")
 
     def flush(self) -> None:
-        """Any thread may call this. SQLite keeps no lock on the log, which a close would drop."""
+        """Sync the WAL, from any thread. Closing it is safe, since SQLite has no lock on it."""
         hint = "check the disk, and sweep again"
         with os_errors(f"the store {os.fsdecode(self._path)} cannot be flushed", hint):
             with self._rights():
@@ -84,7 +86,7 @@ class Writer(Reader):
                 os.close(log)
 
     def is_replaced(self) -> bool:
-        """SQLite goes on writing to files that have been deleted."""
+        """Whether the files were deleted or swapped. SQLite would go on writing to the old ones."""
         return self._files() != self._opened_files
 
     def wait_at_most(self, seconds: float) -> None:
@@ -163,7 +165,7 @@ class Writer(Reader):
         self.save_fact("observer", record)
 
     def forget_unswept_tools(self, names: Iterable[bytes]) -> None:
-        """Those that a pass knows are left for the next pass to forget."""
+        """Delete these tools, unless a pass has a record of them: the next pass deletes those."""
         query = "DELETE FROM tools WHERE name = ? AND record IS NULL"
         self._db.executemany(query, ((name,) for name in names))
 
@@ -239,9 +241,9 @@ def open_writer(folder: bytes, owner: Owner) -> Iterator[Writer]:
             _check_private(path, owner)
             # The last connection to close removes the side files, unless it is read-only. They
             # must stay: without them a reader could not take part in locking without writing.
-            keeper = undo.enter_context(closing(connect(path, "mode=ro")))
-            check_version(keeper, path)
-            check_pages(keeper, path)
+            read_only = undo.enter_context(closing(connect(path, "mode=ro")))
+            check_version(read_only, path)
+            check_pages(read_only, path)
             connection = undo.enter_context(closing(connect(path, "mode=rw")))
             connection.execute("PRAGMA synchronous = FULL")
             migrate(connection)

@@ -65,8 +65,8 @@ def check_options(flags: Values) -> tuple[Options, dict[bytes, bytes] | None]:
     return replace(options, contain=True, control_dir=None, cwd=None), environment
 
 
-class Check:
-    """One call of the command."""
+class Checker:
+    """Finds the scripts for one `check`, and runs them."""
 
     def __init__(self, options: Options, environment: dict[bytes, bytes] | None) -> None:
         launch.check_usage(options)
@@ -134,12 +134,12 @@ class Check:
         repository.export(export)
         # What a script writes beside itself goes to the export, so that is watched in the same way.
         reals = [os.path.realpath(folder) for folder in options.watch]
-        twins = [export + r[len(top) :] for r in reals if is_within(r, top)]
-        twins += [export for real in reals if real != top and is_within(top, real)]
-        for twin in twins:
+        mirrors = [export + r[len(top) :] for r in reals if is_within(r, top)]
+        mirrors += [export for real in reals if real != top and is_within(top, real)]
+        for mirror in mirrors:
             with suppress(OSError), options.owner.acting():
-                os.makedirs(twin)
-        self._options = replace(options, watch=(*options.watch, *filter(os.path.isdir, twins)))
+                os.makedirs(mirror)
+        self._options = replace(options, watch=(*options.watch, *filter(os.path.isdir, mirrors)))
         return {shown[name]: export + b"/" + name for name in scripts}
 
     def _jobs(self, files: dict[bytes, bytes], is_staged: bool) -> Iterator[Job]:
@@ -169,7 +169,7 @@ class Check:
                 refusal=refusal_to_run(options, *script.wraps),
             )
             yield replace(job, contain=True)
-        # What its fellow tools declare is durable too.
+        # Files that the other tools in these folders declare are durable too.
         for folder in folders:
             with suppress(Failure):
                 self._note_files(scan(replace(options, tools=folder), self._context.environment))
@@ -179,7 +179,7 @@ class Check:
         self._corpus.own_logs |= corpus.own_logs
 
     def _context_in(self, folder: bytes) -> launch.ExecContext:
-        """The caller's, in which a script from that folder finds the watch and its fellow tools."""
+        """The caller's context, with the watch as MESH_HOME and that folder first on PATH."""
         options, environment = self._options, self._context.environment
         first = [each for each in dict.fromkeys([folder, options.tools]) if b":" not in each]
         path = b":".join([*first, environment.get(b"PATH") or os.fsencode(os.defpath)])
@@ -219,13 +219,13 @@ class Check:
             self._result.backend = session.backend.name
             return session.trace_alone
         self._result.backend, scratch = BACKEND, self._scratch()
-        covered = stand_ins.cover_sudo(self._context.environment.get(b"PATH", b""), scratch)
+        masked = stand_ins.mask_sudo(self._context.environment.get(b"PATH", b""), scratch)
         setup = Setup(options.owner, (), options.spare)
-        return RootlessSession(setup, policy, options.pass_through, scratch, covered).trace_alone
+        return RootlessSession(setup, policy, options.pass_through, scratch, masked).trace_alone
 
 
 def _absolute(path: bytes) -> bytes:
-    """A link keeps its own name, which is the tool's. `..` after a link is the kernel's to read."""
+    """An absolute path that keeps the file's own name. Links are resolved only before a `..`."""
     folder, name = os.path.split(path)
     has_dots = b".." in folder.split(b"/")
     return os.path.join(os.path.realpath(folder) if has_dots else absolute_path(folder), name)

@@ -39,14 +39,16 @@ log = logging.getLogger(__name__)
 # grown by this share, but within these bounds, since each time costs a flush.
 _HEARTBEAT_SHARE = 0.01
 _HEARTBEAT_MIN_SECONDS, _HEARTBEAT_MAX_SECONDS = 1.0, 30.0
-# A commit is flushed while the next test runs, and its results are reported after that. A test that
-# crashes the machine at once could so lose its claim, and would then be among the first of the next
-# pass. Those start only when their claims are on disk, so it still reaches quarantine.
+# A commit is flushed while the next test runs, and its results are reported after that. If that
+# test crashes the machine at once, the record that it started is lost, and it comes early in the
+# next pass. So the first tests of a pass wait for the flush, and it still reaches quarantine.
 _MOST_UNFLUSHED, _FLUSHED_FIRST = 3, 8
 
 
 @dataclass(frozen=True)
 class Request:
+    """What a pass is to run, and who is to hear of it."""
+
     options: Options
     context: launch.ExecContext
     stop: Stop
@@ -71,7 +73,7 @@ def run_sweep(request: Request) -> SweepResult:
             launch.trace_settings(options), policy_for(options, corpus), jobs
         ) as session:
             if options.contain:
-                session.prove_containment()
+                session.check_containment()
             if request.prepare_store:
                 request.prepare_store(store, corpus)
             result = _Driver(request, corpus, store, session.backend.name).run(session)

@@ -54,7 +54,7 @@ class SweepResult(Progress):
 
 
 class Listener:
-    """Is told of each step of a pass, after that step is stored."""
+    """Gets each step of a pass, after that step is stored."""
 
     def opened(self, sweep: Progress, store: Writer) -> None: ...
     def starting(self, sweep: Progress, start: Start) -> None: ...

@@ -12,6 +12,8 @@ from tracer.system.libc import set_effective_ids
 
 
 class Owner(Struct, frozen=True):
+    """The user whose tools are tested."""
+
     name: str
     uid: int
     gid: int

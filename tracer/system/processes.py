@@ -12,7 +12,7 @@ Hold = Literal[b"fd", b"map_files"]
 _PF_EXITING, _PF_KTHREAD = 0x4, 0x20_0000
 
 
-class Entry(NamedTuple):
+class ProcessStat(NamedTuple):
     """A process, from /proc/PID/stat."""
 
     pid: int
@@ -83,13 +83,13 @@ def _target_of(link: bytes) -> bytes:
         return b""
 
 
-def entry_of(pid: int) -> Entry | None:
+def stat_of(pid: int) -> ProcessStat | None:
     line = read(pid, "stat")
     if not line:
         return None
     head, _, tail = line.rpartition(b") ")
     fields = tail.split()
-    return Entry(
+    return ProcessStat(
         pid, head.partition(b"(")[2], fields[0], *(int(fields[at]) for at in (1, 2, 6, 19))
     )
 
@@ -100,7 +100,7 @@ def is_running(pid: int) -> bool:
 
 
 def is_descendant(pid: int, ancestor: int) -> bool:
-    while (entry := entry_of(pid)) and pid != ancestor:
+    while (entry := stat_of(pid)) and pid != ancestor:
         pid = entry.parent
     return pid == ancestor
 
@@ -165,7 +165,7 @@ def _other_threads(pid: int) -> Iterator[bytes]:
 
 
 def age_of(pid: int) -> float:
-    entry = entry_of(pid)
+    entry = stat_of(pid)
     now = time.clock_gettime(time.CLOCK_BOOTTIME)
     return now - entry.started / os.sysconf("SC_CLK_TCK") if entry else 0.0
 

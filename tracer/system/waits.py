@@ -24,9 +24,9 @@ _PHRASES = {
 }
 
 
-def waiting_on(pid: int, tree: list[processes.Entry]) -> str | None:
+def waiting_on(pid: int, tree: list[processes.ProcessStat]) -> str | None:
     """None if /proc does not say. `tree` holds the processes that it may be waiting for."""
-    if (entry := processes.entry_of(pid)) and entry.state in (b"T", b"t"):
+    if (entry := processes.stat_of(pid)) and entry.state in (b"T", b"t"):
         return "stopped by a signal"
     fields = (processes.read(pid, "syscall") or b"").split()
     if fields[:1] == [b"running"]:
@@ -38,7 +38,7 @@ def waiting_on(pid: int, tree: list[processes.Entry]) -> str | None:
     return f"waiting in the kernel's {plain(at)}" if (at := processes.read(pid, "wchan")) else None
 
 
-def _described(pid: int, call: str, arguments: list[int], tree: list[processes.Entry]) -> str:
+def _described(pid: int, call: str, arguments: list[int], tree: list[processes.ProcessStat]) -> str:
     first, second = arguments[:2]
     match call:
         case "wait4" | "waitid":
@@ -78,7 +78,7 @@ def _polled(pid: int, call: str, arguments: list[int]) -> list[int]:
     return [fd for fd in range(count) if bits >> fd & 1]
 
 
-def _descriptor(pid: int, fd: int, tree: list[processes.Entry]) -> str:
+def _descriptor(pid: int, fd: int, tree: list[processes.ProcessStat]) -> str:
     link = f"/proc/{pid}/fd/{fd}"
     if stat.S_ISSOCK(os.stat(link).st_mode):
         return _socket(pid, fd)
@@ -116,11 +116,11 @@ def _lock_holder(pid: int, fd: int) -> str:
     inode = f":{os.stat(f'/proc/{pid}/fd/{fd}').st_ino}"
     for line in Path("/proc/locks").read_text().splitlines():
         *_, taker, file, _, _ = line.split()
-        if "->" not in line and file.endswith(inode) and (entry := processes.entry_of(int(taker))):
+        if "->" not in line and file.endswith(inode) and (entry := processes.stat_of(int(taker))):
             return f", which {_listed([entry])} holds"
     return ""
 
 
-def _listed(entries: list[processes.Entry]) -> str:
+def _listed(entries: list[processes.ProcessStat]) -> str:
     names = ", ".join(f"{plain(entry.comm)} [{entry.pid}]" for entry in entries[:_NAMED])
     return names + (f" and {len(entries) - _NAMED} more" if entries[_NAMED:] else "")

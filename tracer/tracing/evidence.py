@@ -74,12 +74,12 @@ def examine_writes(
             descriptor = file.fileno()
             if os.fstat(descriptor).st_ino != inode:
                 continue
-            standing = [place for place in group if _still_stands(descriptor, writes[place])]
-            for place in standing[: limits.SAMPLED_WRITES]:
+            intact = [place for place in group if _is_intact(descriptor, writes[place])]
+            for place in intact[: limits.SAMPLED_WRITES]:
                 examined[place] = _with_first_lines(descriptor, writes[place])
             if not landed:
                 continue
-            spans = _surest(span for place in standing for span in writes[place].ranges)
+            spans = _certain_spans(span for place in intact for span in writes[place].ranges)
             handle = file_handle(descriptor)
             for start, end in islice(spans, limits.RANGES - len(fingerprints)):
                 if end - start <= allowance and (digest := range_digest(descriptor, start, end)):
@@ -112,7 +112,7 @@ def examine_scripts(
     return tuple(replace(each, script=found.get(each.script)) for each in processes), digests
 
 
-def _still_stands(descriptor: int, write: Write) -> bool:
+def _is_intact(descriptor: int, write: Write) -> bool:
     """The kernel copied the first bytes from the writer, so a rewrite during the run shows."""
     return os.pread(descriptor, len(write.sample), write.ranges[0][0]) == write.sample
 
@@ -124,7 +124,7 @@ def _with_first_lines(descriptor: int, write: Write) -> Write:
     return replace(write, sample=lines or write.sample)
 
 
-def _surest(spans: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+def _certain_spans(spans: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
     """Writers that share a descriptor can report one end. Only the shortest span is surely ours."""
     starts: dict[int, int] = {}
     for start, end in spans:

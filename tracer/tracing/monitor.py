@@ -9,7 +9,7 @@ from tracer.attribution.changes import attribute
 from tracer.attribution.history import RunHistory
 from tracer.attribution.policy import Policy
 from tracer.attribution.recorder import Outsider, Recorder
-from tracer.attribution.rules import hangs_on_unreported_change
+from tracer.attribution.rules import depends_on_unreported_change
 from tracer.backends.backend import Backend
 from tracer.containment.copy import PrivateCopy
 from tracer.events import Condition, Control, Event, FileId
@@ -26,6 +26,8 @@ _NOT_COMPARED = (
 
 
 class Monitor:
+    """Drains a backend into the recorder, and checks that nothing was missed."""
+
     def __init__(
         self, backend: Backend, policy: Policy, feed: Callable[[list[Event]], None] | None = None
     ) -> None:
@@ -45,7 +47,7 @@ class Monitor:
                 self.controls[event.pid] |= {(event.source, event.folder), (event.source, None)}
         (self._feed or self.recorder.feed)(events)
 
-    def missing_control(self, pid: int, plant_again: Callable[[], str | None]) -> str | None:
+    def missing_control(self, pid: int, write_again: Callable[[], str | None]) -> str | None:
         """The first source that did not report the control. One that was skipped is asked again."""
         tracker = self._backend.tracker
         deadline, skips = time.monotonic() + _SKIPPED_CONTROL_SECONDS, 0
@@ -61,7 +63,7 @@ class Monitor:
             before, skips = skips, tracker.skips()
             # The preempted probe must get to finish first.
             time.sleep(_PREEMPTED_SECONDS)
-            if skips == before or plant_again():
+            if skips == before or write_again():
                 return missing[0]
 
     def check_folders(self) -> None:
@@ -99,7 +101,7 @@ class Monitor:
             (f, node) for f in run.files.values() if f.after and (node := index.by_id.get(f.id))
         ]
         touched = [node for file, node in files if file.may_hide_touch and file.differs]
-        if unexplained := [node for file, node in files if hangs_on_unreported_change(file)]:
+        if unexplained := [node for file, node in files if depends_on_unreported_change(file)]:
             index.refresh()
             comparison.await_reports([node for node in unexplained if node not in touched])
         if touched:
@@ -130,7 +132,7 @@ class Monitor:
         return [pid for pid in held if durable.isdisjoint(held[pid])]
 
     def _look_up(self, pid: int) -> Outsider:
-        if not (entry := processes.entry_of(pid)):
+        if not (entry := processes.stat_of(pid)):
             return Outsider()
         if (key := (pid, entry.started)) not in self._fuse_servers:
             if len(self._fuse_servers) > limits.LISTED_OTHERS:

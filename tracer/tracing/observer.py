@@ -23,7 +23,7 @@ from tracer.backends.backend import Backend
 from tracer.backends.starts import ObservingEbpf, TreeStart
 from tracer.errors import Failure
 from tracer.events import Blind, Condition, Event, Exited, Lost, Reports, Traced
-from tracer.results import Ending, Leftover, MtimeChange, Outcome, RunSource, Verdict
+from tracer.results import Ending, MtimeChange, Outcome, ProcessInfo, RunSource, Verdict
 from tracer.runner.spawn import write_control
 from tracer.runner.tree import described, is_spared
 from tracer.system import processes
@@ -40,7 +40,7 @@ _SHORTEST_WAIT, _BUSY_WAIT, _LONGEST_WAIT = 0.02, 0.05, 1.4
 _IDLE_SHARE = 0.002
 _COMPARISON_SHARE, _COMPARISON_SECONDS = 0.2, 1.0  # the second is the longest pause between two
 _CONTROL_SECONDS = 3.0
-_CENSUS_SECONDS = 0.25
+_PROC_SCAN_SECONDS = 0.25
 _JUDGING_SECONDS = 0.25  # then the kernel's queues come first
 # A tree that outlives its limit is still a dry run, and is judged again this often.
 _OVERRUN_SECONDS = 10.0
@@ -85,7 +85,7 @@ class _Followed:
     tool: bytes
     dry_run: DryRun | None  # None for a sweep's, which that sweep judges
     root: Root
-    caller: Leftover | None
+    caller: ProcessInfo | None
     history: RunHistory
     due: float  # when its history ends at the latest
     is_overrun: bool = False
@@ -114,6 +114,8 @@ def open_observer(
 
 
 class Observer:
+    """Follows the dry runs that the probes find, and judges each when it ends."""
+
     def __init__(self, settings: TraceSettings, policy: Policy, recognise: Recognise) -> None:
         owner, watch, control_dir = settings.owner, settings.watch, settings.control_dir
         self._settings, self._policy, self._recognise = settings, policy, recognise
@@ -138,14 +140,14 @@ class Observer:
         self._roots: dict[int, Root] = {}
         # The dry runs that began before the observer could know them: each one's limit, by pid.
         self._earlier: dict[int, float] = {}
-        self._has_words = False  # whether it had its words for all of the next drain's events
+        self._has_words = False  # whether the probes knew every word since the last drain
         self._words: Set[bytes] = frozenset()
         self._checkpoints: deque[_Checkpoint] = deque()
         self._baselines = itertools.count(-1, -1)
         self._changes: list[MtimeChange] = []
         self._has_missed = False
         self._blindness: str | None = None
-        self._drained = self._cost = self._control_at = self._census_at = self._compare_at = 0.0
+        self._drained = self._cost = self._control_at = self._scan_at = self._compare_at = 0.0
         self._checkpoint()
 
     def close(self) -> None:
@@ -175,7 +177,7 @@ class Observer:
         """Wait for a second or so, and return what has been decided."""
         self._sleep()
         began = time.process_time()
-        gone = self._gone() if time.monotonic() >= self._census_at else None
+        gone = self._gone() if time.monotonic() >= self._scan_at else None
         self._monitor.drain()
         self._note_endings(gone)
         ended = [each for each in self._followed.values() if each.is_ready()]
@@ -199,11 +201,11 @@ class Observer:
         return self._observed(runs, is_last=True)
 
     def check_sight(self) -> str | None:
-        """Plant a control, after marking the folders again if need be. Returns what is wrong."""
+        """Write a control, after marking the folders again if need be. Returns what is wrong."""
         self._monitor.check_folders()
         problem = self._control()
         if problem or self._blindness or not self._watcher.trusted:
-            # No history may span this moment and be clean, nor begin before sight is back.
+            # No run that is under way now may be called clean.
             self._watcher.trusted, self._has_missed = False, True
             try:
                 self._watcher.rescan()
@@ -217,14 +219,14 @@ class Observer:
         return problem
 
     def _control(self) -> str | None:
-        def plant() -> str | None:
+        def write() -> str | None:
             return write_control(self._settings.setup, processes.comm_of(os.getpid()) or b"")
 
         self._monitor.controls.clear()
-        if error := plant():
+        if error := write():
             self._monitor.drain()
             return error
-        source = self._monitor.missing_control(os.getpid(), plant)
+        source = self._monitor.missing_control(os.getpid(), write)
         return source and f"{source} missed the control"
 
     def _sleep(self) -> None:
@@ -319,7 +321,7 @@ class Observer:
 
     def _gone(self) -> set[int]:
         """The members that are no longer running, whether or not their exits are known yet."""
-        self._census_at = time.monotonic() + _CENSUS_SECONDS
+        self._scan_at = time.monotonic() + _PROC_SCAN_SECONDS
         if not self._followed:
             return set()
         members = (self._recorder.living(each.history) for each in self._followed.values())
@@ -344,15 +346,15 @@ class Observer:
         self,
         each: _Followed,
         outcome: Outcome,
-        leaked: tuple[Leftover, ...] = (),
-        spared: tuple[Leftover, ...] = (),
+        leaked: tuple[ProcessInfo, ...] = (),
+        spared: tuple[ProcessInfo, ...] = (),
     ) -> Ending:
         seconds = (time.monotonic_ns() - each.start.at) / 1e9
         return Ending(outcome, seconds, each.start.pid, each.exit_code, None, leaked, spared)
 
     def _may_spare(self, living: set[int]) -> bool:
         """Whether only shared daemons and their children are left, holding no durable file."""
-        entries = [processes.entry_of(pid) for pid in living]
+        entries = [processes.stat_of(pid) for pid in living]
         return all(
             entry and (entry.parent in living or is_spared(entry, self._settings.spare))
             for entry in entries
@@ -370,7 +372,7 @@ class Observer:
         for each in ended:
             if (result := self._conclude(each, has_control)) and each.dry_run:
                 runs.append((each.dry_run, result))
-            self._move_on(each)
+            self._release_or_renew(each)
             if time.monotonic() > deadline:
                 break
         return runs
@@ -407,10 +409,10 @@ class Observer:
         )
         if each.is_overrun and result.run.verdict is not Verdict.FORGERY:
             return None
-        # The observer has its own account of mtimes, which knows of real writers too.
+        # MtimeLog gives the changes instead, since it also knows of the real writers.
         return result._replace(compared=(), changes=[])
 
-    def _move_on(self, each: _Followed) -> None:
+    def _release_or_renew(self, each: _Followed) -> None:
         """Forget a tree that has ended, or begin a new history for one that has not."""
         tree, pid = each.start.tree, each.start.pid
         self._index.close_baseline(tree)
@@ -438,14 +440,14 @@ def _any_within_limit(deadlines: dict[int, float]) -> bool:
     return any(deadline > time.monotonic() for deadline in deadlines.values())
 
 
-def _described(pids: set[int]) -> tuple[Leftover, ...]:
-    return described(list(filter(None, map(processes.entry_of, pids))))
+def _described(pids: set[int]) -> tuple[ProcessInfo, ...]:
+    return described(list(filter(None, map(processes.stat_of, pids))))
 
 
-def _caller(start: TreeStart) -> Leftover | None:
+def _caller(start: TreeStart) -> ProcessInfo | None:
     """The nearest ancestor that is more than a wrapper."""
     for pid, comm in start.callers:
         if pid and comm not in _WRAPPERS:
             argv = processes.argv_of(pid) if processes.comm_of(pid) == comm else None
-            return Leftover(pid, comm, argv or ())
+            return ProcessInfo(pid, comm, argv or ())
     return None

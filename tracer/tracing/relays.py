@@ -11,7 +11,7 @@ from tracer import limits
 from tracer.attribution.history import RunHistory
 from tracer.attribution.lineage import SHELL, script_in
 from tracer.events import Birth, Contacted
-from tracer.results import Leftover
+from tracer.results import ProcessInfo
 from tracer.system import processes
 
 # How long a daemon has to act, after the end of a run that talked to it.
@@ -25,7 +25,7 @@ _TICK = 10**9 // os.sysconf("SC_CLK_TCK")
 class Daemon(NamedTuple):
     """An outside process that has got data from the run."""
 
-    process: Leftover
+    process: ProcessInfo
     program: bytes
     position: int  # in the recorder's journal, when it first got some
     since: int  # its children count from then on, in CLOCK_BOOTTIME nanoseconds
@@ -84,7 +84,7 @@ def _receivers(run: RunHistory) -> Iterator[Daemon]:
         yield _running(pid, position, contact.at)
 
 
-def _woken(contact: Contacted, process: Leftover, position: int) -> Daemon:
+def _woken(contact: Contacted, process: ProcessInfo, position: int) -> Daemon:
     if contact.pipeline and process.comm in _FORWARDERS:
         shell = _running(contact.pipeline.parent, position, contact.pipeline.at)
         if not shell.program or _SHELL_PROGRAM.fullmatch(os.path.basename(shell.program)):
@@ -93,11 +93,11 @@ def _woken(contact: Contacted, process: Leftover, position: int) -> Daemon:
 
 
 def _running(pid: int, position: int, since: int) -> Daemon:
-    process = Leftover(pid, processes.comm_of(pid) or b"?", processes.argv_of(pid) or ())
+    process = ProcessInfo(pid, processes.comm_of(pid) or b"?", processes.argv_of(pid) or ())
     return Daemon(process, processes.executable_of(pid), position, since)
 
 
 def _birth_from_proc(pid: int) -> Birth | None:
     """For a process that is older than the probes. /proc rounds its start down to a tick."""
-    entry = processes.entry_of(pid)
+    entry = processes.stat_of(pid)
     return Birth(entry.parent, (entry.started + 1) * _TICK) if entry else None

@@ -19,7 +19,7 @@ from tracer.containment.storage import remove_abandoned_copies
 from tracer.errors import Failure
 from tracer.events import Blind, Event, FileId
 from tracer.results import BackendName, Doubt, Run
-from tracer.runner.protocol import Ended, MaySpare, Plant, Setup, Supervisor, receive, send
+from tracer.runner.protocol import Ended, MaySpare, Setup, Supervisor, WriteControl, receive, send
 from tracer.runner.tree import kill_orphans
 from tracer.system.owner import Owner
 from tracer.system.stop import Stop
@@ -39,7 +39,7 @@ _FRESH_CONTROL_SECONDS = 0.1  # A closing control this recent also opens the nex
 _FEW_FILES = 100
 
 
-class Listener(NamedTuple):
+class EventSink(NamedTuple):
     """Gets every event of a session, effects included."""
 
     add: Callable[[list[Event]], None]
@@ -63,7 +63,7 @@ class TraceSettings(NamedTuple):
     backend: BackendName = "auto"
     spare: tuple[bytes, ...] = ()
     containment: ContainSettings = ContainSettings()
-    listener: Listener | None = None
+    sink: EventSink | None = None
 
     @property
     def setup(self) -> Setup:
@@ -74,32 +74,34 @@ class TraceSettings(NamedTuple):
 
 @contextmanager
 def open_session(settings: TraceSettings, policy: Policy, jobs: int = 1) -> Iterator["Session"]:
-    owner, watch, control_dir, wanted, _, containment, listener = settings
+    owner, watch, control_dir, wanted, _, containment, sink = settings
     remove_abandoned_copies(containment.copy_dir)
     with ExitStack() as undo:
         pool: list[Supervisor] = []
-        undo.callback(_dismiss, pool)
+        undo.callback(_close_supervisors, pool)
         # Started first, so that they load while the probes compile.
         pool += (Supervisor(tree, settings.setup) for tree in range(1, jobs + 1))
         sharing = Sharing(policy, containment.pass_through)
         watched = WatchSettings(
             owner, watch, control_dir, policy.is_exempt, policy.is_durable, sharing.is_candidate
         )
-        backend = Backend(wanted, watched, listener.ignored if listener else None)
+        backend = Backend(wanted, watched, sink.ignored if sink else None)
         undo.callback(backend.close)
 
         @cache
         def container() -> Container:
-            made = Container(containment.copy_dir, sharing, backend.watcher, backend.cover)
+            made = Container(
+                containment.copy_dir, sharing, backend.watcher, backend.prepare_filesystem
+            )
             undo.callback(made.close)
             # The runs must end before their copies are removed.
-            undo.callback(_dismiss, pool)
+            undo.callback(_close_supervisors, pool)
             return made
 
         yield Session(settings, policy, backend, pool, container)
 
 
-def _dismiss(supervisors: list[Supervisor]) -> None:
+def _close_supervisors(supervisors: list[Supervisor]) -> None:
     for supervisor in supervisors:
         supervisor.stop()
     while supervisors:
@@ -107,6 +109,8 @@ def _dismiss(supervisors: list[Supervisor]) -> None:
 
 
 class Session:
+    """Starts runs under supervisors, and judges each when it ends."""
+
     def __init__(
         self,
         settings: TraceSettings,
@@ -128,17 +132,17 @@ class Session:
         self._active: dict[Supervisor, ActiveRun] = {}
         # The runs that have ended, and may still wait for a daemon to act.
         self._ended: dict[Supervisor, tuple[Ended, Relays]] = {}
-        self._proven_until: dict[Supervisor, float] = {}
+        self._control_valid_until: dict[Supervisor, float] = {}
         for supervisor in pool:
-            self._enrol(supervisor)
+            self._register(supervisor)
         if problem := self._ready_supervisor()[1]:
             raise problem
 
-    def prove_containment(self) -> None:
+    def check_containment(self) -> None:
         """Set up a copy and take it down again, to fail before any tool is claimed."""
         supervisor = self._idle_supervisor(contained=True)
         copy = self._container().contain(supervisor)
-        supervisor.ask(Plant())
+        supervisor.ask(WriteControl())
         self._container().discard(copy)
 
     def start(self, job: Job, must_compare: bool = True) -> None:
@@ -205,15 +209,17 @@ class Session:
 
     def _feed(self, events: list[Event]) -> None:
         self._recorder.feed(events)
-        if self._settings.listener:
-            self._settings.listener.add(events)
+        if self._settings.sink:
+            self._settings.sink.add(events)
 
     def _ready_supervisor(self, contained: bool = False) -> tuple[Supervisor, Failure | None]:
         """An idle supervisor whose opening control has come back, or why that failed."""
         self._watcher.check_folders()
         for _ in range(TRIES):
             supervisor = self._idle_supervisor(contained)
-            if self._watcher.trusted and time.monotonic() < self._proven_until.pop(supervisor, 0):
+            if self._watcher.trusted and time.monotonic() < self._control_valid_until.pop(
+                supervisor, 0
+            ):
                 self._drain()
                 if self._watcher.trusted:
                     return supervisor, None
@@ -225,7 +231,7 @@ class Session:
             except Failure as failure:
                 return supervisor, failure
             self._controls[supervisor.pid].clear()
-            if error := supervisor.ask(Plant()):
+            if error := supervisor.ask(WriteControl()):
                 problem = Failure(error, "check --watch and --user, or use --control-dir")
             elif source := self._missing_control(supervisor):
                 problem = Failure(
@@ -243,7 +249,7 @@ class Session:
         return self._idle_supervisor(contained), problem
 
     def _missing_control(self, supervisor: Supervisor) -> str | None:
-        return self._monitor.missing_control(supervisor.pid, lambda: supervisor.ask(Plant()))
+        return self._monitor.missing_control(supervisor.pid, lambda: supervisor.ask(WriteControl()))
 
     def _finish(self, supervisor: Supervisor, ended: Ended, relays: Relays) -> RunResult:
         active = self._active.pop(supervisor)
@@ -254,7 +260,7 @@ class Session:
         if missing:
             history.blind.append(f"{missing} missed the closing control")
         elif not ended.last:
-            self._proven_until[supervisor] = time.monotonic() + _FRESH_CONTROL_SECONDS
+            self._control_valid_until[supervisor] = time.monotonic() + _FRESH_CONTROL_SECONDS
         if ending.pid is not None and ending.pid not in history.pids:
             history.blind.append("the backend did not see the test start")
         self._monitor.check_folders()
@@ -269,7 +275,7 @@ class Session:
         relays.note_changes(self._tracker.birth_of)
         describe_files(history, self._watcher.index, settlement, copy)
         if copy:
-            self._container().note_edges(copy, history, ending, active.began)
+            self._container().note_blind_spots(copy, history, ending, active.began)
         self._monitor.find_other_writers(history)
         self._watcher.index.close_baseline(history.tree)
         self._recorder.close(history)
@@ -307,10 +313,10 @@ class Session:
             if supervisor not in self._active and (contained or not supervisor.has_contained):
                 return supervisor
         self._pool.append(Supervisor(next(self._trees), self._settings.setup))
-        self._enrol(self._pool[-1])
+        self._register(self._pool[-1])
         return self._pool[-1]
 
-    def _enrol(self, supervisor: Supervisor) -> None:
+    def _register(self, supervisor: Supervisor) -> None:
         self._tracker.add_tree(supervisor.tree, supervisor.pid)
         self._watcher.supervisors.add(supervisor.pid)
 
@@ -319,4 +325,4 @@ class Session:
         self._tracker.drop_tree(supervisor.tree, supervisor.pid)
         self._watcher.supervisors.remove(supervisor.pid)
         self._controls.pop(supervisor.pid, None)
-        _dismiss([supervisor])
+        _close_supervisors([supervisor])

@@ -11,7 +11,7 @@ from tracer.attribution.history import RunHistory
 from tracer.attribution.lineage import Program
 from tracer.attribution.policy import Policy
 from tracer.containment.plan import Sharing, layers_of, locked_inodes
-from tracer.containment.snapshot import Snapshot
+from tracer.containment.snapshot import DiskSnapshot
 from tracer.containment.stand_ins import namespace_refusal
 from tracer.containment.storage import note_size, remove_copy, require_free_space
 from tracer.containment.upper_history import HistoryBuilder
@@ -42,10 +42,10 @@ class RootlessSession:
         policy: Policy,
         pass_through: tuple[bytes, ...],
         copies: bytes,
-        covered: list[bytes],
+        masked: list[bytes],
     ) -> None:
-        """`copies` is a private folder on disk. `covered` are sudo and its like."""
-        self._setup, self._policy, self._copies, self._covered = setup, policy, copies, covered
+        """`copies` is a private folder on disk. `masked` are sudo and its like."""
+        self._setup, self._policy, self._copies, self._masked = setup, policy, copies, masked
         self._sharing = Sharing(policy, pass_through)
         self._trees = itertools.count(1)
         # If a test kills its supervisor, its processes come to us.
@@ -57,13 +57,14 @@ class RootlessSession:
             folder = self._copies + b"/%d" % tree
             os.mkdir(folder, 0o700)
             undo.callback(remove_copy, folder)
-            # It can't leave a user namespace, so each run has its own. It loads while we look.
+            # A supervisor can't leave its user namespace, so each run gets a new one.
+            # It is started first, to load while the snapshot is taken.
             supervisor = undo.enter_context(closing(Supervisor(tree, self._setup)))
-            snapshot = Snapshot(self._policy)
+            snapshot = DiskSnapshot(self._policy)
             plan = self._contain(supervisor, snapshot, folder)
             upper = undo.enter_context(closing(UpperLayer(plan, supervisor.pid, snapshot)))
             sudo = undo.enter_context(closing(inotify.Inotify()))
-            for path in self._covered:
+            for path in self._masked:
                 sudo.watch(path, inotify.OPEN, path)
             if not upper.control_comes_back():
                 raise Failure("inotify missed the opening control", _USE_ROOT)
@@ -77,7 +78,7 @@ class RootlessSession:
                 )
             return self._judge(job, history, began, ending, upper, snapshot)
 
-    def _contain(self, supervisor: Supervisor, snapshot: Snapshot, folder: bytes) -> Contain:
+    def _contain(self, supervisor: Supervisor, snapshot: DiskSnapshot, folder: bytes) -> Contain:
         index = snapshot.index
         layers, mounted = layers_of(index.roots, snapshot.mount_points)
         # The kernel lets no user namespace see what lies under a mount that it was given.
@@ -111,7 +112,7 @@ class RootlessSession:
         self,
         supervisor: Supervisor,
         upper: UpperLayer,
-        snapshot: Snapshot,
+        snapshot: DiskSnapshot,
         stop: Stop,
     ) -> Ending | None:
         """None if the supervisor was lost."""
@@ -135,7 +136,7 @@ class RootlessSession:
                 _end_orphans(supervisor)
                 return None
 
-    def _holds_durable(self, pid: int, snapshot: Snapshot) -> bool:
+    def _holds_durable(self, pid: int, snapshot: DiskSnapshot) -> bool:
         held = processes.open_or_mapped(pid)
         names = (name for path in held.values() for name in snapshot.names_of(path))
         return any(map(self._policy.is_durable, names))
@@ -147,7 +148,7 @@ class RootlessSession:
         began: float,
         ending: Ending,
         upper: UpperLayer,
-        snapshot: Snapshot,
+        snapshot: DiskSnapshot,
     ) -> Run:
         if not (has_control := upper.control_comes_back()):
             history.blind.append("inotify missed the closing control")

@@ -21,6 +21,8 @@ _SEARCHES = 3
 
 
 class Comparison:
+    """Compares the index with the disk."""
+
     def __init__(self, watcher: Watcher, drain: Callable[[], None]) -> None:
         self._watcher, self._index, self._drain = watcher, watcher.index, drain
         self._mappers: set[int] = set()
@@ -33,7 +35,7 @@ class Comparison:
         index.refresh()
         # Merged events can leave the index wrong about where a file went last.
         misplaced, differing = set(index.stale), self._differing()
-        # No verdict hangs on an exempt file, so it is not worth waiting for its report.
+        # No verdict depends on an exempt file, so it is not worth waiting for its report.
         index.stale = {
             node for node in differing if all(map(watcher.scanner.is_exempt, node.paths))
         }
@@ -154,7 +156,7 @@ class Comparison:
                 if before and index.targets.get(link) != before and os.path.islink(link):
                     way = (index.by_path.get(step) for step, _ in steps(link) if step != link)
                     links = tuple(node.id for node in way if node and node.type == stat.S_IFLNK)
-                    found.append(watcher.note(Condition.STRAYED, index.by_path[link], links))
+                    found.append(watcher.note(Condition.RETARGETED, index.by_path[link], links))
             for _, entry in watcher.scanner.follow_links():
                 found.append(watcher.note(Condition.NEW_LINK_TARGET, entry))
         self._link_changes = index.link_changes
@@ -165,13 +167,13 @@ def _busy_writers(nodes: Collection[Node], pids: list[int]) -> list[int]:
     """The busy processes that hold one of these files, or are exiting and no longer show theirs."""
     files = {(node.state.device, node.state.inode) for node in nodes if node.state}
 
-    def is_one(pid: int) -> bool:
+    def is_writer(pid: int) -> bool:
         # In this order, since a process may begin to exit between the two readings.
         holds = not files.isdisjoint(processes.open_or_mapped(pid))
-        entry = processes.entry_of(pid)
+        entry = processes.stat_of(pid)
         return bool(entry and entry.is_busy and (holds or entry.is_exiting))
 
-    return list(filter(is_one, pids))
+    return list(filter(is_writer, pids))
 
 
 def _leads_to(link: bytes, node: Node | None) -> bool:

@@ -47,7 +47,7 @@ _BUFFER_BYTES = 1 << 20
 _LONGEST_EVENT = 2048
 _READS_PER_DRAIN = 16
 _MOST_HELD_BYTES = 32 << 20
-_NEGLECT_SECONDS = 0.05
+_IDLE_SECONDS = 0.05
 _SHORT_QUEUE = 500  # events
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE: no file is stamped earlier than it reads
 
@@ -55,6 +55,8 @@ Place = tuple[bytes, bytes]  # a folder's handle, and a name in it
 
 
 class RawEvent(NamedTuple):
+    """One fanotify event, with its files as handles."""
+
     mask: int
     pid: int
     handle: bytes | None
@@ -128,10 +130,10 @@ class MarkGroup:
 
     def _keep_reading(self) -> None:
         """Empty the kernel's queue while the tracer is busy marking, hashing or syncing."""
-        while not self._closing.wait(_NEGLECT_SECONDS):
+        while not self._closing.wait(_IDLE_SECONDS):
             with self._lock:
-                is_neglected = time.monotonic_ns() - self._empty_at[0] > _NEGLECT_SECONDS * 1e9
-                if is_neglected and self._held_bytes < _MOST_HELD_BYTES and self._is_filling():
+                is_overdue = time.monotonic_ns() - self._empty_at[0] > _IDLE_SECONDS * 1e9
+                if is_overdue and self._held_bytes < _MOST_HELD_BYTES and self._is_filling():
                     self._read()
 
     def _is_filling(self) -> bool:

@@ -33,7 +33,7 @@ class Node:
     children: set[bytes] | None = None  # the paths in it, if it is a folder
     state: FileState | None = None  # None until it has been looked at
     paths: list[bytes] = field(default_factory=list)
-    named_pid: int = 0  # what it says, if it is a pid file
+    named_pid: int = 0  # the pid in it, if it is a pid file
 
     @property
     def type(self) -> int:
@@ -43,6 +43,8 @@ class Node:
 
 
 class Index:
+    """Every watched file, and a baseline of earlier states for each run under way."""
+
     def __init__(self, filesystems: Filesystems, needs_no_alias: Callable[[bytes], bool]) -> None:
         self.roots: dict[bytes, bytes] = {}  # each watched folder's path, and its name
         self.by_handle: dict[bytes, Node] = {}
@@ -54,10 +56,10 @@ class Index:
         self.links: set[bytes] = set()
         self.links_to: dict[bytes, set[bytes]] = defaultdict(set)
         self.outside_folders: dict[bytes, bytes] = {}  # by handle: those that hold a link's target
-        # Reported to have changed since their state was read, which explains any difference.
+        # The files reported as changed since their state was read. A difference there is expected.
         self.stale: set[Node] = set()
         self.departed: list[Node] = []  # they lost their last path, and may still have a mark
-        self.shareable: set[bytes] = set()  # those that a contained run may need to see as they are
+        self.shareable: set[bytes] = set()  # paths that a contained run may have to share
         self.links_changed = False  # since their targets were last given marks
         self.link_changes = 0
         self._filesystems, self._needs_no_alias = filesystems, needs_no_alias
@@ -85,7 +87,7 @@ class Index:
         )
 
     def names_at(self, path: bytes) -> Names:
-        """A path's own name, and its names through links unless its own settles how it counts."""
+        """A path's own name. If that is not enough to classify it, also its names through links."""
         if path not in self._names:
             if len(self._names) > len(self.by_path) + 1000:
                 self._names.clear()

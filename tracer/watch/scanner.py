@@ -30,19 +30,21 @@ class WatchSettings(NamedTuple):
 
 
 class Scanner:
+    """Marks files and folders, and enters them in the index."""
+
     def __init__(
         self,
         settings: WatchSettings,
         group: fan.MarkGroup,
         filesystems: Filesystems,
         index: Index,
-        cover: Callable[[Filesystem], Sight],
+        prepare_filesystem: Callable[[Filesystem], Sight],
     ) -> None:
-        """`cover` readies the backend for a filesystem, and says what it sees there."""
+        """`prepare_filesystem` readies the backend for one, and says what it sees there."""
         self.control_folders: frozenset[FileId] = frozenset()
         self.overtaken: list[tuple[bytes, Node, Names]] = []  # found gone before that was reported
         self._settings, self._group, self._index = settings, group, index
-        self._filesystems, self._cover = filesystems, cover
+        self._filesystems, self._prepare_filesystem = filesystems, prepare_filesystem
         self._outside_targets: set[bytes] = set()
         self._control_handle = b""
 
@@ -74,7 +76,7 @@ class Scanner:
         except OSError as error:
             if (error.errno in _GONE and path not in self._index.roots) or self.is_exempt(path):
                 return
-            raise _refusal(self._index.roots.get(path, path), error) from None
+            raise _watch_failure(self._index.roots.get(path, path), error) from None
         if node and node is not known:
             yield path, node
         for name in names:
@@ -128,7 +130,7 @@ class Scanner:
             return None
         # The handle comes first: if the file is replaced before the mark, a report will follow.
         handle = self._filesystems.handle_of(path, status)
-        sight = self._cover(self._filesystems.holding(path, status))
+        sight = self._prepare_filesystem(self._filesystems.holding(path, status))
         node, known = index.by_handle.get(handle), index.by_path.get(path)
         if is_folder and node and node is not known:
             if index.is_at(handle, node.paths[0]):
@@ -184,11 +186,11 @@ class Scanner:
         path = os.path.realpath(folder)
         try:
             status = os.lstat(path)
-            self._cover(self._filesystems.holding(path, status))
+            self._prepare_filesystem(self._filesystems.holding(path, status))
             self._group.mark(path, mask)
             return self._filesystems.handle_of(path, status)
         except OSError as error:
-            raise _refusal(folder, error) from None
+            raise _watch_failure(folder, error) from None
 
     def _unmark(self, handle: bytes, is_folder: bool) -> None:
         index = self._index
@@ -224,7 +226,7 @@ class Scanner:
         return min((path.count(b"/", len(top)) for top in tops if is_within(path, top)), default=0)
 
 
-def _refusal(path: bytes, error: OSError) -> Failure:
+def _watch_failure(path: bytes, error: OSError) -> Failure:
     if error.errno in _GONE:
         return Failure(f"{plain(path)} is not a folder", "create it, or name another with --watch")
     if error.errno == errno.EXDEV:

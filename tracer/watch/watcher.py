@@ -54,7 +54,9 @@ class Arrival(NamedTuple):
 class Watcher:
     """The watched folders, marked and indexed."""
 
-    def __init__(self, settings: WatchSettings, cover: Callable[[Filesystem], Sight]) -> None:
+    def __init__(
+        self, settings: WatchSettings, prepare_filesystem: Callable[[Filesystem], Sight]
+    ) -> None:
         self.trusted = False  # whether the index matches the disk, given the events still queued
         self.supervisors: set[int] = set()  # the pids whose writes are controls
         self._own_pid = os.getpid()
@@ -71,7 +73,9 @@ class Watcher:
             self.index = Index(
                 self.filesystems, lambda name: settings.is_exempt(name) or settings.is_durable(name)
             )
-            self.scanner = Scanner(settings, self._group, self.filesystems, self.index, cover)
+            self.scanner = Scanner(
+                settings, self._group, self.filesystems, self.index, prepare_filesystem
+            )
             self.rescan()
             undo.pop_all()
 
@@ -253,7 +257,7 @@ class Watcher:
                     lost = Op.REPLACE if each is displaced else Op.MOVE_OUT
                     self._report(raw.pid, _ONLY[lost], each, names)
             else:
-                # A scan has run ahead, and this file has been and gone.
+                # A scan has run ahead, and this file was created and removed before it.
                 self._just_removed |= {each.handle: (each, names) for _, each, names in removed}
             node = node or self._bare_node(raw, handle)
             index.add(path, node)

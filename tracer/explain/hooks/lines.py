@@ -69,7 +69,7 @@ def _name_of(path: str | bytes, follows_links: bool) -> str:
         try:
             target = _readlink(name).rstrip("/")
         except OSError as error:
-            _raise_if_the_tests(error)
+            _reraise_test_error(error)
             break
         name = target if target[:1] == "/" else name[: name.rfind("/") + 1] + target
     return name.rpartition("/")[2]
@@ -86,7 +86,7 @@ def _names_in(event: str, arguments: tuple[Any, ...]) -> list[str]:
     return [_name_of(arguments[place], False) for place in _PATHS[event]]
 
 
-def _raise_if_the_tests(error: Exception) -> None:
+def _reraise_test_error(error: Exception) -> None:
     """Our own errors must not reach the test, but those of its signal handlers must."""
     step = error.__traceback__
     while step:
@@ -102,7 +102,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
             for name in _names_in(event, arguments):
                 _record("call", name, sys._getframe(1))
         except Exception as error:  # A descriptor in place of a path ends here too.
-            _raise_if_the_tests(error)
+            _reraise_test_error(error)
 
 
 def _on_line(frame: FrameType, event: str, _argument: object) -> Any:
@@ -115,7 +115,7 @@ def _on_line(frame: FrameType, event: str, _argument: object) -> Any:
         elif event != "return" or frame.f_back:
             _record("python", "", frame.f_back if event == "return" else frame)
     except Exception as error:
-        _raise_if_the_tests(error)
+        _reraise_test_error(error)
     return _on_line
 
 
@@ -127,7 +127,7 @@ def _on_call(frame: FrameType, _event: str, _argument: object) -> Any:
         elif function == "spawnv_passfds":  # multiprocessing starts this with no audit event
             _record("call", "", frame)
     except Exception as error:
-        _raise_if_the_tests(error)
+        _reraise_test_error(error)
     return _on_line if _is_shown(file) and "-packages/" not in file else None
 
 

@@ -13,12 +13,12 @@ from markupsafe import Markup
 
 from scheduler.forecast import PROVISIONAL_DAYS
 from tracer.findings import Cause, by_cause
-from tracer.report import forecast as outlook
+from tracer.report import forecast as forecasting
 from tracer.report.concerns import FINDINGS, QUARANTINED, concerns, tool_reason
 from tracer.report.coverage import Coverage, ToolRow
 from tracer.report.findings import closing_sentence, state_words
 from tracer.report.forecast_words import advice, explanation, seconds_words
-from tracer.report.liveness import FileLife
+from tracer.report.liveness import Freshness
 from tracer.report.overview import Overview
 from tracer.report.page.charts import cost_chart, draw_windows, range_chart
 from tracer.report.runs import chain_words, change_words, dump_lines
@@ -35,7 +35,13 @@ _PACKAGE = "tracer.report.page"
 _WORDS = (counted, date, span, timestamp)
 _STATUS_WORDS = (ending_sentence, gap_words, lap_words, observer_words, pass_words)
 _FINDING_WORDS = (closing_sentence, state_words)
-_FORECAST_WORDS = (advice, explanation, seconds_words, outlook.days_words, outlook.earlier_words)
+_FORECAST_WORDS = (
+    advice,
+    explanation,
+    seconds_words,
+    forecasting.days_words,
+    forecasting.earlier_words,
+)
 
 
 class Choice(NamedTuple):
@@ -152,19 +158,19 @@ def _left_out(view: Overview) -> dict[str, list[bytes]]:
 
 def render_page(overview: Overview) -> str:
     style, script = _asset("page.css"), _asset("page.js")
-    forecast = outlook.build_forecast(overview)
+    forecast = forecasting.build_forecast(overview)
     template = _environment().get_template("page.html")
     return template.render(
         view=overview,
         concerns=concerns(overview),
         tools=list_tools(overview),
         left_out=_left_out(overview),
-        files=sorted(overview.files, key=lambda file: list(FileLife).index(file.state)),
+        files=sorted(overview.files, key=lambda file: list(Freshness).index(file.state)),
         windows=draw_windows(overview),
         costs=cost_chart(overview.passes),
         forecast=forecast,
         lap_range=range_chart(forecast.days_per_lap),
-        earlier=outlook.earlier_forecast(overview),
+        earlier=forecasting.earlier_forecast(overview),
         provisional_days=PROVISIONAL_DAYS,
         findings=list_findings(overview),
         style=style,
