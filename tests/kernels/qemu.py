@@ -10,6 +10,9 @@ _KERNEL_OPTIONS = (
     "mitigations=off init_on_alloc=0 tsc=reliable",  # each is dear under emulation
     "norandmaps",  # or the emulator translates each library again for every process
 )
+# The guest's clock goes by its instructions, at one a nanosecond. By the host's clock, timers and
+# polling would take most of an emulated CPU.
+_SLOW_CLOCK = ("-icount", "shift=0")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Machine:
         words = [
             *self.command(kernel.image),
             *("-smp", str(self.cpus), "-initrd", initramfs),
+            *(_SLOW_CLOCK if self.accelerator == "tcg" else ()),
             *(word for disk in disks for word in drive(disk, "format=raw,snapshot=on")),
             *("-virtfs", f"local,path=/,mount_tag=host,readonly=on,{share}"),
             *("-virtfs", f"local,path={_escaped(results)},mount_tag=results,{share}"),

@@ -1,5 +1,6 @@
 """A copy of the sources, so that editing the checkout cannot disturb a long run."""
 
+import compileall
 import os
 import shutil
 import subprocess
@@ -30,6 +31,7 @@ def take_snapshot():
 
 def _collect(folder):
     """Done on the host, where it is quick. The bytecode that it leaves serves every guest."""
+    compileall.compile_dir(folder, quiet=1)
     listing = subprocess.run(
         [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "kernel"],
         cwd=folder,

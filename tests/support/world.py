@@ -117,9 +117,16 @@ def _add_users(root, undo):
         os.chown(root / name, number, number)
 
 
+def _copy_with_mtime(source, target):
+    """The mtime keeps the bytecode valid, which is slow to make under emulation."""
+    shutil.copyfile(source, target)
+    status = os.stat(source)
+    os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 def _install(root, undo):
     for package in ("bpf", "scheduler", "tracer"):
-        shutil.copytree(CHECKOUT / package, root / "src" / package, copy_function=shutil.copyfile)
+        shutil.copytree(CHECKOUT / package, root / "src" / package, copy_function=_copy_with_mtime)
     sh("chmod", "-R", "a+rX", root / "src")
     compileall.compile_dir(root / "src", quiet=1)
     (root / "site").mkdir()
