@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from scheduler.passes import PassSample
-from scheduler.state import DAY as DAY
 from scheduler.state import PassSettings, Tool, ToolRecord
 from scheduler.steps import limit_of
 

@@ -7,7 +7,8 @@ import time
 from pathlib import Path
 
 from bpf import libbpf
-from scheduler.capacity import DAY, PassSample
+from scheduler.passes import PassSample
+from scheduler.state import DAY
 from tests.bench.measure import fresh_sweep, ratio, rounds, timed
 from tests.support.box import Box, finish
 from tests.support.sabotage import borrowed_descriptor

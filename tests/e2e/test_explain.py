@@ -385,7 +385,9 @@ def test_hung_test_shows_its_slow_line_and_each_wait(box):
         stacks.items()
         >= {"flock": "lock", "cat": "fifo", "python3": "py python", "sleep": "sleep"}.items()
     )
-    assert waits["flock"]["waiting_on"].startswith(f"waiting for a lock on {box.root}/lock")
+    assert waits["flock"]["waiting_on"].startswith(
+        f"waiting for a lock on {box.root}/lock, which mesh-a ["
+    )
     assert waits["cat"]["waiting_on"] == f"opening {fifo}"
     assert "a connection on the socket 127.0.0.1:" in waits["python3"]["waiting_on"]
     assert waits["sleep"]["waiting_on"] == "sleeping"

@@ -45,7 +45,8 @@ def test_beside_a_pass_a_finding_neither_flaps_nor_is_announced_twice(box):
     gate, told, metrics = box.gate(), box.root / "told", box.root / "metrics.prom"
     box.tool("mesh-b")
     hook = f"BOX={box.root}; cat >> {told}; {gate.code}"
-    observer = start_observer(box, "--notify", hook, "--textfile", metrics)
+    no_passes = box.config("budget = 0")
+    observer = start_observer(box, *no_passes, "--notify", hook, "--textfile", metrics)
     judged(box, "mesh-a")
     gate.reached()
     # The hook has not ended, so the finding is still unsent, and the observer carries on.

@@ -20,10 +20,10 @@ from tracer.install.plans import expect_no_observer
 from tracer.observe import results
 from tracer.report.overview import build_overview
 from tracer.report.store_view import StoreView
-from tracer.results import Anchor, Fingerprint, MtimeChange, Process, RunSource
+from tracer.results import Anchor, Doubt, Fingerprint, MtimeChange, Process, RunSource
 from tracer.store import folder
 from tracer.store.database import STEPS
-from tracer.store.entries import MtimeRecord, Pass, Snapshot
+from tracer.store.entries import MtimeRecord, Pass, Snapshot, ToolStatus
 from tracer.store.reader import open_reader
 from tracer.store.writer import open_writer
 
@@ -252,3 +252,14 @@ def test_warnings(options_with):
     assert warnings([b"a", b"b", b"a"], 3) == ""
     assert "same name" in warnings([b"a", b"a", b"a"], 3)
     assert "stopped coming" in warnings([b"a", b"b", b"a"], 4)
+
+
+@pytest.mark.parametrize(
+    ("later", "verdict", "conclusive"),
+    [({"forges": True}, "forgery", "forgery"), ({"fails": True}, "inconclusive", None)],
+)
+def test_late_correction_keeps_what_a_later_run_showed(later, verdict, conclusive):
+    swept, observed = replace(sample_run(), id=1), replace(sample_run(started=9, **later), id=2)
+    doubted = swept.doubted((Doubt(b"/mesh/a", "unreported-change", "It changed."),))
+    status = ToolStatus().after(swept).after(observed).corrected(doubted, ToolStatus())
+    assert (status.run, status.verdict, status.conclusive) == (2, verdict, conclusive)

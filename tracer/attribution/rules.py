@@ -3,6 +3,7 @@
 docs/attribution.md lists them, and a test holds that list to the table at the end of this file.
 """
 
+import os
 import stat
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from tracer.attribution.history import (
     FileActivity,
     FileHistory,
 )
+from tracer.attribution.lineage import script_in
 from tracer.attribution.policy import LOCK_ENDINGS
 from tracer.events import FILE_TIME_TICK, Condition, Names, Sight
 from tracer.results import Op, ProcessInfo
@@ -197,8 +199,9 @@ def _may_be_special(file: FileHistory) -> bool:
 def relayed(file: FileHistory) -> str | None:
     """A daemon that had got data from the tree changed the file, or its new child did."""
     if daemon := relaying_daemon(file):
+        name = os.path.basename(script_in(daemon.argv) or daemon.comm)
         return (
-            f"The test sent data to {plain(daemon.comm)} [{daemon.pid}], and that process or a "
+            f"The test sent data to {plain(name)} [{daemon.pid}], and that process or a "
             "child of it then changed this file; keep the test from talking to it, or list it "
             "under `talks_to`."
         )

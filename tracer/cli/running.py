@@ -52,7 +52,7 @@ def sweep(
       sudo meshtrace sweep --budget 45m
       sudo meshtrace sweep mesh-heartbeat mesh-guardian
       sudo meshtrace sweep 'mesh-voice-*'
-      sudo meshtrace sweep --changed --open
+      sudo meshtrace sweep --contain --changed --open
       meshtrace sweep --list
     """
     options = resolve(flags, os.environ)

@@ -90,7 +90,7 @@ def drop_in_sweep(flags: Values, caller: int, tool: str | None, stop: Stop) -> S
     cursor = CursorFile(options) if uses_cursor and tool is None else None
     listeners = [
         OldOutput(options),
-        Board(options, stop, context, caps),
+        *([Board(options, stop, context, caps)] if options.budget > 0 else []),
         *configured_outlets(options, stop),
     ]
     request = Request(

@@ -38,8 +38,6 @@ class Outbox:
 
     def unsent(self, channel: Channel) -> list[Finding]:
         """Those of one channel, the longest waiting first."""
-        if self._options.budget <= 0:
-            return []
         waiting = [
             finding
             for finding in self.store.findings()

@@ -161,5 +161,5 @@ class Textfile(Listener):
 def configured_outlets(options: Options, stop: Stop) -> Iterator[Listener]:
     if options.textfile:
         yield Textfile(options.textfile, options)
-    if options.notify:
+    if options.notify and options.budget > 0:
         yield Notifier(options.notify, options, stop)

@@ -44,7 +44,7 @@ def concerns(view: Overview) -> list[Concern]:
             FINDINGS,
             findings,
             counted(findings, "open finding"),
-            "Fix the line that `explain` names, then run `sudo meshtrace sweep --open`.",
+            "Fix the line that `explain` names, then run `sudo meshtrace sweep --contain --open`.",
         ),
         Concern(
             FORGED_FILES,
@@ -63,7 +63,11 @@ def concerns(view: Overview) -> list[Concern]:
             "in quarantine",
             "Passes kept ending during the test. It is tried weekly, and when it changes.",
         ),
-        lacking(Coverage.CHANGED, "changed since judged", "Run `sudo meshtrace sweep --changed`."),
+        lacking(
+            Coverage.CHANGED,
+            "changed since judged",
+            "Run `sudo meshtrace sweep --contain --changed`.",
+        ),
         lacking(
             Coverage.STALE,
             f"not judged for {span(view.stale_after)}",

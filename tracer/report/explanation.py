@@ -39,7 +39,7 @@ def stack_lines(run: Run, describe: Callable[[list[Write]], list[str]]) -> Itera
     if len(groups) > _STACKS:
         yield faint(f"    ... and {len(groups) - _STACKS:,} more; --json has them all")
     own = dict.fromkeys(frame for stack in groups for frame in stack if frame.is_own)
-    yield heading("  To fix: the last line in the tool's own file")
+    yield heading("  To fix: the tool's own line that is nearest to the write")
     lines = [
         f"    {bad(_place(each))}: {plain(each.text.expandtabs(1)) or 'no line'}" for each in own
     ]

@@ -264,7 +264,7 @@ class Overview:
                 f"{plain(last.first)}, and none covered the corpus; the rotation is not advancing"
             )
         if last.backend == "fanotify":
-            found.append("the last pass used the fanotify backend; see `meshtrace doctor`")
+            found.append("the last pass used the fanotify backend; see `sudo meshtrace doctor`")
         return found
 
 

@@ -70,6 +70,22 @@ class ToolStatus(Struct, frozen=True, omit_defaults=True):
             conclusive_source=run.source,
         )
 
+    def corrected(self, run: Run, before: "ToolStatus") -> "ToolStatus":
+        """The status after an earlier run's verdict has changed. Later runs keep their effect."""
+        redone = before.after(run)
+        if self.run == run.id:
+            return redone
+        if self.conclusive_at != run.started:
+            return self
+        return replace(
+            self,
+            conclusive=redone.conclusive,
+            conclusive_at=redone.conclusive_at,
+            conclusive_digest=redone.conclusive_digest,
+            conclusive_source=redone.conclusive_source,
+            complete_at=redone.complete_at,
+        )
+
 
 class Pass(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One pass over the corpus, kept current as it runs."""

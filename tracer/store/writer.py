@@ -138,9 +138,9 @@ class Writer(Reader):
         return run
 
     def replace_run(self, run: Run, before: ToolStatus) -> None:
-        """Correct a tool's latest run. `before` is the tool's status ahead of that run."""
+        """Correct a stored run. `before` is the tool's status ahead of that run."""
         self._db.execute("UPDATE runs SET body = ? WHERE id = ?", (_bounded(run), run.id))
-        self._save_tool(run.tool, "standing", before.after(run))
+        self._save_tool(run.tool, "standing", self.tool_status(run.tool).corrected(run, before))
 
     def save_findings(self, findings: Iterable[Finding]) -> None:
         self._db.executemany(

@@ -138,6 +138,15 @@ def open_or_mapped(pid: int) -> dict[tuple[int, int], bytes]:
     return writable_files(pid, b"fd") | writable_files(pid, b"map_files")
 
 
+def lock_holders(path: bytes) -> Iterator[int]:
+    """Each process with a descriptor through which this file is locked."""
+    for pid in all_pids():
+        for link in _links(pid, b"fd"):
+            info = f"fdinfo/{int(os.path.basename(link))}"
+            if _target_of(link) == path and b"\nlock:" in (read(pid, info) or b""):
+                yield pid
+
+
 def readers_of(inodes: Set[int]) -> Iterator[tuple[int, int]]:
     """Each process that has one of these FIFOs or sockets open for reading, and which one."""
     for pid in all_pids():

@@ -5,6 +5,7 @@ import socket
 import stat
 import struct
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from bpf import Unavailable
@@ -113,12 +114,14 @@ def _duplicate(pid: int, fd: int) -> int:
 
 
 def _lock_holder(pid: int, fd: int) -> str:
-    inode = f":{os.stat(f'/proc/{pid}/fd/{fd}').st_ino}"
-    for line in Path("/proc/locks").read_text().splitlines():
-        *_, taker, file, _, _ = line.split()
-        if "->" not in line and file.endswith(inode) and (entry := processes.stat_of(int(taker))):
-            return f", which {_listed([entry])} holds"
-    return ""
+    link = f"/proc/{pid}/fd/{fd}"
+    inode = f":{os.stat(link).st_ino}"
+    locks = (line.split() for line in Path("/proc/locks").read_text().splitlines())
+    takers = [int(lock[-4]) for lock in locks if "->" not in lock and lock[-3].endswith(inode)]
+    # After `exec 9>FILE; flock 9` the taker has exited, and the shell holds the lock.
+    holders = chain(takers, processes.lock_holders(os.fsencode(os.readlink(link))))
+    entry = next(filter(None, map(processes.stat_of, holders)), None)
+    return f", which {_listed([entry])} holds" if entry else ""
 
 
 def _listed(entries: list[processes.ProcessStat]) -> str:

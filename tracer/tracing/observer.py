@@ -109,7 +109,7 @@ def open_observer(
 ) -> Iterator["Observer"]:
     with closing(Observer(settings, policy, recognise)) as observer:
         if problem := observer.check_sight():
-            raise Failure(problem, "run `meshtrace doctor` to see why")
+            raise Failure(problem, "run `sudo meshtrace doctor` to see why")
         yield observer
 
 

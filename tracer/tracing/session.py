@@ -235,7 +235,7 @@ class Session:
                 problem = Failure(error, "check --watch and --user, or use --control-dir")
             elif source := self._missing_control(supervisor):
                 problem = Failure(
-                    f"{source} missed the opening control", "run `meshtrace doctor` to see why"
+                    f"{source} missed the opening control", "run `sudo meshtrace doctor` to see why"
                 )
             elif not self._watcher.trusted:
                 problem = Failure("the watched folders change too fast to be marked", "try again")
