@@ -19,6 +19,7 @@ BENCHMARKS = {
         overhead.jobs,
         storms.million_lines,
         storms.forking_writers,
+        storms.line_trace,
         storms.noisy_outsiders,
         growth.tenfold,
         growth.year_of_history,

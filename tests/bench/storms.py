@@ -1,10 +1,11 @@
 """Floods of events, from inside the tree and from outside."""
 
+import json
 import os
 import signal
 import time
 
-from tests.bench.measure import bare_loop, fresh_report, ratio, rounds
+from tests.bench.measure import bare_loop, fresh_report, ratio, rounds, timed
 from tests.bench.overhead import shell_corpus
 
 
@@ -44,6 +45,18 @@ def forking_writers(box):
     yield from storm(
         box, "bash", 'for ((i = 0; i < 20000; i++)); do (echo alive >> "$L"); done', 120_000
     )
+
+
+def line_trace(box):
+    """explain of a bash loop (target: memory that does not grow with the lines)"""
+    for lines in (100_000, 1_000_000):
+        loop = f"for ((i = 0; i < {lines // 3}; i++)); do :; done"  # three commands a turn
+        box.tool("mesh-a", f'{loop}\necho alive >> "$MESH_HOME/chat.log"')
+        traced = timed(box, box.world.meshtrace, "explain", "--json", "--timeout", "10m", "mesh-a")
+        (run,) = json.loads(traced.out)["runs"]
+        assert all(write["stack"][0]["line"] for write in run["writes"]) and run["writes"]
+        added = (run["seconds"] - bare_loop(box)) / lines * 1e6
+        yield f"{lines:,} lines: {added:.0f} µs added to each; {traced.peak_mb:.0f} MB; {traced.seconds:.0f} s in all"
 
 
 def noisy_outsiders(box):
