@@ -161,10 +161,7 @@ class _Driver:
             if start:
                 self._state = apply(self._state, Claimed(start, now))
             if finished or start or now.elapsed > heartbeat_at:
-                runs = self._commit(finished, start)
-                self._unreported.append((flusher.submit(self._store.flush), self._progress(), runs))
-                must_wait = len(self._runs) < _FLUSHED_FIRST or self._request.reports_between_runs
-                self._report(most=_MOST_UNFLUSHED if start and not must_wait else 0)
+                self._advance(session, flusher, finished, start)
                 pause = max(_HEARTBEAT_MIN_SECONDS, now.elapsed * _HEARTBEAT_SHARE)
                 finished, heartbeat_at = [], now.elapsed + min(pause, _HEARTBEAT_MAX_SECONDS)
             if isinstance(step, Close):
@@ -173,19 +170,42 @@ class _Driver:
                     with self._store.transaction():
                         self._apply_comparison(doubts)
                 return self._close(step.truncated)
-            if start:
-                for listener in listeners:
-                    listener.starting(self._progress(), start)
-                # A clean run closes findings, which a later comparison could not take back.
-                closes = any(finding.is_open for finding in self._store.findings(start.name))
-                session.start(self._job(start), must_compare=closes)
-            else:
+            if not start:
                 self._report(most=_MOST_UNFLUSHED)
                 for listener in listeners:
                     listener.waiting(self._progress())
                 finished = session.wait()
                 for traced in finished:
                     self._apply_ending(traced.run)
+
+    def _advance(
+        self,
+        session: Session,
+        flusher: ThreadPoolExecutor,
+        finished: Sequence[RunResult],
+        start: Start | None,
+    ) -> None:
+        """Store the results and the claim, flush them, and start the claimed test."""
+        with self._store.unflushed_transaction():
+            runs = self._save_step(finished, start)
+            # A clean run closes findings, which a later comparison could not take back.
+            closes = bool(start and any(f.is_open for f in self._store.findings(start.name)))
+        progress = self._progress()
+
+        def flush() -> None:
+            self._unreported.append((flusher.submit(self._store.flush), progress, runs))
+
+        must_wait = len(self._runs) < _FLUSHED_FIRST or self._request.reports_between_runs
+        if must_wait or not start:
+            flush()
+            self._report(most=0)
+        if start:
+            for listener in self._request.listeners:
+                listener.starting(progress, start)
+            session.start(self._job(start), must_compare=closes)
+            # Not sooner, since the thread would compete with the start for the GIL.
+            if not must_wait:
+                flush()
 
     def _report(self, most: int) -> None:
         """Tell the listeners of the runs that are on disk, and wait while more commits are not."""
@@ -260,23 +280,22 @@ class _Driver:
                 self._save_pass()
                 store.prune(self._started)
 
-    def _commit(self, finished: Sequence[RunResult], start: Start | None) -> list[Run]:
-        """Store results and the next claim together. Returns the runs with their ids."""
+    def _save_step(self, finished: Sequence[RunResult], start: Start | None) -> list[Run]:
+        """Store results and the next claim. Returns the runs with their ids."""
         store, state = self._store, self._state
         names = [traced.run.tool for traced in finished]
-        with store.unflushed_transaction():
-            runs = [self._add(traced) for traced in finished]
-            if self._pass:
-                names += [start.name] if start else []
-                store.save_ledger(state.ledger)
-                self._save_pass(
-                    last=start.name if start and start.lane == "rotation" else self._pass.last,
-                    events_lost=self._pass.events_lost + sum(sum(r.lost.values()) for r in runs),
-                    blind_runs=self._pass.blind_runs + sum(r.shortfall in UNSEEN for r in runs),
-                )
-            for name in names:
-                record = state.records[name]
-                store.save_record(name, record if self._pass else self._beside_pass(name, record))
+        runs = [self._add(traced) for traced in finished]
+        if self._pass:
+            names += [start.name] if start else []
+            store.save_ledger(state.ledger)
+            self._save_pass(
+                last=start.name if start and start.lane == "rotation" else self._pass.last,
+                events_lost=self._pass.events_lost + sum(sum(r.lost.values()) for r in runs),
+                blind_runs=self._pass.blind_runs + sum(r.shortfall in UNSEEN for r in runs),
+            )
+        for name in names:
+            record = state.records[name]
+            store.save_record(name, record if self._pass else self._beside_pass(name, record))
         return runs
 
     def _beside_pass(self, name: bytes, record: ToolRecord) -> ToolRecord:
