@@ -40,7 +40,7 @@ def work_of_70_ms(box):
 
 def under_fatrace(box):
     """It watches a whole filesystem, so the watched folder must have one of its own."""
-    fatrace = box.spawn("fatrace", "-c", "-f", "W+D<>", cwd=box.mesh)
+    fatrace = box.spawn("/usr/sbin/fatrace", "-c", "-f", "W+D<>", cwd=box.mesh)
     fatrace.stdout.readline()  # The noise shows that it is armed.
     with open(box.root / "fatrace.out", "w") as output:
         box.spawn("cat", stdin=fatrace.stdout, stdout=output)

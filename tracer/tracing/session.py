@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 _DRAIN_SECONDS = 0.01
 # A small watch is compared after every run. A larger one may take this share of the pass's time.
 _ALWAYS_COMPARED_ENTRIES = 100
-_COMPARISON_SHARE = 0.015
+_COMPARISON_SHARE = 0.005
 _FRESH_CONTROL_SECONDS = 0.1  # A closing control this recent also opens the next run.
 _FEW_FILES = 100
 
