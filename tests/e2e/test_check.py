@@ -447,6 +447,8 @@ def test_staged_is_what_the_index_has(box, in_repository, command):
     assert (result.code, outcomes(result)) == (1, {"beat": "forgery"})
     assert [each["path"] for each in result.json["omitted"]] == ["../lib.sh"]
     assert os.listdir(box.world.copies) == []
+    text = in_repository(staged.replace("--json ", "")).out
+    assert f"Written by {box.root}/repo/tools/beat\n" in text
 
 
 def test_staged_takes_what_has_changed_or_is_named(box, in_repository):

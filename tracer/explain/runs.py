@@ -29,7 +29,7 @@ _KEPT = (Forked, Execed, Exited, Changed, Addressed, SentSignal)
 _NEEDS_EBPF = "the fanotify backend does not record when a file was changed; use eBPF"
 # The limit starts a little before the first fork, and TERM follows it at once.
 _BEFORE_LIMIT = 10_000_000
-_LINE_SECONDS = 50e-6  # about what tracing adds to a line
+_LINE_SECONDS = 100e-6  # about what tracing adds to a line
 _MORE_TIME = 10  # the factor by which a limit is raised when tracing has used it up
 
 

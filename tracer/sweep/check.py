@@ -79,6 +79,7 @@ class Checker:
         self._options, self._is_root = options, os.geteuid() == 0
         self._result, self._corpus = CheckResult(), Corpus()
         self._given_watch = options.watch  # --staged adds to it
+        self._export: tuple[bytes, bytes] | None = None  # of --staged: its folder, the repository's
         self._undo = ExitStack()
         self._scratch = cache(self._make_scratch)
 
@@ -132,6 +133,7 @@ class Checker:
         if self._is_root:
             os.chown(export, options.owner.uid, options.owner.gid)
         repository.export(export)
+        self._export = export, top
         # What a script writes beside itself goes to the export, so that is watched in the same way.
         reals = [os.path.realpath(folder) for folder in options.watch]
         mirrors = [export + r[len(top) :] for r in reals if is_within(r, top)]
@@ -208,9 +210,28 @@ class Checker:
         trace = self._open_session(policy)
         for job in jobs:
             if not stop.requested:
-                run = trace(job, stop)
+                run = self._with_repository_paths(trace(job, stop))
                 result.runs.append(structs.replace(run, notes=(*run.notes, *notes)))
         result.is_truncated = stop.requested
+
+    def _with_repository_paths(self, run: Run) -> Run:
+        """Name a staged script where it can be edited, since the export will be gone."""
+        if not self._export:
+            return run
+        export, top = self._export
+
+        def moved(path: bytes) -> bytes:
+            return top + path[len(export) :] if is_within(path, export) else path
+
+        return structs.replace(
+            run,
+            argv=tuple(map(moved, run.argv)),
+            processes=tuple(
+                structs.replace(each, script=each.script and moved(each.script))
+                for each in run.processes
+            ),
+            scripts={moved(path): digest for path, digest in run.scripts.items()},
+        )
 
     def _open_session(self, policy: Policy) -> Callable[[Job, Stop], Run]:
         options = self._options
