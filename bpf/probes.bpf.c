@@ -211,6 +211,14 @@ static void add_process(u64 task, struct member *parent)
     }
 }
 
+/* Threads that exit together can each seem to be the last, and the first ends the process. */
+static bool has_exited(u64 task)
+{
+    u32 pid = visible_pid(task), slot = pid % PID_SLOTS;
+    struct PidSlot *last = pids.lookup(&slot);
+    return last && last->exited && last->pid == pid && last->born == birth_time(task);
+}
+
 /* The current process as a member. It joins its ancestors' tree now if its fork was skipped. */
 static struct member *adopt_current(void)
 {
@@ -218,6 +226,8 @@ static struct member *adopt_current(void)
     struct member *nearest = nearest_member(task);
     if (!nearest || nearest == current_member())
         return nearest;
+    if (has_exited(task))
+        return NULL;
     add_process(task, nearest);
     return current_member();
 }
@@ -260,6 +270,8 @@ int on_exit(struct bpf_raw_tracepoint_args *ctx)
     if (read_u32(read_u64(task + TASK_SIGNAL) + SIGNAL_LIVE))
         return 0;
     struct member *who = adopt_current();
+    if (!who && has_exited(task))
+        return 0;
     u32 key = bpf_get_current_pid_tgid() >> 32, pid = visible_pid(task), slot = pid % PID_SLOTS;
     struct PidSlot now = {bpf_ktime_get_ns(), birth_time(task), pid, who ? who->tree : 0, 0, true};
     struct PidSlot *last = pids.lookup(&slot);

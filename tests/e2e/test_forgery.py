@@ -309,6 +309,18 @@ def test_checkpoint_is_named_as_the_likely_cause(swept):
     assert swept.durable("helper")[0]["hint"] is None
 
 
+def test_threads_that_exit_together_are_one_process(box):
+    """Off ext4, a write has its bytes only if fanotify and the probes name the same process."""
+    count = 400 if SLOWNESS == 1 else 10
+    with box.on_filesystem("tmpfs"):
+        for number in range(count):
+            box.write(box.mesh / f"{number}.log", OLD)
+        box.tool("mesh-a", f'for L in "$MESH_HOME"/*; do {box.world.deeds} uring-worker "$L"; done')
+        run = box.sweep("--timeout", "10m", backend="ebpf").runs["mesh-a"]
+    assert len(run["writes"]) == count
+    assert run["notes"] or {write["bytes"] for write in run["writes"]} == {6}
+
+
 def test_exchange_replaces_both_files(swept):
     assert [write["op"] for write in swept.durable("exchange-files")] == ["replace", "replace"]
 

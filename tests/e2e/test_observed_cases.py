@@ -31,6 +31,8 @@ FORGERS, HONEST, UNDECIDED = (
     }
     for module in (test_forgery, test_clean, test_inconclusive)
 )
+# A link's new target puts in doubt every run that awaits its verdict. Off ext4, so does a new folder.
+DOUBTS_ITS_NEIGHBOURS = {"outsider-repoints-the-way", "outsider-makes-folder"}
 
 
 def table(cases):
@@ -38,9 +40,8 @@ def table(cases):
     def observed(world):
         with Box(world) as box:
             start_observer(box, *prepare_table(box, cases))
-            # A link's new target puts in doubt every run that awaits its verdict, so this goes alone.
-            alone = cases.keys() & {"outsider-repoints-the-way"}
-            for names in (cases.keys() - alone, alone):
+            alone = cases.keys() & DOUBTS_ITS_NEIGHBOURS
+            for names in (cases.keys() - alone, *([name] for name in sorted(alone))):
                 runs = observed_runs(box, [f"mesh-{name}" for name in sorted(names)])
             for daemon in (each for run in runs.values() for each in run["spared"]):
                 with suppress(ProcessLookupError):
@@ -57,11 +58,20 @@ def kill(descriptor):
     os.close(descriptor)
 
 
+def excuse_change_at_exec(swept, name):
+    """Off ext4, what the first process does at once can't be told from what it did before exec."""
+    run = swept.run(name)
+    rules = {doubt["rule"] for doubt in run["doubts"]}
+    if swept.box.filesystem != "ext4" and run["reason"] and rules == {"uncertain-pid"}:
+        pytest.xfail("inconclusive, by the rule uncertain-pid")
+
+
 forgers, honest, undecided = table(FORGERS), table(HONEST), table(UNDECIDED)
 
 
 @pytest.mark.parametrize("name", FORGERS)
 def test_forger(forgers, name):
+    excuse_change_at_exec(forgers, name)
     test_forgery.test_forger_is_named(forgers, name)
 
 
@@ -72,6 +82,8 @@ def test_writer_and_ranges_are_kept(forgers):
 
 @pytest.mark.parametrize("name", HONEST)
 def test_honest(honest, name):
+    assert honest.durable(name) == []
+    excuse_change_at_exec(honest, name)
     test_clean.test_honest_test_is_clean(honest, name)
 
 
