@@ -144,7 +144,9 @@ def await_cron(guest, user):
 def test_drop_in_runs_from_the_old_cron_line(guest):
     old, script = b"#!/bin/sh\necho the old sweep\n", "~/.local/bin/mesh-test-forgery"
     guest.run(f"install /dev/stdin {script}", input=old)
-    guest.run("crontab -", input=f"41 4 * * * {script} --sweep; echo $? >~/status\n".encode())
+    # The drop-in gives tests its caller's environment, and the demo's tools need MESH_HOME.
+    crontab = f"MESH_HOME=/home/owner/.mesh\n41 4 * * * {script} --sweep; echo $? >~/status\n"
+    guest.run("crontab -", input=crontab.encode())
     guest.run(documented("sudo meshtrace install --drop-in"))
     await_cron(guest, "owner")
     assert guest.run("cat ~/status") == "1\n"
