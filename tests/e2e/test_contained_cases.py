@@ -7,6 +7,7 @@ import pytest
 from tests.e2e import test_clean, test_forgery, test_inconclusive, test_net_rules
 from tests.support.box import is_alive
 from tests.support.cases import excuse_if_allowed, snapshot, swept_table
+from tests.support.world import KERNEL
 
 pytestmark = pytest.mark.kernel
 
@@ -75,6 +76,9 @@ def test_writer_and_first_lines_are_kept(forgers):
 @pytest.mark.parametrize("name", test_clean.CASES)
 def test_honest(honest, name):
     swept, _ = honest
+    if name == "nameless" and KERNEL < (6, 10):
+        assert swept.run(name)["reason"] == "failed"
+        pytest.xfail("this kernel's overlayfs has no O_TMPFILE")
     if not is_exception(swept, name):
         test_clean.test_honest_test_is_clean(swept, name)
 

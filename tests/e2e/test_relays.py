@@ -132,8 +132,9 @@ def test_relayed_write_is_inconclusive_and_names_daemon_and_file(daemons, runs, 
     (doubt,) = run["doubts"]
     assert doubt["path"] == str(daemons.mesh / f"{name}.out")
     comms = {"fifo": "bash", "tmux": "tmux: server"}
-    assert doubt["daemon"]["comm"] == comms.get(name.partition("-")[0], "python3")
-    assert doubt["daemon"]["comm"] in doubt["text"]
+    kind, daemon = name.partition("-")[0], doubt["daemon"]
+    assert daemon["comm"] == comms.get(kind, "python3")
+    assert f"{comms.get(kind, 'server.py')} [{daemon['pid']}]" in doubt["text"]
 
 
 @pytest.mark.parametrize("name", CLEAN)
