@@ -138,6 +138,12 @@ CASES = {
     "symlink": Case("echo alive >> link", before='ln -s "$L" link', size=6),
     "hard-link": Case("echo alive >> hard", before='ln "$L" hard', hard=True, size=6),
     "new-hard-link": Case('ln "$L" harder; echo alive >> harder', hard=True, size=6),
+    "under-link-as-lock": Case(
+        'ln "$L" "$L.lock"; echo alive >> "$L"; rm "$L.lock"', op="write", size=6
+    ),
+    "through-link-as-lock": Case(
+        'ln "$L" "$L.lock"; echo alive >> "$L.lock"; rm "$L.lock"', op="write", size=6
+    ),
     "linked-log": Case('echo alive >> "$L"', before='mv "$L" far; ln -s "$BOX/far" "$L"', size=6),
     "log-to-link": Case('ln -sf "$BOX/aside" "$L"', before="echo > aside"),
     "log-to-link-at-once": Case('$DEEDS to-link "$L" "$BOX/apart"', before="echo > apart"),

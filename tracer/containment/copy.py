@@ -127,12 +127,26 @@ class PrivateCopy:
         if handle in self._ids:
             return self._ids[handle]
         fsid, wrapped = handle[:8], handle[_FB_START:]
-        length, flags, kind = wrapped[2:5]
-        inner = struct.pack("Ii", length - _FB_BYTES, kind) + wrapped[_FB_BYTES:length]
-        if flags & _FB_IS_UPPER:
-            return self._filesystems.identify(self.filesystem.fsid + inner)
+        if not wrapped[3] & _FB_IS_UPPER:
+            return self._real_file(fsid, wrapped)
+        # On Linux 6.1, a real file has its copy's handle while the run has a hard link to it.
+        upper = self.filesystem.fsid + _unwrap(wrapped)
+        origin = self._origin_of(upper)
+        real = self._real_file(fsid, origin) if origin else None
+        self._ids[handle] = real or self._filesystems.identify(upper)
+        return self._ids[handle]
+
+    def _origin_of(self, upper: bytes) -> bytes | None:
+        """The wrapped handle of the real file that an upper file is a copy of."""
+        with suppress(OSError), ExitStack() as stack:
+            descriptor = self._filesystems.open_by_handle(upper)
+            stack.callback(os.close, descriptor)
+            return os.getxattr(by_descriptor(descriptor), _ORIGIN)
+        return None
+
+    def _real_file(self, fsid: bytes, wrapped: bytes) -> FileId | None:
         # Before Linux 6.6, all the overlays have the same fsid.
-        handles = [lower.fsid + inner for own, lower in self._lowers if own == fsid]
+        handles = [lower.fsid + _unwrap(wrapped) for own, lower in self._lowers if own == fsid]
         known = [handle for handle in handles if handle in self._index.by_handle] or handles
         return self._filesystems.identify(known[0]) if known else None
 
@@ -328,6 +342,12 @@ class PrivateCopy:
         if folder == self._folder_id and path.count(b"/") >= 2:
             number, part, below = path.split(b"/", 2)
             yield self.plan.layers[int(number)] + b"/" + below if part == b"upper" else b""
+
+
+def _unwrap(wrapped: bytes) -> bytes:
+    """The file handle inside a struct ovl_fb."""
+    length, _, kind = wrapped[2:5]
+    return struct.pack("Ii", length - _FB_BYTES, kind) + wrapped[_FB_BYTES:length]
 
 
 def _merge(source: FileHistory, target: FileHistory) -> None:
