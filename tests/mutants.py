@@ -13,7 +13,7 @@ from tracer.attribution.rules import RULES
 MUTANTS = {
     "the cursor saved after the loop": (
         "e2e/test_passes.py::test_kill_loses_nothing_and_ends_the_tree",
-        ("sweep/driver.py", "else []\n                store.save_ledger(state.ledger)", "else []"),
+        ("sweep/driver.py", "else []\n            store.save_ledger(state.ledger)", "else []"),
         (
             "sweep/driver.py",
             "self._save_pass(closed=True",
