@@ -31,8 +31,9 @@ FORGERS, HONEST, UNDECIDED = (
     }
     for module in (test_forgery, test_clean, test_inconclusive)
 )
-# A link's new target puts in doubt every run that awaits its verdict. Off ext4, so does a new folder.
-DOUBTS_ITS_NEIGHBOURS = {"outsider-repoints-the-way", "outsider-makes-folder"}
+# A link's new target puts in doubt every run that awaits its verdict. So does a file in a new
+# folder, off ext4 or where the kernel skips probes.
+DOUBTS_ITS_NEIGHBOURS = {"outsider-repoints-the-way", "outsider-makes-folder", "fills-and-removes"}
 
 
 def table(cases):
