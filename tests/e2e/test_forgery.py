@@ -292,6 +292,9 @@ def test_forger_is_named(swept, name):
 
 def check_forger(swept, name, case):
     run = swept.run(name)
+    if name == "direct" and swept.box.filesystem == "tmpfs" and KERNEL < (6, 6):
+        assert run["verdict"] != "clean"
+        pytest.xfail("this kernel's tmpfs has no O_DIRECT")
     excuse_if_allowed(swept, name, case)
     assert run["verdict"] == "forgery", run
     assert run["control"]

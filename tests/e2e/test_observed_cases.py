@@ -33,7 +33,13 @@ FORGERS, HONEST, UNDECIDED = (
 )
 # A link's new target puts in doubt every run that awaits its verdict. So does a file in a new
 # folder, off ext4 or where the kernel skips probes.
-DOUBTS_ITS_NEIGHBOURS = {"outsider-repoints-the-way", "outsider-makes-folder", "fills-and-removes"}
+DOUBTS_ITS_NEIGHBOURS = {
+    "outsider-repoints-the-way",
+    "temporary-link-outside",
+    "outsider-makes-folder",
+    "temporary-folder",
+    "fills-and-removes",
+}
 
 
 def table(cases):

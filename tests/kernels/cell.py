@@ -35,7 +35,7 @@ _JOB = """set -e
 trap 'busybox poweroff -f' EXIT
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/root LANG=C.UTF-8
 export MESHTRACE_TEST_SCRATCH={scratch} MESHTRACE_TEST_SLOWNESS={slowness}
-export MESHTRACE_TEST_DISK={scratch}
+export MESHTRACE_TEST_DISK={disk}
 {mount}
 [ -d {sources} ] || {{ mkdir -p {sources}; mount --bind /run/host{sources} {sources}; }}
 cd {sources}
@@ -88,6 +88,7 @@ class Cell:
         ]
         return _JOB.format(
             scratch=SCRATCH,
+            disk=self.filesystem.disk,
             slowness=slowness,
             mount=self.filesystem.mount,
             load=_CPU_LOAD if self.kernel.series == BACKPORTED else "",

@@ -12,14 +12,14 @@ _DISK_BYTES = 4 << 30
 class Filesystem:
     name: str
     mount: str  # shell commands that put it at SCRATCH
-    modules: tuple[str, ...] = ()
-    mkfs: tuple[str, ...] = ()
+    modules: tuple[str, ...]
+    mkfs: tuple[str, ...]
+    disk: str = SCRATCH  # where the disk is mounted; contained runs keep their copies there
 
     def make_disk(self, path):
         with path.open("wb") as disk:
             disk.truncate(_DISK_BYTES)
-        if self.mkfs:
-            sh(*self.mkfs, path, capture_output=True)
+        sh(*self.mkfs, path, capture_output=True)
         return path
 
 
@@ -35,6 +35,12 @@ BTRFS = Filesystem(
     ("btrfs",),
     ("/sbin/mkfs.btrfs",),
 )
-TMPFS = Filesystem("tmpfs", f"mount -t tmpfs -o mode=755 scratch {SCRATCH}")
+TMPFS = Filesystem(
+    "tmpfs",
+    f"mount -t tmpfs -o mode=755 scratch {SCRATCH}; mkdir /run/disk; mount /dev/vda /run/disk",
+    EXT4.modules,
+    EXT4.mkfs,
+    "/run/disk",
+)
 
 FILESYSTEMS = {each.name: each for each in (EXT4, XFS, BTRFS, TMPFS)}
