@@ -127,7 +127,7 @@ class PrivateCopy:
         if handle in self._ids:
             return self._ids[handle]
         fsid, wrapped = handle[:8], handle[_FB_START:]
-        if not wrapped[3] & _FB_IS_UPPER:
+        if not _is_upper(handle):
             return self._real_file(fsid, wrapped)
         # On Linux 6.1, a real file has its copy's handle while the run has a hard link to it.
         upper = self.filesystem.fsid + _unwrap(wrapped)
@@ -138,9 +138,7 @@ class PrivateCopy:
 
     def _origin_of(self, upper: bytes) -> bytes | None:
         """The wrapped handle of the real file that an upper file is a copy of."""
-        with suppress(OSError), ExitStack() as stack:
-            descriptor = self._filesystems.open_by_handle(upper)
-            stack.callback(os.close, descriptor)
+        with suppress(OSError), self._filesystems.open_by_handle(upper) as descriptor:
             return os.getxattr(by_descriptor(descriptor), _ORIGIN)
         return None
 
@@ -159,7 +157,7 @@ class PrivateCopy:
         if raw.mask & fan.ON_FOLDER:
             self._types[file] = stat.S_IFDIR
         # The real file may have been replaced since the run opened it.
-        is_real = raw.handle and not raw.handle[_FB_START + 3] & _FB_IS_UPPER
+        is_real = raw.handle and not _is_upper(raw.handle)
         if place and not places and is_real and place[1] not in self._entries[place[0]]:
             places.append(place)
         if raw.mask & fan.RENAME and place and new_place:
@@ -342,6 +340,11 @@ class PrivateCopy:
         if folder == self._folder_id and path.count(b"/") >= 2:
             number, part, below = path.split(b"/", 2)
             yield self.plan.layers[int(number)] + b"/" + below if part == b"upper" else b""
+
+
+def _is_upper(handle: bytes) -> bool:
+    """Whether an overlay's handle wraps that of an upper file."""
+    return bool(handle[_FB_START + 3] & _FB_IS_UPPER)
 
 
 def _unwrap(wrapped: bytes) -> bytes:

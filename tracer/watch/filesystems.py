@@ -5,8 +5,8 @@ import re
 import select
 import struct
 import zlib
-from collections.abc import Container
-from contextlib import suppress
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
 from glob import glob
 from pathlib import Path
 from typing import NamedTuple
@@ -114,10 +114,15 @@ class Filesystems:
         device = filesystem.device if filesystem else 0
         return FileId(device, -int.from_bytes(body), zlib.crc32(handle))
 
-    def open_by_handle(self, handle: bytes) -> int:
+    @contextmanager
+    def open_by_handle(self, handle: bytes) -> Iterator[int]:
         filesystem = self._by_fsid[handle[:_FSID_BYTES]]
         with open_fd(filesystem.mount, os.O_RDONLY | os.O_NONBLOCK) as mount:
-            return libc.open_by_handle(mount, handle[_FSID_BYTES:])
+            descriptor = libc.open_by_handle(mount, handle[_FSID_BYTES:])
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
 
     def _read_mounts(self) -> list[Mount]:
         self._table.seek(0)

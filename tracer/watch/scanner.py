@@ -200,12 +200,8 @@ class Scanner:
             or handle == self._control_handle
         ):
             return
-        with suppress(OSError, KeyError):
-            descriptor = self._filesystems.open_by_handle(handle)
-            try:
-                self._group.unmark(descriptor, is_folder)
-            finally:
-                os.close(descriptor)
+        with suppress(OSError, KeyError), self._filesystems.open_by_handle(handle) as descriptor:
+            self._group.unmark(descriptor, is_folder)
 
     def _is_within_limits(self, path: bytes) -> bool:
         """What is past a limit is left out if it is exempt, and refused otherwise."""
