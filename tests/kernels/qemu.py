@@ -2,6 +2,7 @@
 
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 _BOOT_SECONDS = 20
 _KERNEL_OPTIONS = (
@@ -73,7 +74,8 @@ def choose_machine(kernel):
     """/dev/kvm can be there and still not run a guest, as in many nested machines."""
     if kernel.architecture == "arm64":
         return ARM64
-    return KVM if KVM.boots(kernel) else EMULATOR
+    is_supported = {"vmx", "svm"} & set(Path("/proc/cpuinfo").read_text().split())
+    return KVM if is_supported and KVM.boots(kernel) else EMULATOR
 
 
 def drive(path, options):
