@@ -39,6 +39,10 @@ MUTANTS = {
         "e2e/test_passes.py::test_truncated_pass_exits_4",
         ("sweep/state.py", "return Status.TRUNCATED", "return Status.OK"),
     ),
+    "a file replaced during the scan mixed up with its successor": (
+        "tracer/test_session.py",
+        ("watch/scanner.py", "handle_of(descriptor)", "handle_of(path)"),
+    ),
     "the control always reported": (
         "e2e/test_blindness.py::test_detached_source_is_blind_and_is_armed_again",
         ("tracing/session.py", "        if missing:\n", "        if False:\n"),

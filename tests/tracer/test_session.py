@@ -6,9 +6,11 @@ import subprocess
 
 import pytest
 
+from tests.support.box import until
 from tests.support.world import sh
 from tracer.attribution.policy import Policy
 from tracer.runner.protocol import Launch
+from tracer.system import libc
 from tracer.system.owner import find_owner
 from tracer.tracing import session
 from tracer.tracing.jobs import Job
@@ -16,16 +18,15 @@ from tracer.tracing.jobs import Job
 pytestmark = pytest.mark.kernel
 
 
-def open_session(box):
+def open_session(box, backend="fanotify"):
     watch = (os.fsencode(box.mesh),)
-    settings = session.TraceSettings(find_owner(box.owner.pw_name), watch, backend="fanotify")
+    settings = session.TraceSettings(find_owner(box.owner.pw_name), watch, backend=backend)
     return session.open_session(settings, Policy(watch))
 
 
-def job(name):
-    return Job(
-        name, None, Launch((name,), b"/bin/true", {}, b"/", 0o022, limit=30, grace=1), (), ()
-    )
+def job(name, program=b"/bin/true", *words):
+    launch = Launch((name, *words), program, {}, b"/", 0o022, limit=30, grace=1)
+    return Job(name, None, launch, (), ())
 
 
 def compared_after_a_run(opened):
@@ -66,3 +67,43 @@ def test_missed_opening_control_blinds_the_other_runs_under_way(box, monkeypatch
         while len(reasons) < 2:
             reasons |= {result.run.tool: result.run.reason for result in opened.wait()}
     assert reasons == {b"first": "blind", b"second": None}
+
+
+def replace_while_scanned(monkeypatch, path, replace):
+    """Call `replace` once, just before the scan asks for the handle of what is at `path`."""
+    real = libc.file_handle
+
+    def file_handle(file):
+        named = os.readlink(f"/proc/self/fd/{file}") if isinstance(file, int) else os.fsdecode(file)
+        if named == str(path):
+            monkeypatch.setattr(libc, "file_handle", real)
+            replace()
+        return real(file)
+
+    monkeypatch.setattr(libc, "file_handle", file_handle)
+
+
+def test_log_rotated_during_the_scan_is_not_taken_for_a_later_file(box, monkeypatch):
+    """ext4 gives the old log's inode number to the next new file: here a temporary one."""
+    with box.on_filesystem("ext4"):
+        log, new = box.write("mesh/live.log"), box.write("mesh/new.log")
+        replace_while_scanned(monkeypatch, log, lambda: new.replace(log))
+        with open_session(box, "ebpf") as opened:
+            assert not new.exists()
+            code = f"cd {box.mesh}; echo x > temporary; rm temporary; : > ../done"
+            opened.start(job(b"sh", b"/bin/sh", b"-c", code.encode()))
+            until((box.root / "done").exists, "the test")
+            log.write_text("an outsider's line\n")
+            assert opened.await_alone().verdict == "clean"
+
+
+def test_file_that_becomes_a_folder_during_the_scan_is_watched_as_one(box, monkeypatch):
+    def replace():
+        path.unlink()
+        box.write(path / "chat.log")
+
+    path = box.write("mesh/logs")
+    replace_while_scanned(monkeypatch, path, replace)
+    with open_session(box) as opened:
+        opened.start(job(b"sh", b"/bin/sh", b"-c", f"echo x >> {path}/chat.log".encode()))
+        assert opened.await_alone().verdict == "forgery"

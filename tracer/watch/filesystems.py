@@ -47,6 +47,10 @@ class Filesystem(NamedTuple):
         """Whether a file's handle gives the inode and generation that the probes report."""
         return any(magic == self.magic for magic, _ in _HANDLES)
 
+    def handle_of(self, file: bytes | int) -> bytes:
+        """A file as fanotify reports it: its filesystem's id, then its handle."""
+        return self.fsid + libc.file_handle(file)
+
 
 class Filesystems:
     """The mount table, and the filesystems that watched files are on."""
@@ -101,8 +105,7 @@ class Filesystems:
         return self._by_fsid.get(handle[:_FSID_BYTES])
 
     def handle_of(self, path: bytes, status: os.stat_result) -> bytes:
-        """A file as fanotify reports it: its filesystem's id, then its handle."""
-        return self.holding(path, status).fsid + libc.file_handle(path)
+        return self.holding(path, status).handle_of(path)
 
     def identify(self, handle: bytes) -> FileId:
         filesystem, body = self.of_handle(handle), handle[_FSID_BYTES + _HANDLE_HEAD_BYTES :]

@@ -11,7 +11,7 @@ from tracer import limits
 from tracer.errors import Failure
 from tracer.events import FileId, LinkTarget, Names, Sight
 from tracer.system.owner import Owner
-from tracer.system.paths import folders_above, is_within
+from tracer.system.paths import folders_above, is_within, open_fd
 from tracer.text import plain
 from tracer.watch import fanotify as fan
 from tracer.watch.filesystems import Filesystem, Filesystems
@@ -119,18 +119,23 @@ class Scanner:
         return path not in index.roots and all(map(self._settings.is_exempt, index.names_at(path)))
 
     def _enter(self, path: bytes) -> Node | None:
-        index = self._index
         if not self._is_within_limits(path):
             return None
-        status = os.lstat(path)
+        # The path may be replaced meanwhile, and a node must not mix the facts of two files.
+        with open_fd(path, os.O_PATH | os.O_NOFOLLOW) as descriptor:
+            return self._enter_file(path, descriptor)
+
+    def _enter_file(self, path: bytes, descriptor: int) -> Node | None:
+        index, status = self._index, os.fstat(descriptor)
         is_folder = stat.S_ISDIR(status.st_mode)
         if path in index.roots and not is_folder:
             raise NotADirectoryError(errno.ENOTDIR, "Not a directory")
         if is_folder and not index.is_inside(path) and not self._owner_may(path, os.R_OK | os.X_OK):
             return None
         # The handle comes first: if the file is replaced before the mark, a report will follow.
-        handle = self._filesystems.handle_of(path, status)
-        sight = self._prepare_filesystem(self._filesystems.holding(path, status))
+        filesystem = self._filesystems.holding(path, status)
+        handle = filesystem.handle_of(descriptor)
+        sight = self._prepare_filesystem(filesystem)
         node, known = index.by_handle.get(handle), index.by_path.get(path)
         if is_folder and node and node is not known:
             if index.is_at(handle, node.paths[0]):
@@ -145,7 +150,7 @@ class Scanner:
             self._group.mark(path, fan.FILE_MARK | opens)
         node = node or index.new_node(handle, is_folder)
         # Read again, since a change from before the mark was not reported.
-        state = node.state or index.read_state(path, os.lstat(path))
+        state = node.state or index.read_state(path, os.fstat(descriptor))
         if known is not node:
             self.overtaken += index.remove(path)
             index.add(path, node)
@@ -186,11 +191,14 @@ class Scanner:
         path = os.path.realpath(folder)
         try:
             status = os.lstat(path)
-            self._prepare_filesystem(self._filesystems.holding(path, status))
+            filesystem = self._filesystems.holding(path, status)
+            self._prepare_filesystem(filesystem)
+            # Before the mark, so that a folder that replaces this one is never taken as marked.
+            handle = filesystem.handle_of(path)
             self._group.mark(path, mask)
-            return self._filesystems.handle_of(path, status)
         except OSError as error:
             raise _watch_failure(folder, error) from None
+        return handle
 
     def _unmark(self, handle: bytes, is_folder: bool) -> None:
         index = self._index
