@@ -43,6 +43,10 @@ MUTANTS = {
         "tracer/test_session.py",
         ("watch/scanner.py", "handle_of(descriptor)", "handle_of(path)"),
     ),
+    "the probes on files trusted after a skipped fork": (
+        "e2e/test_skipped_probes.py",
+        ("backends/ebpf.py", 'if "on_fork" in skipped:\n', "if False:\n"),
+    ),
     "the control always reported": (
         "e2e/test_blindness.py::test_detached_source_is_blind_and_is_armed_again",
         ("tracing/session.py", "        if missing:\n", "        if False:\n"),

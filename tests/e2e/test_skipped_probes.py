@@ -56,6 +56,17 @@ def test_skipped_fork_costs_only_a_verdict_that_it_could_have_changed(box, on_ex
     assert verdicts == {"mesh-honest": "clean", "mesh-by-program": "forgery"}
 
 
+def test_child_whose_fork_was_skipped_hides_no_change_and_no_bytes(box, on_ext4):
+    """Until it execs, forks or exits, no probe on files knows it as a member."""
+    touch = f"import os; os.wait() if os.fork() else (os.utime('{on_ext4}'), os._exit(0))"
+    box.tool("mesh-touches", f'python3 -c "{touch}"; outside "echo real >> {on_ext4}"')
+    box.tool("mesh-appends", f"echo alive >> {on_ext4}; (echo alive >> {on_ext4}); :")
+    with skipping(box, "on_fork") as meshtrace:
+        runs = finish(box.spawn(meshtrace, "sweep", "--json", "--backend", "ebpf")).runs
+    assert runs["mesh-touches"]["reason"] == "unexplained-change"
+    assert "byte counts may be too low" in "".join(runs["mesh-appends"]["notes"])
+
+
 def test_member_that_no_probe_saw_is_not_taken_for_an_outsider(box, on_ext4):
     box.tool("mesh-a", f"(echo alive >> {on_ext4}); :")
     with skipping(box, "on_fork", "on_exit") as meshtrace:

@@ -117,6 +117,7 @@ class TreeState:
     members: set[int] = field(default_factory=set)  # their keys in the kernel's map
     tallies: dict[int, dict[bytes, _OpenTally]] = field(default_factory=lambda: defaultdict(dict))
     ranges: int = 0
+    has_written: bool = False
     streams: frozenset[int] = frozenset()  # see StartRecord
 
 
@@ -212,6 +213,9 @@ class Ebpf:
         # After a skipped fork, on_switch takes a member for an outsider until it is adopted.
         if "on_fork" in only_for_outsiders or "on_fork" not in skipped:
             skipped -= only_for_outsiders
+        if "on_fork" in skipped:
+            # Until it is adopted, that member's changes reach none of the probes on files.
+            skipped |= {hook.program for hook in (*EXT4_HOOKS, *SYSCALL_HOOKS)}
         unseen = Sight.NONE
         for bits, was_unseen in enumerate(status.unseen):
             unseen |= bits if was_unseen else 0
@@ -220,7 +224,7 @@ class Ebpf:
             for device, filesystem in self._filesystems.items()
         }
         notes = []
-        if skipped & _BYTE_COUNTERS and any(isinstance(event, Counted) for event in events):
+        if skipped & _BYTE_COUNTERS and state.has_written:
             notes.append("the kernel skipped a probe during the run, so byte counts may be too low")
         return Settlement(events, sight, notes, is_outsider if "on_fork" in skipped else None)
 
@@ -299,6 +303,7 @@ class Ebpf:
         )
         if op is Op.WRITE and record.key.name in tree.streams:
             op = Op.OUTPUT
+        tree.has_written |= op is Op.WRITE
         if op is Op.NEW_INODE:
             names.append(b"#%d" % file.inode)
         sample = bytes(record.sample)[: record.sampled]
