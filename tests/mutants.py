@@ -47,6 +47,14 @@ MUTANTS = {
         "e2e/test_skipped_probes.py",
         ("backends/ebpf.py", 'if "on_fork" in skipped:\n', "if False:\n"),
     ),
+    "a contained write named after an outsider's later move": (
+        "tracer/test_session.py",
+        ("containment/copy.py", "if is_first and place and", "if False and"),
+    ),
+    "a contained write lost with the folder that an outsider removed": (
+        "tracer/test_session.py",
+        ("containment/copy.py", "events += self._moved_folders(raw)", "pass"),
+    ),
     "the control always reported": (
         "e2e/test_blindness.py::test_detached_source_is_blind_and_is_armed_again",
         ("tracing/session.py", "        if missing:\n", "        if False:\n"),

@@ -9,24 +9,28 @@ import pytest
 from tests.support.box import until
 from tests.support.world import sh
 from tracer.attribution.policy import Policy
+from tracer.containment.container import ContainSettings
 from tracer.runner.protocol import Launch
 from tracer.system import libc
 from tracer.system.owner import find_owner
 from tracer.tracing import session
 from tracer.tracing.jobs import Job
 
-pytestmark = pytest.mark.kernel
+# bcc warns of names that are given as text.
+pytestmark = [pytest.mark.kernel, pytest.mark.filterwarnings("ignore:not a bytes object")]
 
 
 def open_session(box, backend="fanotify"):
     watch = (os.fsencode(box.mesh),)
-    settings = session.TraceSettings(find_owner(box.owner.pw_name), watch, backend=backend)
+    copies = ContainSettings(copy_dir=os.fsencode(box.world.copies))
+    owner = find_owner(box.owner.pw_name)
+    settings = session.TraceSettings(owner, watch, backend=backend, containment=copies)
     return session.open_session(settings, Policy(watch))
 
 
-def job(name, program=b"/bin/true", *words):
+def job(name, program=b"/bin/true", *words, contain=False):
     launch = Launch((name, *words), program, {}, b"/", 0o022, limit=30, grace=1)
-    return Job(name, None, launch, (), ())
+    return Job(name, None, launch, (), (), contain)
 
 
 def compared_after_a_run(opened):
@@ -107,3 +111,26 @@ def test_file_that_becomes_a_folder_during_the_scan_is_watched_as_one(box, monke
     with open_session(box) as opened:
         opened.start(job(b"sh", b"/bin/sh", b"-c", f"echo x >> {path}/chat.log".encode()))
         assert opened.await_alone().verdict == "forgery"
+
+
+@pytest.mark.parametrize("new_name", ["chat.log.1", "chat.lock"])
+def test_contained_write_keeps_its_name_when_a_rotation_is_read_first(box, backend, new_name):
+    log = box.write("mesh/chat.log")
+    with open_session(box, backend) as opened:
+        code = f"echo alive >> {log}; : > {box.root}/done"
+        opened.start(job(b"sh", b"/bin/sh", b"-c", code.encode(), contain=True))
+        until((box.root / "done").exists, "the test")
+        log.rename(box.mesh / new_name)
+        run = opened.await_alone()
+    assert (run.verdict, [write.path for write in run.writes]) == ("forgery", [bytes(log)])
+
+
+@pytest.mark.parametrize("removal", ["mv logs ../away", "rm -r logs", "rm logs/chat.log"])
+def test_contained_write_is_not_clean_when_a_removal_is_read_first(box, backend, removal):
+    log = box.write("mesh/logs/chat.log")
+    with open_session(box, backend) as opened:
+        code = f"echo alive >> {log}; : > {box.root}/done"
+        opened.start(job(b"sh", b"/bin/sh", b"-c", code.encode(), contain=True))
+        until((box.root / "done").exists, "the test")
+        sh(*removal.split(), cwd=box.mesh)
+        assert opened.await_alone().verdict != "clean"

@@ -13,11 +13,22 @@ from contextlib import ExitStack, suppress
 
 from bpf.records import EXT4_MAGIC
 from tracer.attribution.history import CONTENT, FileActivity, FileHistory, RunHistory
-from tracer.events import Event, FileId, FileState, LinkTarget, Lost, Names, Reported, Reports
+from tracer.events import (
+    Blind,
+    Event,
+    FileId,
+    FileState,
+    LinkTarget,
+    Lost,
+    Names,
+    Reported,
+    Reports,
+)
 from tracer.results import Op
 from tracer.runner.protocol import Contain
 from tracer.system import libc
 from tracer.system.paths import by_descriptor
+from tracer.text import plain
 from tracer.watch import fanotify as fan
 from tracer.watch.filesystems import Filesystem
 from tracer.watch.index import link_target, state_of
@@ -110,11 +121,22 @@ class PrivateCopy:
             if raw.mask & fan.OVERFLOW:
                 events.append(Lost(SOURCE, 1, self._tree))
             elif file := self._identify(raw.handle) or self._removed_file(raw):
+                events += self._moved_folders(raw)
                 self._apply(raw, file)
         reports, self._reports = self._reports, []
         return (
             [*events, Reports(batch.since, batch.until, reports, self._tree)] if reports else events
         )
+
+    def _moved_folders(self, raw: fan.RawEvent) -> Iterator[Blind]:
+        """If an outsider has moved an event's folder, its name at the time is unknown."""
+        for folder, _ in filter(None, map(self._place, (raw.place, raw.new_place))):
+            if folder in self._places or folder in self._tops:
+                continue
+            _, before = self._index.at_start(self._tree, folder)
+            node = self._index.by_id.get(folder)
+            if before and set(before).isdisjoint(self._index.names_of(node) if node else ()):
+                yield Blind(f"another program moved or removed the folder {plain(before[0])}")
 
     def _removed_file(self, raw: fan.RawEvent) -> FileId | None:
         """An overlay may give no handle for what has just been removed."""
@@ -153,7 +175,10 @@ class PrivateCopy:
             self._controls.discard(file)
             return
         place, new_place = (self._place(each) for each in (raw.place, raw.new_place))
-        places = self._places_of(file)
+        is_first, places = file not in self._places, self._places_of(file)
+        # The index may already show a move that an outsider made after this event.
+        if is_first and place and place not in places and self._was_at(file, place):
+            places[:] = [place, *(each for each in places if self._was_at(file, each))]
         if raw.mask & fan.ON_FOLDER:
             self._types[file] = stat.S_IFDIR
         # The real file may have been replaced since the run opened it.
@@ -174,6 +199,11 @@ class PrivateCopy:
             # Merging hides the order: the name may have been made again after its removal.
             if raw.mask & fan.CREATE and self._is_there(place, raw.handle):
                 self._add(raw.pid, file, place, Op.CREATE)
+
+    def _was_at(self, file: FileId, place: DirEntry) -> bool:
+        """Whether the real file had that name when the run began."""
+        names = set(self._index.at_start(self._tree, file)[1])
+        return any(names.intersection(self._index.names_at(path)) for path in self._paths_at(place))
 
     def _is_there(self, place: DirEntry, handle: bytes | None) -> bool:
         with suppress(OSError, IndexError):
