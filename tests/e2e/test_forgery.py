@@ -308,10 +308,13 @@ def check_forger(swept, name, case):
     if case.rule and swept.is_exact:
         assert case.rule in {write["evidence"] for write in writes}
     if case.size and swept.backend == "ebpf":
-        counted = sum(write["bytes"] or 0 for write in writes)
-        # A kernel that skips probes misses some writes, and then the run must say so.
-        may_be_low = any("byte counts may be too low" in note for note in run["notes"])
-        assert counted <= case.size if may_be_low else counted == case.size, run["notes"]
+        sizes = [write["bytes"] for write in writes if write["op"] == "write"]
+        # A kernel that skips probes misses writes. The run must then say so, or give no count.
+        may_be_low = any("byte counts may be too low" in note for note in run["notes"]) or (
+            swept.box.world.skips_probes and set(sizes) == {None}
+        )
+        counted = sum(size or 0 for size in sizes)
+        assert counted <= case.size if may_be_low else counted == case.size, (sizes, run["notes"])
 
 
 def test_checkpoint_is_named_as_the_likely_cause(swept):
