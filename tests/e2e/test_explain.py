@@ -257,7 +257,8 @@ def test_explain_changes_no_real_file_and_leaves_nothing(scripts, runs):
 def test_without_ebpf_only_certain_lines_are_named(scripts):
     run = explain(scripts, "--backend", "fanotify", "mesh-bash")
     assert stacks_of(run, "plain") == ["mesh-bash?"]
-    assert stacks_of(run, "helper") == ["helper? call-helper"]
+    # This backend reads argv from /proc, so it can't name a helper that has already exited.
+    assert stacks_of(run, "helper") in (["helper? call-helper"], ["call-helper"])
 
 
 UNDISTURBED = {

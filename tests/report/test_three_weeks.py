@@ -161,9 +161,10 @@ def check_forecast(history, forecast, days_ago):
     assert forecast["quarantined"] == history.quarantined()
     recent = forecast["recent_passes"]
     assert recent["passes"] >= min(3, len(history.passes))
-    endings = Counter(each.ending for each in history.passes[-recent["passes"] :])
-    assert Counter(recent["endings"]) == endings
-    days = {round(each.days_ago) for each in history.passes}
+    # Killed passes that happen to last equally long are a new schedule, and earlier ones drop out.
+    used = history.passes[-recent["passes"] :]
+    assert Counter(recent["endings"]) == Counter(each.ending for each in used)
+    days = {round(each.days_ago) for each in used}
     assert forecast["delivered"]["with_pass"] == len(days)
     assert forecast["delivered"]["periods"] == pytest.approx(max(days) - days_ago + 1, abs=1)
     costs = {each["name"]: each["seconds"] for each in forecast["costliest_tools"]}
