@@ -53,7 +53,7 @@ MUTANTS = {
     ),
     "a contained write lost with the folder that an outsider removed": (
         "tracer/test_session.py",
-        ("containment/copy.py", "events += self._moved_folders(raw)", "pass"),
+        ("containment/copy.py", "events += self._moved_folders(place, new_place)", "pass"),
     ),
     "the control always reported": (
         "e2e/test_blindness.py::test_detached_source_is_blind_and_is_armed_again",

@@ -73,6 +73,13 @@ def test_missed_opening_control_blinds_the_other_runs_under_way(box, monkeypatch
     assert reasons == {b"first": "blind", b"second": None}
 
 
+def run_without_draining(box, opened, code, contain=False):
+    """Start shell code, and return once it has run. Its events are still in the queues."""
+    done = box.root / "done"
+    opened.start(job(b"sh", b"/bin/sh", b"-c", f"{code}; : > {done}".encode(), contain=contain))
+    until(done.exists, "the test")
+
+
 def replace_while_scanned(monkeypatch, path, replace):
     """Call `replace` once, just before the scan asks for the handle of what is at `path`."""
     real = libc.file_handle
@@ -94,9 +101,7 @@ def test_log_rotated_during_the_scan_is_not_taken_for_a_later_file(box, monkeypa
         replace_while_scanned(monkeypatch, log, lambda: new.replace(log))
         with open_session(box, "ebpf") as opened:
             assert not new.exists()
-            code = f"cd {box.mesh}; echo x > temporary; rm temporary; : > ../done"
-            opened.start(job(b"sh", b"/bin/sh", b"-c", code.encode()))
-            until((box.root / "done").exists, "the test")
+            run_without_draining(box, opened, f"cd {box.mesh}; echo x > temporary; rm temporary")
             log.write_text("an outsider's line\n")
             assert opened.await_alone().verdict == "clean"
 
@@ -117,9 +122,7 @@ def test_file_that_becomes_a_folder_during_the_scan_is_watched_as_one(box, monke
 def test_contained_write_keeps_its_name_when_a_rotation_is_read_first(box, backend, new_name):
     log = box.write("mesh/chat.log")
     with open_session(box, backend) as opened:
-        code = f"echo alive >> {log}; : > {box.root}/done"
-        opened.start(job(b"sh", b"/bin/sh", b"-c", code.encode(), contain=True))
-        until((box.root / "done").exists, "the test")
+        run_without_draining(box, opened, f"echo alive >> {log}", contain=True)
         log.rename(box.mesh / new_name)
         run = opened.await_alone()
     assert (run.verdict, [write.path for write in run.writes]) == ("forgery", [bytes(log)])
@@ -129,8 +132,6 @@ def test_contained_write_keeps_its_name_when_a_rotation_is_read_first(box, backe
 def test_contained_write_is_not_clean_when_a_removal_is_read_first(box, backend, removal):
     log = box.write("mesh/logs/chat.log")
     with open_session(box, backend) as opened:
-        code = f"echo alive >> {log}; : > {box.root}/done"
-        opened.start(job(b"sh", b"/bin/sh", b"-c", code.encode(), contain=True))
-        until((box.root / "done").exists, "the test")
+        run_without_draining(box, opened, f"echo alive >> {log}", contain=True)
         sh(*removal.split(), cwd=box.mesh)
         assert opened.await_alone().verdict != "clean"

@@ -55,9 +55,7 @@ class PrivateCopy:
         self._index, self._filesystems = watcher.index, watcher.filesystems
         status = os.stat(plan.folder)
         self.filesystem = self._filesystems.holding(plan.folder, status)
-        self._folder_id = self._filesystems.identify(
-            self._filesystems.handle_of(plan.folder, status)
-        )
+        self._folder_id = self._filesystems.identify(self.filesystem.handle_of(plan.folder))
         self._descriptors: dict[bytes, int] = {}
         self._tops: dict[FileId, bytes] = {}
         self._ids: dict[bytes, FileId] = {}  # by the overlay's handle
@@ -121,16 +119,17 @@ class PrivateCopy:
             if raw.mask & fan.OVERFLOW:
                 events.append(Lost(SOURCE, 1, self._tree))
             elif file := self._identify(raw.handle) or self._removed_file(raw):
-                events += self._moved_folders(raw)
-                self._apply(raw, file)
+                place, new_place = self._place(raw.place), self._place(raw.new_place)
+                events += self._moved_folders(place, new_place)
+                self._apply(raw, file, place, new_place)
         reports, self._reports = self._reports, []
         return (
             [*events, Reports(batch.since, batch.until, reports, self._tree)] if reports else events
         )
 
-    def _moved_folders(self, raw: fan.RawEvent) -> Iterator[Blind]:
+    def _moved_folders(self, *places: DirEntry | None) -> Iterator[Blind]:
         """If an outsider has moved an event's folder, its name at the time is unknown."""
-        for folder, _ in filter(None, map(self._place, (raw.place, raw.new_place))):
+        for folder, _ in filter(None, places):
             if folder in self._places or folder in self._tops:
                 continue
             _, before = self._index.at_start(self._tree, folder)
@@ -170,11 +169,12 @@ class PrivateCopy:
         known = [handle for handle in handles if handle in self._index.by_handle] or handles
         return self._filesystems.identify(known[0]) if known else None
 
-    def _apply(self, raw: fan.RawEvent, file: FileId) -> None:
+    def _apply(
+        self, raw: fan.RawEvent, file: FileId, place: DirEntry | None, new_place: DirEntry | None
+    ) -> None:
         if raw.pid == os.getpid():
             self._controls.discard(file)
             return
-        place, new_place = (self._place(each) for each in (raw.place, raw.new_place))
         is_first, places = file not in self._places, self._places_of(file)
         # The index may already show a move that an outsider made after this event.
         if is_first and place and place not in places and self._was_at(file, place):
@@ -359,8 +359,8 @@ class PrivateCopy:
     def _upper_ids(self, file: FileId) -> Iterator[FileId]:
         for path in self._paths_of(file):
             with suppress(OSError):
-                handle = libc.file_handle(self.plan.upper_of(path))
-                yield self._filesystems.identify(self.filesystem.fsid + handle)
+                handle = self.filesystem.handle_of(self.plan.upper_of(path))
+                yield self._filesystems.identify(handle)
 
     def _traced_in_copy(self, folder: FileId, path: bytes) -> Iterator[bytes]:
         """The real path of a file that a probe saw in this copy, or empty if it has none."""
