@@ -6,6 +6,7 @@ import struct
 import termios
 import threading
 import time
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -47,6 +48,9 @@ _BUFFER_BYTES = 1 << 20
 _LONGEST_EVENT = 2048
 _READS_PER_DRAIN = 16
 _MOST_HELD_BYTES = 32 << 20
+# A program that makes events faster than they are handled would stall the tracer for good. So large
+# backlogs share one buffer's worth of allowance, which each drain of a small one partly restores.
+_LARGE_BACKLOG_BYTES, _RESTORED_BYTES = 1 << 20, 256 << 10
 _IDLE_SECONDS = 0.05
 _SHORT_QUEUE = 500  # events
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE: no file is stamped earlier than it reads
@@ -87,7 +91,7 @@ class MarkGroup:
             ) from None
         self._buffer = bytearray(_BUFFER_BYTES)
         self._chunks: list[bytes] = []
-        self._held_bytes = 0
+        self._held_bytes, self._allowance = 0, _MOST_HELD_BYTES
         self._since = self._empty_at = _now()
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._reader = threading.Thread(target=self._keep_reading, daemon=True)
@@ -119,14 +123,21 @@ class MarkGroup:
             self._read()
             chunks, since, until = self._chunks, self._since, time.monotonic_ns()
             self._chunks, self._held_bytes, self._since = [], 0, self._empty_at
-        events = []
-        for chunk in chunks:
-            at = 0
-            while at < len(chunk):
-                end = at + _LENGTH.unpack_from(chunk, at)[0]
-                events.append(_parse(chunk[at:end]))
-                at = end
+        kept = self._within_allowance(chunks)
+        events = [event for chunk in kept for event in _events_in(chunk)]
+        if len(kept) < len(chunks):
+            events.append(RawEvent(OVERFLOW, 0, None, None, None))
         return Batch(events, since[0], until, since[1])
+
+    def _within_allowance(self, chunks: list[bytes]) -> list[bytes]:
+        if sum(map(len, chunks)) <= _LARGE_BACKLOG_BYTES:
+            self._allowance = min(self._allowance + _RESTORED_BYTES, _MOST_HELD_BYTES)
+            return chunks
+        for number, chunk in enumerate(chunks):
+            if len(chunk) > self._allowance:
+                return chunks[:number]
+            self._allowance -= len(chunk)
+        return chunks
 
     def _keep_reading(self) -> None:
         """Empty the kernel's queue while the tracer is busy marking, hashing or syncing."""
@@ -158,6 +169,14 @@ class MarkGroup:
 
 def _now() -> tuple[int, int]:
     return time.monotonic_ns(), time.clock_gettime_ns(_FILE_CLOCK)
+
+
+def _events_in(chunk: bytes) -> Iterator[RawEvent]:
+    at = 0
+    while at < len(chunk):
+        end = at + _LENGTH.unpack_from(chunk, at)[0]
+        yield _parse(chunk[at:end])
+        at = end
 
 
 # A busy writer sends the very same bytes again and again.
