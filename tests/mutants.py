@@ -228,6 +228,18 @@ MUTANTS = {
         "tracer/test_reports.py::test_first_lines",
         ("report/runs.py", '"\\0" in text or ', ""),
     ),
+    "an endless flood worked through": (
+        "tracer/test_session.py::test_backlogs_in_a_row_are_cut_short_until_the_folder_has_been_quiet",
+        ("watch/fanotify.py", "self._allowance -= len(chunk)", "pass"),
+    ),
+    "a backlog dropped without a word": (
+        "tracer/test_session.py::test_backlogs_in_a_row_are_cut_short_until_the_folder_has_been_quiet",
+        ("watch/fanotify.py", "if len(kept) < len(chunks):", "if False:"),
+    ),
+    "locks read only once among short runs": (
+        "tracer/test_session.py::test_lock_taken_among_short_runs_is_shared_with_later_ones",
+        ("containment/locks.py", "self._pending = self._reader.submit(_read)", "pass"),
+    ),
     "terminal escapes passed through": (
         "e2e/test_terminal.py::test_hostile_text_is_inert_in_every_output",
         ("text.py", "ascii(found[0])[1:-1]", "found[0]"),

@@ -1,20 +1,23 @@
 """A session driven directly, for what has to happen between two runs."""
 
+import fcntl
 import math
 import os
 import subprocess
 
 import pytest
 
-from tests.support.box import until
+from tests.support.box import PATIENCE, until
 from tests.support.world import sh
 from tracer.attribution.policy import Policy
+from tracer.containment import locks
 from tracer.containment.container import ContainSettings
 from tracer.runner.protocol import Launch
 from tracer.system import libc
 from tracer.system.owner import find_owner
 from tracer.tracing import session
 from tracer.tracing.jobs import Job
+from tracer.watch import fanotify
 
 # bcc warns of names that are given as text.
 pytestmark = [pytest.mark.kernel, pytest.mark.filterwarnings("ignore:not a bytes object")]
@@ -135,3 +138,37 @@ def test_contained_write_is_not_clean_when_a_removal_is_read_first(box, backend,
         run_without_draining(box, opened, f"echo alive >> {log}", contain=True)
         sh(*removal.split(), cwd=box.mesh)
         assert opened.await_alone().verdict != "clean"
+
+
+def test_lock_taken_among_short_runs_is_shared_with_later_ones(box, monkeypatch):
+    """Only the first reading of /proc/locks is waited for here, so the thread must bring the rest."""
+    monkeypatch.setattr(locks, "_STALE_SECONDS", PATIENCE * 2)
+    path = box.write(box.mesh / "camera")
+    try_lock = job(b"flock", b"/usr/bin/flock", b"-n", bytes(path), b"/bin/true", contain=True)
+
+    def is_refused():
+        opened.start(try_lock)
+        return opened.await_alone().exit_code == 1
+
+    with open_session(box) as opened, path.open() as held:
+        assert not is_refused()
+        fcntl.flock(held, fcntl.LOCK_EX)
+        until(is_refused, "the lock to be shared")
+
+
+def test_backlogs_in_a_row_are_cut_short_until_the_folder_has_been_quiet(box, monkeypatch):
+    """Otherwise a program that never stops would keep a pass from ever ending."""
+    monkeypatch.setattr(fanotify, "_MOST_HELD_BYTES", 100_000)
+    monkeypatch.setattr(fanotify, "_LARGE_BACKLOG_BYTES", 10_000)
+
+    def reason_beside_burst(name):
+        opened.start(job(b"true"))
+        sh(box.world.deeds, "files", box.mesh / name, "300")
+        return opened.await_alone().reason
+
+    with open_session(box) as opened:
+        with monkeypatch.context() as busy:
+            busy.setattr(fanotify, "_RESTORED_BYTES", 0)
+            reasons = [reason_beside_burst(f"{number}-") for number in range(6)]
+        assert (reasons[0], reasons[-1]) == (None, "events-lost")
+        assert reason_beside_burst("later-") is None

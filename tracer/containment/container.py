@@ -3,7 +3,6 @@
 import itertools
 import os
 import stat
-import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +12,8 @@ from typing import NamedTuple
 from tracer import limits
 from tracer.attribution.history import FileHistory, RunHistory
 from tracer.containment.copy import PrivateCopy
-from tracer.containment.plan import Sharing, layers_of, locked_inodes
+from tracer.containment.locks import LockedFiles
+from tracer.containment.plan import Sharing, layers_of
 from tracer.containment.storage import copies_folder, note_size, remove_copy, require_free_space
 from tracer.errors import Failure
 from tracer.events import Condition, FileId, Names
@@ -29,8 +29,6 @@ _HINT = (
     "the watched folders and --copy-dir must be on local filesystems such as ext4, xfs or btrfs, "
     "and the kernel needs overlayfs; or run without containment"
 )
-# Reading /proc/locks stalls for milliseconds, so it may take only this share of the time.
-_LOCKS_SHARE = 0.02
 _MOST_REMOVALS = 3
 
 
@@ -61,9 +59,8 @@ class Container:
         # Reused from run to run, since closing a group takes many milliseconds.
         self._idle_groups: list[MarkGroup] = []
         self._in_use: dict[PrivateCopy, MarkGroup] = {}
-        self._inodes_locked: set[tuple[int, int]] = set()
-        self._locked: list[bytes] = []
-        self._read_locks_at = 0.0
+        self._locks = LockedFiles(watcher.index)
+        self._undo.callback(self._locks.close)
 
     def close(self) -> None:
         self._remover.shutdown()
@@ -76,7 +73,7 @@ class Container:
         index, folder = self._watcher.index, self._folder + b"/%d" % next(self._numbers)
         layers, mounted = layers_of(index.roots, self._watcher.filesystems.mount_points())
         candidates = filter(index.is_inside, index.shareable)
-        shared = self._sharing.shared(candidates, self._locked_files(), self._names_of)
+        shared = self._sharing.shared(candidates, self._locks.paths(), self._names_of)
         plan = Contain(folder, layers, (*mounted, *shared), limits.COPY_BYTES)
         if self._idle_groups:
             group = self._idle_groups.pop()
@@ -145,19 +142,6 @@ class Container:
 
     def _names_of(self, path: bytes) -> Names:
         return self._watcher.index.names_of(self._watcher.index.by_path[path])
-
-    def _locked_files(self) -> list[bytes]:
-        index, began = self._watcher.index, time.monotonic()
-        if began >= self._read_locks_at:
-            inodes = locked_inodes()
-            if inodes != self._inodes_locked:
-                nodes = (node for node in index.by_id.values() if node.id[:2] in inodes)
-                self._locked = [
-                    path for node in nodes for path in node.paths if index.is_inside(path)
-                ]
-                self._inodes_locked = inodes
-            self._read_locks_at = began + (time.monotonic() - began) / _LOCKS_SHARE
-        return self._locked
 
 
 def _changed_names(file: FileHistory) -> list[bytes]:

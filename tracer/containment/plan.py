@@ -4,7 +4,6 @@ import os
 import stat
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
 
 from tracer import limits
 from tracer.attribution.policy import LOCK_ENDINGS, Policy
@@ -73,16 +72,6 @@ class Sharing:
 
     def _is_passed_through(self, names: Names) -> bool:
         return any(self._policy.matches(name, glob) for glob in self._globs for name in names)
-
-
-def locked_inodes() -> set[tuple[int, int]]:
-    """The device and inode of each file that some process has a lock on."""
-    found = set()
-    for line in Path("/proc/locks").read_text().splitlines():
-        with suppress(ValueError):
-            major, minor, inode = line.split()[-3].split(":")
-            found.add((os.makedev(int(major, 16), int(minor, 16)), int(inode)))
-    return found
 
 
 def _has_connections(path: bytes) -> bool:

@@ -10,7 +10,8 @@ from tracer import limits
 from tracer.attribution.history import RunHistory
 from tracer.attribution.lineage import Program
 from tracer.attribution.policy import Policy
-from tracer.containment.plan import Sharing, layers_of, locked_inodes
+from tracer.containment.locks import locked_inodes
+from tracer.containment.plan import Sharing, layers_of
 from tracer.containment.snapshot import DiskSnapshot
 from tracer.containment.stand_ins import namespace_refusal
 from tracer.containment.storage import note_size, remove_copy, require_free_space
