@@ -102,7 +102,7 @@ def _not_seen(
 
 
 def record_run(
-    store: Writer, run: Run, fingerprints: Iterable[Fingerprint], options: Options
+    store: Writer, run: Run, fingerprints: Sequence[Fingerprint], options: Options
 ) -> Run:
     """Store a run and what it does to its tool's findings. Returns the run with its id."""
 
@@ -115,7 +115,8 @@ def record_run(
         path = run.argv[0] if run.is_copy else os.path.join(options.tools, run.tool)
         tool = tool_hashes(path, options.login_environment())
     findings = after_run(known, run, is_watched, cache(script_hashes), tool)
-    store.replace_findings(run.tool, findings)
+    if findings != known:
+        store.replace_findings(run.tool, findings)
     store.prune_runs_of(run.tool)
     return run
 

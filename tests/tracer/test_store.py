@@ -80,7 +80,6 @@ def test_mtimes_and_anchors_are_bounded(store, monkeypatch):
     for number in range(9):
         store.add_changes([MtimeChange(b"/%d" % number, None, 1, real_at=1)], number)
         store.add_run(observed(), [Fingerprint(b"f", b"/f", 0, 1, b"", Anchor(1, b"", b"", ()))])
-    store.prune_runs_of(b"mesh-a")
     store.prune(9)
     assert [n for n in range(9) if store.mtime_record(b"/%d" % n).last_real] == [6, 7, 8]
     assert store._rows("SELECT count(*) FROM anchors") == [(3,)]

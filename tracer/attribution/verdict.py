@@ -1,6 +1,7 @@
 """The verdict, and the proven changes and outside writers as a result lists them."""
 
 from collections.abc import Collection
+from functools import cache
 from itertools import islice
 
 from msgspec.structs import replace
@@ -150,9 +151,14 @@ def list_others(run: RunHistory) -> tuple[tuple[OutsideWriter, ...], int]:
         for file in files
         for name, on_name in file.outside_names.items()
         for pid, ops in file.outside.items()
-        if (op := next((v for k, v in _OUTSIDE_OPS.items() if k in ops and k in on_name), None))
+        if (op := _listed_op(frozenset(ops & on_name)))
     )
     return tuple(islice(others, limits.LISTED_OTHERS)), sum(1 for _ in others)
+
+
+@cache
+def _listed_op(ops: frozenset[Op]) -> Op | None:
+    return next((listed for op, listed in _OUTSIDE_OPS.items() if op in ops), None)
 
 
 def _index_of(program: Program, places: dict[Program, int], processes: list[Process]) -> int:

@@ -131,6 +131,7 @@ class Ebpf:
     def __init__(self, constants: dict[str, int] = CONSTANTS, hooks: tuple[Hook, ...] = ()) -> None:
         self.attached: dict[Hook, bool] = {}
         self._trees: dict[int, TreeState] = {}
+        self._skippable: dict[str, None] = {}  # the programs whose skips are counted, in order
         self._followed: list[str] = []
         self._filesystems: dict[int, Filesystem] = {}
         with ExitStack() as undo:
@@ -217,8 +218,9 @@ class Ebpf:
             # Until it is adopted, that member's changes reach none of the probes on files.
             skipped |= {hook.program for hook in (*EXT4_HOOKS, *SYSCALL_HOOKS)}
         unseen = Sight.NONE
-        for bits, was_unseen in enumerate(status.unseen):
-            unseen |= bits if was_unseen else 0
+        for bits, was_unseen in enumerate(bytes(status.unseen)):
+            if was_unseen:
+                unseen |= bits
         sight = {
             device: self._sight(filesystem, skipped, unseen)
             for device, filesystem in self._filesystems.items()
@@ -235,6 +237,8 @@ class Ebpf:
         for hook in hooks:
             if hook not in self.attached:
                 self.attached[hook] = self._probes.attach(hook.tracepoint, hook.program)
+                if hook in (*PROCESS_HOOKS, *EXT4_HOOKS, *SYSCALL_HOOKS):
+                    self._skippable[hook.program] = None
             if hook.is_required and not self.attached[hook]:
                 raise Unavailable(
                     f"the tracepoint {hook.tracepoint} cannot be attached",
@@ -265,9 +269,7 @@ class Ebpf:
         return skips
 
     def _skips(self) -> dict[str, int]:
-        counted = (*PROCESS_HOOKS, *EXT4_HOOKS, *SYSCALL_HOOKS)
-        programs = dict.fromkeys(hook.program for hook in self.attached if hook in counted)
-        return {program: self._probes.skipped(program) for program in programs}
+        return {program: self._probes.skipped(program) for program in self._skippable}
 
     def _sight(self, filesystem: Filesystem, skipped: set[str], unseen: Sight) -> Sight:
         hooks = _hooks_for(filesystem)

@@ -10,6 +10,7 @@ from tracer import limits
 from tracer.system.owner import Owner
 
 _PIPE_BYTES = 1 << 20
+_BUFFER = memoryview(bytearray(_PIPE_BYTES))  # os.read would map and unmap this much on each call
 
 
 @dataclass
@@ -73,7 +74,7 @@ class Output:
 
     def _read(self, stream: _Stream) -> None:
         try:
-            chunk = os.read(stream.source, _PIPE_BYTES)
+            chunk = bytes(_BUFFER[: os.readv(stream.source, [_BUFFER])])
         except BlockingIOError:
             return
         self.tail = (self.tail + chunk[-limits.OUTPUT_BYTES :])[-limits.OUTPUT_BYTES :]

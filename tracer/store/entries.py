@@ -298,7 +298,9 @@ class Snapshot:
 
 
 def pack_run(run: Run) -> bytes:
-    return zlib.compress(encode(run), 1)
+    # Small tables, since setting up the default ones takes longer than packing a usual run.
+    packer = zlib.compressobj(1, wbits=13, memLevel=4)
+    return packer.compress(encode(run)) + packer.flush()
 
 
 def unpack_run(packed: bytes, run_id: int | None) -> Run:

@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from enum import IntEnum
 
@@ -121,7 +121,7 @@ class Writer(Reader):
         saved = self._db.execute("REPLACE INTO passes VALUES (?, ?)", (entry.id, encode(entry)))
         return replace(entry, id=saved.lastrowid)
 
-    def add_run(self, run: Run, fingerprints: Iterable[Fingerprint]) -> Run:
+    def add_run(self, run: Run, fingerprints: Sequence[Fingerprint]) -> Run:
         """Returns the run with its id."""
         query = "INSERT INTO runs (tool, started, body, quota) VALUES (?, ?, ?, ?)"
         values = (run.tool, run.started, _bounded(run), _quota(run))
@@ -135,6 +135,9 @@ class Writer(Reader):
             ).lastrowid
             if f.anchor:
                 self._db.execute("INSERT INTO anchors VALUES (?, ?)", (span, encode(f.anchor)))
+        if fingerprints:
+            self._keep_newest("spans", limits.STORED_RANGES)
+            self._db.execute("DELETE FROM anchors WHERE id < (SELECT min(id) FROM spans)")
         return run
 
     def replace_run(self, run: Run, before: ToolStatus) -> None:
@@ -171,15 +174,15 @@ class Writer(Reader):
 
     def prune_runs_of(self, tool: bytes) -> None:
         """The run behind an open finding is its proof, so it stays."""
+        query = "SELECT quota FROM runs WHERE tool = ? GROUP BY quota HAVING count(*) > ?"
+        full = self._db.execute(query, (tool, limits.RUNS_PER_TOOL)).fetchall()
         self._db.executemany(
             """DELETE FROM runs WHERE tool = :tool AND quota = :quota
                AND id <= (SELECT id FROM runs WHERE tool = :tool AND quota = :quota
                           ORDER BY id DESC LIMIT 1 OFFSET :kept)
                AND id NOT IN (SELECT run FROM findings WHERE tool = :tool AND closed_at IS NULL)""",
-            ({"tool": tool, "quota": quota, "kept": limits.RUNS_PER_TOOL} for quota in _Quota),
+            ({"tool": tool, "quota": quota, "kept": limits.RUNS_PER_TOOL} for (quota,) in full),
         )
-        self._keep_newest("spans", limits.STORED_RANGES)
-        self._db.execute("DELETE FROM anchors WHERE id < (SELECT min(id) FROM spans)")
 
     def prune(self, now: float) -> None:
         self._keep_newest("passes", limits.PASSES)

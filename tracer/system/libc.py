@@ -3,7 +3,6 @@
 import ctypes
 import errno
 import os
-import struct
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int, c_uint, c_uint64, c_ulong, c_void_p
 from functools import cache
@@ -16,6 +15,8 @@ _AT_EMPTY_PATH = 0x1000
 _AT_STATX_FORCE_SYNC = 0x2000
 _STATX_BASIC_STATS = 0x7FF
 _HANDLE_BYTES = 128
+_Handle = c_uint * (2 + _HANDLE_BYTES // 4)  # struct file_handle: its size, its type, its bytes
+_MOUNT_ID = (c_int * 1)()  # never read
 _MACHINE = os.uname().machine
 _ID_CALLS = {"x86_64": (116, 117, 119), "aarch64": (159, 147, 149)}
 _UNCHANGED = 0xFFFF_FFFF
@@ -107,9 +108,9 @@ def file_handle(file: bytes | int, follow: bool = False) -> bytes:
 
 
 def _handle(folder_fd: int, path: bytes, flags: int) -> bytes:
-    handle = ctypes.create_string_buffer(struct.pack("I", _HANDLE_BYTES), 8 + _HANDLE_BYTES)
-    _name_to_handle_at(folder_fd, path, handle, ctypes.byref(c_int()), flags)
-    return handle.raw[: 8 + struct.unpack_from("I", handle)[0]]
+    handle = _Handle(_HANDLE_BYTES)
+    _name_to_handle_at(folder_fd, path, handle, _MOUNT_ID, flags)
+    return bytes(handle)[: 8 + handle[0]]
 
 
 @cache

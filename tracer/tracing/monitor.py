@@ -51,13 +51,9 @@ class Monitor:
         """The first source that did not report the control. One that was skipped is asked again."""
         tracker = self._backend.tracker
         deadline, skips = time.monotonic() + _SKIPPED_CONTROL_SECONDS, 0
-        while True:
+        while self._silent_sources(pid):
             self.drain()
-            missing = [
-                source
-                for source, folders in self._backend.expected_controls().items()
-                if any((source, folder) not in self.controls[pid] for folder in folders)
-            ]
+            missing = self._silent_sources(pid)
             if missing != [tracker.name] or time.monotonic() > deadline:
                 return next(iter(missing), None)
             before, skips = skips, tracker.skips()
@@ -65,11 +61,20 @@ class Monitor:
             time.sleep(_PREEMPTED_SECONDS)
             if skips == before or write_again():
                 return missing[0]
+        return None
+
+    def _silent_sources(self, pid: int) -> list[str]:
+        return [
+            source
+            for source, folders in self._backend.expected_controls().items()
+            if any((source, folder) not in self.controls[pid] for folder in folders)
+        ]
 
     def check_folders(self) -> None:
         """Mark what is new, and notice if a watched folder is no longer the same one."""
-        for _ in range(TRIES if self._watcher.has_unmarked else 0):
-            self.drain()
+        for _ in range(TRIES):
+            if self._watcher.has_unmarked and self._watcher.trusted:
+                self.drain()
         self._watcher.check_folders()
 
     def check_links(self) -> None:

@@ -256,6 +256,7 @@ class Session:
         history = active.history
         if copy := self._copies.get(supervisor.tree):
             copy.write_control()
+            self._drain()
         ending, missing = ended.ending, self._missing_control(supervisor)
         if missing:
             history.blind.append(f"{missing} missed the closing control")

@@ -190,8 +190,8 @@ class Index:
         """None if it is no longer where the index has it."""
         for path in node.paths:
             with suppress(OSError):
-                state = self.read_state(path, self.stat(node, path))
-                if self.is_at(node.handle, path):
+                state = self.read_state(path, status := self.stat(node, path))
+                if self._filesystems.handle_of(path, status) == node.handle:
                     return state
         return None
 
