@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tests.support.box import until
 from tracer.corpus.scan import policy_for, reread, scan
 from tracer.results import Category
 
@@ -155,3 +156,23 @@ def test_rules_and_durable_reach_the_policy(options_with, tmp_path):
     options = options_with('rules = "net"\ndurable = ["$MESH_HOME/a.lock", "*.pid"]')
     policy = policy_for(options, scan(options))
     assert (policy.rules, policy.durable) == ("net", (bytes(tmp_path / "mesh/a.lock"), b"*.pid"))
+
+
+@pytest.mark.parametrize("edited", ["mesh-a", "target"])
+def test_old_script_that_loses_its_test_during_a_pass_is_not_run(options_with, monkeypatch, edited):
+    """The edit keeps the size and the mtime, so only the ctime shows it."""
+    monkeypatch.setattr("tracer.corpus.scan._COARSEST_FILE_TIME", 0)
+    options = options_with()
+    target = os.fsdecode(put(options, "target", "#!/bin/sh\n[ $1 = --test ]"))
+    put(options, "mesh-a", f'#!/bin/sh\nexec {target} "$@"')
+    path = put(options, edited, "#!/bin/sh\n[ $1 = --test ]")
+    script, before = scan(options).scripts[b"mesh-a"], os.stat(path)
+    assert reread(script, options, {}) == (script, None)
+
+    def edit():
+        put(options, edited, "#!/bin/sh\n[ $1 = --real ]")
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        return os.stat(path).st_ctime_ns > before.st_ctime_ns
+
+    until(edit, "the file clock to tick")
+    assert "has changed since the pass began" in reread(script, options, {})[1]

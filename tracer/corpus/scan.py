@@ -3,8 +3,10 @@
 import os
 import re
 import stat
+import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from fnmatch import fnmatchcase
 
@@ -19,8 +21,10 @@ from tracer.system.paths import changeable_by_others, is_within
 from tracer.text import did_you_mean, plain
 
 Environment = dict[bytes, bytes]
+Stamp = tuple[int, int, int]  # a file's device, inode and ctime
 
 _PATH_OR_GLOB = re.compile(rb"[/*?[]")
+_COARSEST_FILE_TIME = 2 * 10**9
 _COPIES = (b"*~", b"*.bak", b"*.tmp.*")
 
 
@@ -46,6 +50,8 @@ class Script(Tool):
     path: bytes
     args: tuple[bytes, ...]
     wraps: tuple[bytes, ...] = ()  # the files that it hands its arguments to
+    # While this stays the same, the script need not be read again.
+    stamp: Stamp | None = field(default=None, compare=False)
 
 
 @dataclass
@@ -148,6 +154,8 @@ def scan(options: Options, environment: Environment | None = None) -> Corpus:
 
 def reread(script: Script, options: Options, environment: Environment) -> tuple[Script, str | None]:
     """The script as it is now, or why it must not run: a long pass outlasts deployments."""
+    if script.stamp and script.stamp == _stamp(script.path):
+        return script, None
     now = Corpus()
     try:
         with options.owner.acting():
@@ -175,7 +183,19 @@ def add_tool(corpus: Corpus, name: bytes, options: Options, environment: Environ
     if omission := why_no_tool(name, path):
         corpus.omitted[name] = omission
         return
-    add_source(corpus, name, read_source(path, environment), options)
+    stamp, source = _stamp(path), read_source(path, environment)
+    add_source(corpus, name, source, options)
+    # What a wrapper runs depends on more than its own file.
+    if name in corpus.scripts and source.args is not None and source.files == (path,):
+        corpus.scripts[name] = replace(corpus.scripts[name], stamp=stamp)
+
+
+def _stamp(path: bytes) -> Stamp | None:
+    """None for a file so new that another change could leave its ctime the same."""
+    with suppress(OSError):
+        if (status := os.stat(path)).st_ctime_ns < time.time_ns() - _COARSEST_FILE_TIME:
+            return status.st_dev, status.st_ino, status.st_ctime_ns
+    return None
 
 
 def dry_runs_of(name: bytes, source: Source, options: Options) -> frozenset[tuple[bytes, ...]]:
