@@ -1,6 +1,7 @@
 """The entry point. Status 1 means a forgery and counts as success, so no fault may end in it."""
 
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -14,13 +15,17 @@ def main() -> None:
     try:
         _exit_with(Status.CANNOT)
         _prepare_process()
+        gc.disable()  # Modules leave no garbage, so searching them only slows the start and exit.
         # In the order of the help.
         from tracer.cli import running, reading, setup  # noqa: F401  # isort: skip
         from tracer.cli.app import dispatch
     except Exception as error:
         print(f"meshtrace: {as_failure(error) or repr(error)}", file=sys.stderr)
         sys.exit(Status.CANNOT)
+    gc.freeze()
+    gc.enable()
     status = dispatch()
+    gc.freeze()
     _exit_with(status)
     sys.exit(status)
 
