@@ -240,6 +240,22 @@ MUTANTS = {
         "tracer/test_session.py::test_lock_taken_among_short_runs_is_shared_with_later_ones",
         ("containment/locks.py", "self._pending = self._reader.submit(_read)", "pass"),
     ),
+    "a run started outside the copy that was mounted for it": (
+        "tracer/test_session.py::test_run_whose_copy_was_mounted_ahead_is_contained",
+        ("tracing/session.py", "supervisor.entered is not copy.plan", "False"),
+    ),
+    "an edited script taken for unchanged": (
+        "tracer/test_corpus.py::test_old_script_that_loses_its_test_during_a_pass_is_not_run",
+        (
+            "corpus/scan.py",
+            "status.st_ino, status.st_ctime_ns",
+            "status.st_ino, status.st_mtime_ns",
+        ),
+    ),
+    "an edited target of a wrapper taken for unchanged": (
+        "tracer/test_corpus.py::test_old_script_that_loses_its_test_during_a_pass_is_not_run",
+        ("corpus/scan.py", " and source.files == (path,)", ""),
+    ),
     "terminal escapes passed through": (
         "e2e/test_terminal.py::test_hostile_text_is_inert_in_every_output",
         ("text.py", "ascii(found[0])[1:-1]", "found[0]"),

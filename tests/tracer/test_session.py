@@ -172,3 +172,20 @@ def test_backlogs_in_a_row_are_cut_short_until_the_folder_has_been_quiet(box, mo
             reasons = [reason_beside_burst(f"{number}-") for number in range(6)]
         assert (reasons[0], reasons[-1]) == (None, "events-lost")
         assert reason_beside_burst("later-") is None
+
+
+@pytest.mark.parametrize("has_control_expired", [False, True])
+def test_run_whose_copy_was_mounted_ahead_is_contained(box, monkeypatch, has_control_expired):
+    """To write a new control, the supervisor has to leave the copy that it has just entered."""
+    monkeypatch.setattr(session, "_FRESH_CONTROL_SECONDS", PATIENCE)
+    log = box.write(box.mesh / "chat.log", "old\n")
+    with open_session(box) as opened:
+        opened.start(job(b"first", contain=True))
+        opened.await_alone()
+        opened.mount_ahead()
+        assert opened._mounting
+        if has_control_expired:
+            opened._control_valid_until.clear()
+        opened.start(job(b"sh", b"/bin/sh", b"-c", b"echo x >> " + bytes(log), contain=True))
+        run = opened.await_alone()
+    assert (run.verdict, log.read_text()) == ("forgery", "old\n")

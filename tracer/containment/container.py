@@ -4,9 +4,9 @@ import itertools
 import os
 import stat
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from tracer import limits
@@ -70,27 +70,32 @@ class Container:
 
     def contain(self, supervisor: Supervisor) -> PrivateCopy:
         """Have the supervisor enter a new copy. The run must never start if this fails."""
+        return self.attach(supervisor, self.request(supervisor))
+
+    def request(self, supervisor: Supervisor) -> Contain:
+        """The first half of `contain`. The supervisor mounts the copy while the caller goes on."""
         index, folder = self._watcher.index, self._folder + b"/%d" % next(self._numbers)
         layers, mounted = layers_of(index.roots, self._watcher.filesystems.mount_points())
         candidates = filter(index.is_inside, index.shareable)
         shared = self._sharing.shared(candidates, self._locks.paths(), self._names_of)
         plan = Contain(folder, layers, (*mounted, *shared), limits.COPY_BYTES)
+        with _refused_on_error(folder):
+            os.mkdir(folder, 0o700)
+            require_free_space(self._folder)
+        supervisor.tell(plan)
+        return plan
+
+    def attach(self, supervisor: Supervisor, plan: Contain) -> PrivateCopy:
+        """The second half: wait for the mounts, and watch them."""
+        if error := supervisor.answer():
+            raise Failure(f"the run cannot be contained: {error}", _HINT)
         if self._idle_groups:
             group = self._idle_groups.pop()
         else:
             self._undo.callback((group := MarkGroup()).close)
-        try:
-            os.mkdir(folder, 0o700)
-            require_free_space(self._folder)
-            if error := supervisor.ask(plan):
-                raise Failure(f"the run cannot be contained: {error}", _HINT)
+        with _refused_on_error(plan.folder):
             group.drain()
             copy = PrivateCopy(plan, supervisor.tree, supervisor.pid, group, self._watcher)
-        except OSError as error:
-            what = f"the copy of {plain(error.filename or folder)} cannot be watched"
-            raise Failure(
-                f"the run cannot be contained: {what} ({error.strerror})", _HINT
-            ) from None
         self._prepare_filesystem(copy.filesystem)
         self._in_use[copy] = group
         return copy
@@ -142,6 +147,15 @@ class Container:
 
     def _names_of(self, path: bytes) -> Names:
         return self._watcher.index.names_of(self._watcher.index.by_path[path])
+
+
+@contextmanager
+def _refused_on_error(folder: bytes) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        what = f"the copy of {plain(error.filename or folder)} cannot be watched"
+        raise Failure(f"the run cannot be contained: {what} ({error.strerror})", _HINT) from None
 
 
 def _changed_names(file: FileHistory) -> list[bytes]:

@@ -127,6 +127,7 @@ class Supervisor:
     def __init__(self, tree: int, setup: Setup) -> None:
         self.tree = tree
         self.has_contained = False  # then all its later children are under its seccomp filter
+        self.entered: Contain | None = None  # the copy that its next run would be in
         self.channel, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -143,8 +144,15 @@ class Supervisor:
 
     def ask(self, request: WriteControl | Contain) -> str | None:
         """Returns what went wrong, if anything."""
+        self.tell(request)
+        return self.answer()
+
+    def tell(self, request: WriteControl | Contain | Launch) -> None:
         self.has_contained |= isinstance(request, Contain)
+        self.entered = request if isinstance(request, Contain) else None
         send(self.channel, request)
+
+    def answer(self) -> str | None:
         poll = select.poll()
         poll.register(self.channel, select.POLLIN)
         while not poll.poll(_CHECK_MILLISECONDS):

@@ -51,11 +51,17 @@ class Writer(Reader):
 
     def __init__(self, connection: sqlite3.Connection, path: bytes, rights: Rights) -> None:
         super().__init__(connection, path, rights)
-        self._opened_files = self._files()
+        self._opened_files, self._is_flushing = self._files(), True
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """A transaction that is on disk when it ends. Make every change inside one."""
+    def transaction(self, is_flushed: bool = True) -> Iterator[None]:
+        """A transaction that is on disk when it ends. Make every change inside one.
+
+        Without `is_flushed` it survives a kill at once, and a power cut after the next `flush`.
+        """
+        if is_flushed != self._is_flushing:
+            self._db.execute(f"PRAGMA synchronous = {'FULL' if is_flushed else 'NORMAL'}")
+            self._is_flushing = is_flushed
         with self._transaction("IMMEDIATE"):
             yield
         if self.is_replaced():
@@ -63,16 +69,6 @@ class Writer(Reader):
                 f"the store {os.fsdecode(self._path)} was removed or replaced during the pass",
                 "find what did that, perhaps the test that ran last, and sweep again",
             )
-
-    @contextmanager
-    def unflushed_transaction(self) -> Iterator[None]:
-        """A transaction that survives a kill at once, and a power cut after the next `flush`."""
-        self._db.execute("PRAGMA synchronous = NORMAL")
-        try:
-            with self.transaction():
-                yield
-        finally:
-            self._db.execute("PRAGMA synchronous = FULL")
 
     def flush(self) -> None:
         """Sync the WAL, from any thread. Closing it is safe, since SQLite has no lock on it."""

@@ -186,7 +186,12 @@ class _Driver:
         start: Start | None,
     ) -> None:
         """Store the results and the claim, flush them, and start the claimed test."""
-        with self._store.unflushed_transaction():
+        must_wait = (
+            len(self._runs) + len(finished) < _FLUSHED_FIRST or self._request.reports_between_runs
+        )
+        if start and not must_wait and launch.is_contained(self._options, start.name):
+            session.mount_ahead()
+        with self._store.transaction(is_flushed=False):
             runs = self._save_step(finished, start)
             # A clean run closes findings, which a later comparison could not take back.
             closes = bool(start and any(f.is_open for f in self._store.findings(start.name)))
@@ -195,7 +200,6 @@ class _Driver:
         def flush() -> None:
             self._unreported.append((flusher.submit(self._store.flush), progress, runs))
 
-        must_wait = len(self._runs) < _FLUSHED_FIRST or self._request.reports_between_runs
         if must_wait or not start:
             flush()
             self._report(most=0)

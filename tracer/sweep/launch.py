@@ -121,6 +121,10 @@ def trace_settings(options: Options) -> TraceSettings:
     )
 
 
+def is_contained(options: Options, tool: bytes) -> bool:
+    return options.contain and options.of_tool(tool).contain
+
+
 def make_job(
     options: Options,
     context: ExecContext,
@@ -145,8 +149,7 @@ def make_job(
         show_on=show_on,
         refusal=refusal or refusal_to_run(options, executable),
     )
-    own = options.of_tool(name)
-    contain = options.contain and own.contain
+    own, contain = options.of_tool(name), is_contained(options, name)
     ok_exit = options.ok_exit + own.ok_exit
     return Job(name, digest, launch, ok_exit, repeat, contain, options.diff, own.talks_to)
 

@@ -6,7 +6,7 @@ import os
 import select
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import NamedTuple
 
@@ -19,7 +19,16 @@ from tracer.containment.storage import remove_abandoned_copies
 from tracer.errors import Failure
 from tracer.events import Blind, Event, FileId
 from tracer.results import BackendName, Doubt, Run
-from tracer.runner.protocol import Ended, MaySpare, Setup, Supervisor, WriteControl, receive, send
+from tracer.runner.protocol import (
+    Contain,
+    Ended,
+    MaySpare,
+    Setup,
+    Supervisor,
+    WriteControl,
+    receive,
+    send,
+)
 from tracer.runner.tree import kill_orphans
 from tracer.system.owner import Owner
 from tracer.system.stop import Stop
@@ -132,6 +141,7 @@ class Session:
         self._active: dict[Supervisor, ActiveRun] = {}
         # The runs that have ended, and may still wait for a daemon to act.
         self._ended: dict[Supervisor, tuple[Ended, Relays]] = {}
+        self._mounting: tuple[Supervisor, Contain] | None = None
         self._control_valid_until: dict[Supervisor, float] = {}
         for supervisor in pool:
             self._register(supervisor)
@@ -145,11 +155,24 @@ class Session:
         supervisor.ask(WriteControl())
         self._container().discard(copy)
 
+    def mount_ahead(self) -> None:
+        """Begin to mount the copy for the next `start`, which must be of a contained run."""
+        # A failure is left for `start`, by when the caller has stored the last result.
+        with suppress(Failure, OSError):
+            if self._has_fresh_control(supervisor := self._idle_supervisor(contained=True)):
+                self._mounting = supervisor, self._container().request(supervisor)
+
     def start(self, job: Job, must_compare: bool = True) -> None:
         """Without `must_compare`, the comparison of a large watch may wait for a later run."""
+        mounting, self._mounting = self._mounting, None
+        copy = self._container().attach(*mounting) if mounting else None
         supervisor, problem = self._ready_supervisor(job.contain)
+        # A supervisor that had to write a new control has left that copy.
+        if copy and supervisor.entered is not copy.plan:
+            self._container().discard(copy)
+            copy = None
         if job.contain:
-            self._copies[supervisor.tree] = self._container().contain(supervisor)
+            self._copies[supervisor.tree] = copy or self._container().contain(supervisor)
         self._tracker.begin(supervisor.tree)
         history = self._recorder.open(supervisor.tree, supervisor.pid)
         history.blind += [problem.cause] if problem else []
@@ -157,7 +180,7 @@ class Session:
         self._active[supervisor] = ActiveRun(job, history, time.time(), must_compare, not problem)
         log.info("starting %s, with a limit of %g s", os.fsdecode(job.tool), job.launch.limit)
         self._controls[supervisor.pid].clear()
-        send(supervisor.channel, job.launch)
+        supervisor.tell(job.launch)
 
     def wait(self) -> list[RunResult]:
         """Drain the backend once, soon, and return the runs that have ended."""
@@ -217,9 +240,8 @@ class Session:
         self._watcher.check_folders()
         for _ in range(TRIES):
             supervisor = self._idle_supervisor(contained)
-            if self._watcher.trusted and time.monotonic() < self._control_valid_until.pop(
-                supervisor, 0
-            ):
+            if self._has_fresh_control(supervisor):
+                del self._control_valid_until[supervisor]
                 self._drain()
                 if self._watcher.trusted:
                     return supervisor, None
@@ -247,6 +269,10 @@ class Session:
             self._watcher.trusted = False
             self._retire(supervisor)
         return self._idle_supervisor(contained), problem
+
+    def _has_fresh_control(self, supervisor: Supervisor) -> bool:
+        valid_until = self._control_valid_until.get(supervisor, 0)
+        return self._watcher.trusted and time.monotonic() < valid_until
 
     def _missing_control(self, supervisor: Supervisor) -> str | None:
         return self._monitor.missing_control(supervisor.pid, lambda: supervisor.ask(WriteControl()))
@@ -326,4 +352,5 @@ class Session:
         self._tracker.drop_tree(supervisor.tree, supervisor.pid)
         self._watcher.supervisors.remove(supervisor.pid)
         self._controls.pop(supervisor.pid, None)
+        self._control_valid_until.pop(supervisor, None)
         _close_supervisors([supervisor])
