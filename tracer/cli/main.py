@@ -9,6 +9,8 @@ import sys
 from tracer.errors import Status, as_failure
 
 _SPARE_DESCRIPTORS = 12
+# With Python's 700, a run of many processes has its growing history searched again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def main() -> None:
@@ -23,6 +25,7 @@ def main() -> None:
         print(f"meshtrace: {as_failure(error) or repr(error)}", file=sys.stderr)
         sys.exit(Status.CANNOT)
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     gc.enable()
     status = dispatch()
     gc.freeze()

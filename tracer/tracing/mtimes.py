@@ -127,9 +127,9 @@ def _changes(paths: list[bytes], after: FileState, actors: _Actors) -> list[Mtim
 def landed_changes(tool: bytes, changes: list[ProvenChange]) -> list[MtimeChange]:
     """What a swept run did to real files. A sweep can't tell if other writers are dry runs too."""
     found = {}
-    for change in changes:
-        file = change.file
-        if change.category.durable and change.activity.landed and file.after and file.is_regular:
+    landed = (each.file for each in changes if each.category.durable and each.activity.landed)
+    for file in dict.fromkeys(landed):
+        if file.after and file.is_regular:
             is_shared = bool(file.outside_ops - READING)
             times = (file.before.mtime if file.before else None, file.after.mtime)
             for path in map(os.path.realpath, file.names_after):
