@@ -229,11 +229,11 @@ MUTANTS = {
         ("report/runs.py", '"\\0" in text or ', ""),
     ),
     "an endless flood worked through": (
-        "tracer/test_session.py::test_backlogs_in_a_row_are_cut_short_until_the_folder_has_been_quiet",
+        "tracer/test_session.py::test_backlogs_in_a_row_are_cut_short_until_the_allowance_is_restored",
         ("watch/fanotify.py", "self._allowance -= len(chunk)", "pass"),
     ),
     "a backlog dropped without a word": (
-        "tracer/test_session.py::test_backlogs_in_a_row_are_cut_short_until_the_folder_has_been_quiet",
+        "tracer/test_session.py::test_backlogs_in_a_row_are_cut_short_until_the_allowance_is_restored",
         ("watch/fanotify.py", "if len(kept) < len(chunks):", "if False:"),
     ),
     "locks read only once among short runs": (
@@ -243,6 +243,10 @@ MUTANTS = {
     "a run started outside the copy that was mounted for it": (
         "tracer/test_session.py::test_run_whose_copy_was_mounted_ahead_is_contained",
         ("tracing/session.py", "supervisor.entered is not copy.plan", "False"),
+    ),
+    "a copy mounted for a watch that has moved": (
+        "tracer/test_session.py::test_copy_mounted_ahead_is_not_used_for_a_watch_that_has_moved",
+        ("tracing/session.py", "if problem and supervisor.entered:", "if False:"),
     ),
     "an edited script taken for unchanged": (
         "tracer/test_corpus.py::test_old_script_that_loses_its_test_during_a_pass_is_not_run",

@@ -161,7 +161,7 @@ def test_rules_and_durable_reach_the_policy(options_with, tmp_path):
 @pytest.mark.parametrize("edited", ["mesh-a", "target"])
 def test_old_script_that_loses_its_test_during_a_pass_is_not_run(options_with, monkeypatch, edited):
     """The edit keeps the size and the mtime, so only the ctime shows it."""
-    monkeypatch.setattr("tracer.corpus.scan._COARSEST_FILE_TIME", 0)
+    monkeypatch.setattr("tracer.corpus.scan._COARSEST_CTIME_NANOSECONDS", 0)
     options = options_with()
     target = os.fsdecode(put(options, "target", "#!/bin/sh\n[ $1 = --test ]"))
     put(options, "mesh-a", f'#!/bin/sh\nexec {target} "$@"')

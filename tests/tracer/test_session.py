@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.box import PATIENCE, until
 from tests.support.world import sh
+from tracer import limits
 from tracer.attribution.policy import Policy
 from tracer.containment import locks
 from tracer.containment.container import ContainSettings
@@ -156,7 +157,7 @@ def test_lock_taken_among_short_runs_is_shared_with_later_ones(box, monkeypatch)
         until(is_refused, "the lock to be shared")
 
 
-def test_backlogs_in_a_row_are_cut_short_until_the_folder_has_been_quiet(box, monkeypatch):
+def test_backlogs_in_a_row_are_cut_short_until_the_allowance_is_restored(box, monkeypatch):
     """Otherwise a program that never stops would keep a pass from ever ending."""
     monkeypatch.setattr(fanotify, "_MOST_HELD_BYTES", 100_000)
     monkeypatch.setattr(fanotify, "_LARGE_BACKLOG_BYTES", 10_000)
@@ -168,9 +169,10 @@ def test_backlogs_in_a_row_are_cut_short_until_the_folder_has_been_quiet(box, mo
 
     with open_session(box) as opened:
         with monkeypatch.context() as busy:
-            busy.setattr(fanotify, "_RESTORED_BYTES", 0)
+            busy.setattr(fanotify, "_RESTORED_BYTES_A_SECOND", 0)
             reasons = [reason_beside_burst(f"{number}-") for number in range(6)]
         assert (reasons[0], reasons[-1]) == (None, "events-lost")
+        monkeypatch.setattr(fanotify, "_RESTORED_BYTES_A_SECOND", 10**12)
         assert reason_beside_burst("later-") is None
 
 
@@ -189,3 +191,21 @@ def test_run_whose_copy_was_mounted_ahead_is_contained(box, monkeypatch, has_con
         opened.start(job(b"sh", b"/bin/sh", b"-c", b"echo x >> " + bytes(log), contain=True))
         run = opened.await_alone()
     assert (run.verdict, log.read_text()) == ("forgery", "old\n")
+
+
+def test_copy_mounted_ahead_is_not_used_for_a_watch_that_has_moved(box, monkeypatch):
+    """Here the new folder cannot be marked either, so no control is tried."""
+    monkeypatch.setattr(session, "_FRESH_CONTROL_SECONDS", PATIENCE)
+    box.mesh.rename(box.root / "before")
+    box.mesh.symlink_to("before")
+    log = box.write("after/chat.log", "old\n")
+    box.folder("after" + "/d" * (limits.DEPTH + 1))
+    with open_session(box) as opened:
+        opened.start(job(b"first", contain=True))
+        opened.await_alone()
+        opened.mount_ahead()
+        box.mesh.unlink()
+        box.mesh.symlink_to("after")
+        opened.start(job(b"sh", b"/bin/sh", b"-c", b"echo x >> " + bytes(log), contain=True))
+        run = opened.await_alone()
+    assert (run.shortfall, log.read_text()) == ("blind", "old\n")

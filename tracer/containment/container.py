@@ -94,7 +94,7 @@ class Container:
         else:
             self._undo.callback((group := MarkGroup()).close)
         with _refused_on_error(plan.folder):
-            group.drain()
+            group.reset()
             copy = PrivateCopy(plan, supervisor.tree, supervisor.pid, group, self._watcher)
         self._prepare_filesystem(copy.filesystem)
         self._in_use[copy] = group

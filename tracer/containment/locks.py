@@ -21,7 +21,7 @@ class _Reading(NamedTuple):
 
 
 class LockedFiles:
-    """The watched files that are locked. Among short runs, a thread reads the list during a run."""
+    """The watched files that are locked. A thread renews the list, unless it is too old to use."""
 
     def __init__(self, index: Index) -> None:
         self._index, self._reader = index, ThreadPoolExecutor(1)

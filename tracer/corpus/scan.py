@@ -24,7 +24,7 @@ Environment = dict[bytes, bytes]
 Stamp = tuple[int, int, int]  # a file's device, inode and ctime
 
 _PATH_OR_GLOB = re.compile(rb"[/*?[]")
-_COARSEST_FILE_TIME = 2 * 10**9
+_COARSEST_CTIME_NANOSECONDS = 2 * 10**9
 _COPIES = (b"*~", b"*.bak", b"*.tmp.*")
 
 
@@ -191,9 +191,11 @@ def add_tool(corpus: Corpus, name: bytes, options: Options, environment: Environ
 
 
 def _stamp(path: bytes) -> Stamp | None:
-    """None for a file so new that another change could leave its ctime the same."""
+    """None if a change might not show: the file is very new, or its ctime may come from a cache."""
     with suppress(OSError):
-        if (status := os.stat(path)).st_ctime_ns < time.time_ns() - _COARSEST_FILE_TIME:
+        status = os.stat(path)
+        is_on_local_disk = os.major(status.st_dev) != 0
+        if is_on_local_disk and status.st_ctime_ns < time.time_ns() - _COARSEST_CTIME_NANOSECONDS:
             return status.st_dev, status.st_ino, status.st_ctime_ns
     return None
 

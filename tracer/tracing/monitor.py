@@ -51,9 +51,13 @@ class Monitor:
         """The first source that did not report the control. One that was skipped is asked again."""
         tracker = self._backend.tracker
         deadline, skips = time.monotonic() + _SKIPPED_CONTROL_SECONDS, 0
-        while self._silent_sources(pid):
+        while True:
             self.drain()
-            missing = self._silent_sources(pid)
+            missing = [
+                source
+                for source, folders in self._backend.expected_controls().items()
+                if any((source, folder) not in self.controls[pid] for folder in folders)
+            ]
             if missing != [tracker.name] or time.monotonic() > deadline:
                 return next(iter(missing), None)
             before, skips = skips, tracker.skips()
@@ -61,14 +65,6 @@ class Monitor:
             time.sleep(_PREEMPTED_SECONDS)
             if skips == before or write_again():
                 return missing[0]
-        return None
-
-    def _silent_sources(self, pid: int) -> list[str]:
-        return [
-            source
-            for source, folders in self._backend.expected_controls().items()
-            if any((source, folder) not in self.controls[pid] for folder in folders)
-        ]
 
     def check_folders(self) -> None:
         """Mark what is new, and notice if a watched folder is no longer the same one."""

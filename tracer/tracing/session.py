@@ -158,7 +158,7 @@ class Session:
     def mount_ahead(self) -> None:
         """Begin to mount the copy for the next `start`, which must be of a contained run."""
         # A failure is left for `start`, by when the caller has stored the last result.
-        with suppress(Failure, OSError):
+        with suppress(Exception):
             if self._has_fresh_control(supervisor := self._idle_supervisor(contained=True)):
                 self._mounting = supervisor, self._container().request(supervisor)
 
@@ -167,7 +167,9 @@ class Session:
         mounting, self._mounting = self._mounting, None
         copy = self._container().attach(*mounting) if mounting else None
         supervisor, problem = self._ready_supervisor(job.contain)
-        # A supervisor that had to write a new control has left that copy.
+        if problem and supervisor.entered:
+            supervisor.ask(WriteControl())  # The watch may have moved since that copy was planned.
+        # A supervisor leaves its copy to write a control.
         if copy and supervisor.entered is not copy.plan:
             self._container().discard(copy)
             copy = None
@@ -282,7 +284,6 @@ class Session:
         history = active.history
         if copy := self._copies.get(supervisor.tree):
             copy.write_control()
-            self._drain()
         ending, missing = ended.ending, self._missing_control(supervisor)
         if missing:
             history.blind.append(f"{missing} missed the closing control")

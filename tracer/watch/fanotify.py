@@ -49,8 +49,8 @@ _LONGEST_EVENT = 2048
 _READS_PER_DRAIN = 16
 _MOST_HELD_BYTES = 32 << 20
 # A program that makes events faster than they are handled would stall the tracer for good. So large
-# backlogs share one buffer's worth of allowance, which each drain of a small one partly restores.
-_LARGE_BACKLOG_BYTES, _RESTORED_BYTES = 1 << 20, 256 << 10
+# backlogs draw on an allowance of _MOST_HELD_BYTES, which is restored more slowly than that.
+_LARGE_BACKLOG_BYTES, _RESTORED_BYTES_A_SECOND = 1 << 20, 512 << 10
 _IDLE_SECONDS = 0.05
 _SHORT_QUEUE = 500  # events
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE: no file is stamped earlier than it reads
@@ -91,7 +91,8 @@ class MarkGroup:
             ) from None
         self._buffer = bytearray(_BUFFER_BYTES)
         self._chunks: list[bytes] = []
-        self._held_bytes, self._allowance = 0, _MOST_HELD_BYTES
+        self._held_bytes = 0
+        self._allowance, self._restored_at = float(_MOST_HELD_BYTES), time.monotonic()
         self._since = self._empty_at = _now()
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._reader = threading.Thread(target=self._keep_reading, daemon=True)
@@ -129,10 +130,17 @@ class MarkGroup:
             events.append(RawEvent(OVERFLOW, 0, None, None, None))
         return Batch(events, since[0], until, since[1])
 
+    def reset(self) -> None:
+        """Forget its last use."""
+        self.drain()
+        self._allowance = _MOST_HELD_BYTES
+
     def _within_allowance(self, chunks: list[bytes]) -> list[bytes]:
         if sum(map(len, chunks)) <= _LARGE_BACKLOG_BYTES:
-            self._allowance = min(self._allowance + _RESTORED_BYTES, _MOST_HELD_BYTES)
             return chunks
+        before, self._restored_at = self._restored_at, time.monotonic()
+        restored = (self._restored_at - before) * _RESTORED_BYTES_A_SECOND
+        self._allowance = min(self._allowance + restored, _MOST_HELD_BYTES)
         for number, chunk in enumerate(chunks):
             if len(chunk) > self._allowance:
                 return chunks[:number]
