@@ -87,7 +87,11 @@ CLEAN = {
     "earlier-child": over_socket("stream", "earlier-child"),
     "temporary": over_socket("stream", "temporary"),
     "exempt-file": over_fifo(f'while read -r line; do echo > "$L.tmp"; {DONE}; done <> "$P"'),
-    "only-listens": (over_fifo(f'while echo > "$P"; do {WRITE}; done')[0], 'cat "$P"'),
+    # The daemon may open the FIFO again just before the test closes it, and must survive that.
+    "only-listens": (
+        over_fifo(f'trap "" PIPE; while :; do echo > "$P" && {WRITE}; done')[0],
+        'cat "$P"',
+    ),
     "allowed": over_socket("stream", "write"),
 }
 NEEDS_DATA_READY = ("stream-busy", "datagram-busy", "tcp")
