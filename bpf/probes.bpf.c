@@ -831,6 +831,9 @@ int on_direct_io_end(struct bpf_raw_tracepoint_args *ctx)
 /* A page is dirtied outside a write call: by a page fault, or by a read into a mapping. */
 int on_page_dirty(struct bpf_raw_tracepoint_args *ctx)
 {
+    /* Every write comes here too, so it is ruled out in the cheapest way. */
+    if (is_write_call(read_u32(registers() + CALL_NUMBER)))
+        return 0;
     struct member *who = current_member();
     if (!who)
         return 0;
