@@ -64,7 +64,8 @@ def through_tmux(command):
 # Each case is a daemon's code and a test's.
 RELAYED = {
     "fifo": over_fifo(f'while read -r line; do {WRITE}; {DONE}; done <> "$P"'),
-    "fifo-reopened": over_fifo(f'while read -r line < "$P"; do {WRITE}; {DONE}; done'),
+    # It reads no line if it opens the FIFO again before the test has closed it.
+    "fifo-reopened": over_fifo(f'while :; do read -r line < "$P" && {WRITE} && {DONE}; done'),
     "fifo-child": over_fifo(f'while read -r line; do touch "$L"; {DONE}; done <> "$P"'),
     "fifo-busy": over_fifo(
         f'while until [[ -e $P.sent ]]; do sleep 0.01; done; read -r line; do {WRITE}; {DONE}; done <> "$P"'
