@@ -1,7 +1,8 @@
 PREFIX ?= /usr/local
 BIN := .venv/bin
 # Only the step that traces gets root, and it leaves no root-owned caches in the checkout.
-ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI,NO_COLOR) env PYTHONDONTWRITEBYTECODE=1
+ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI,NO_COLOR) \
+	env PYTHONDONTWRITEBYTECODE=1 HYPOTHESIS_STORAGE_DIRECTORY=/run/meshtrace-hypothesis
 
 .PHONY: setup setup-dev demo lint test test-kernels test-system mutants soak bench install uninstall
 
