@@ -55,8 +55,9 @@ def over_fifo(loop):
 
 
 def through_tmux(command):
+    # Without -N, the client may start a server of its own, which would outlive the box.
     return (
-        f'{TMUX} -D </dev/null & until {TMUX} new -d cat; do :; done; echo > "$P.ready"; wait',
+        f'{TMUX} -D </dev/null & until {TMUX} -N new -d cat 2>/dev/null; do :; done; echo > "$P.ready"; wait',
         command,
     )
 
