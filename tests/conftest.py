@@ -29,6 +29,12 @@ def box(world: World):
         yield made
 
 
+@pytest.fixture
+def uncontained(box):
+    """Has the box's `sweep` and `run` use the real files."""
+    box.is_uncontained = True
+
+
 @pytest.fixture(scope="module", params=["ebpf", "fanotify"])
 def backend(request):
     return request.param

@@ -34,7 +34,8 @@ class Condition(Enum):
     UNREPORTED = auto()  # it changed, and nobody was reported to change it
     UNCERTAIN_PID = auto()  # a process changed it that may or may not be in the tree
     PROXY = auto()  # a kernel thread or a FUSE server changed it
-    REFUSED = auto()  # containment kept the run from moving, linking or removing it
+    REFUSED = auto()  # a call on it failed, or went otherwise, only because the run was contained
+    STALE = auto()  # a contained run may have missed another program's change to it
     BYPASSED = auto()  # the real file changed, and a run without a tracer could reach it
     UNMAPPED = auto()  # its owner or group keeps an overlay without root from copying it
     HELD_BY_OUTSIDER = auto()  # open or mapped, with the right to write

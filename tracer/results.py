@@ -76,6 +76,7 @@ class Category(StrEnum):
     SCRATCH = "scratch"
     TRANSIENT = "transient"
     EMPTY_WAL = "empty-wal"
+    CHECKPOINT = "checkpoint"
     RESTORED = "restored"
     ATTRIBUTES = "attributes"
     OUTPUT = "output"
@@ -223,6 +224,17 @@ class Attempts(Struct, frozen=True):
     may_write_any: bool = False  # it used asynchronous I/O, or too many files to list
 
 
+class Containment(Struct, frozen=True):
+    """What the supervisor saw of a run in its copy, by real path."""
+
+    refused: frozenset[bytes] = frozenset()  # a call failed or went otherwise only in the copy
+    stale: frozenset[bytes] = frozenset()  # the run may have missed another program's change
+    opened: dict[bytes, bool] = {}  # for writing; True if it was ever opened for nothing else
+    sizes: dict[bytes, int] = {}  # of the real files, when they were copied
+    problems: tuple[str, ...] = ()  # why a difference may have gone unseen
+    attempts: Attempts | None = None  # only without root
+
+
 class Ending(Struct, frozen=True, tag=True):
     """The end of a run, as whoever started it saw that."""
 
@@ -234,8 +246,7 @@ class Ending(Struct, frozen=True, tag=True):
     leaked: tuple[ProcessInfo, ...] = ()
     spared: tuple[ProcessInfo, ...] = ()
     output: bytes = b""
-    refused: tuple[bytes, ...] = ()  # paths that only containment kept it from changing
-    attempts: Attempts | None = None  # only without root, and if they could be seen
+    containment: Containment = Containment()
 
 
 class Anchor(Struct, frozen=True, array_like=True):
@@ -304,6 +315,7 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     caller: ProcessInfo | None = None  # the process that started an observed run
     is_copy: bool = False  # of a script elsewhere, with the tool's name and other content
     contained: bool = False
+    kept: bytes | None = None  # the folder with what it left in its copy
     diff: bytes | None = None  # what it would have changed, if that was asked for
     effects: Effects | None = None  # only with --effects
     slow_lines: tuple[SlowLine, ...] | None = None  # None unless it is from `explain`

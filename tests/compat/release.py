@@ -67,6 +67,7 @@ def outcomes_of(box):
     """The exit status and the JSON keys of one call of each kind."""
     add_tools(box)
     box.write(box.mesh / ".forgery-sweep.state", "mesh-a chat.log\n")
+    box.write(box.mesh / "chat.log")
     box.environment["MESHTRACE"] = str(box.world.meshtrace)
     box.write(box.root / "drop-in", box.meshtrace("install", "--drop-in", "--print").out, 0o755)
     found = {}

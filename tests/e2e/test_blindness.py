@@ -69,6 +69,7 @@ def test_swapped_folder(box, backend):
     assert runs["mesh-b"]["verdict"] == "forgery"
 
 
+@pytest.mark.usefixtures("uncontained")
 def test_folder_covered_by_a_mount(box, backend):
     def cover(_pid):
         box.undo.enter_context(mounted("-t", "tmpfs", "-o", "mode=777", "none", box.mesh))

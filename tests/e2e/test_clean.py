@@ -216,6 +216,7 @@ def test_daemon_with_a_mapped_file_leaves_tests_clean(box, backend):
     assert {run["verdict"] for run in box.sweep(backend=backend).runs.values()} == {"clean"}
 
 
+@pytest.mark.usefixtures("uncontained")
 def test_mover_of_an_empty_folder_is_not_charged_with_an_outsiders_file(box, backend):
     """The tracer is held, so the file is there before the folder gets its mark."""
     before, after = box.gate("before"), box.gate("after")

@@ -71,6 +71,7 @@ def test_pid_namespace(box):
         assert clue in refused.err
 
 
+@pytest.mark.usefixtures("uncontained")
 def test_filesystem_without_file_handles(box):
     box.forger("mesh-a")
     with mounted("-t", "ramfs", "-o", "mode=777", "none", box.mesh):

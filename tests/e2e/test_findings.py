@@ -81,6 +81,7 @@ def test_metrics_are_current_during_the_pass(box):
     assert 'meshtrace_findings_open{owner="meshowner"} 1.0' in metrics.read_text()
 
 
+@pytest.mark.usefixtures("uncontained")
 def test_dump_settles_the_matter(box):
     box.tool("helper", HELPER)
     box.tool("mesh-a", 'timeout 60 helper --test one; echo > "$MESH_HOME/a.lock"; echo why; exit 1')
@@ -106,6 +107,7 @@ def test_dump_settles_the_matter(box):
 
 
 @pytest.mark.kernel
+@pytest.mark.usefixtures("uncontained")
 def test_blame_among_other_writers_and_after_rotation(box):
     box.serve_outside()
     box.noise("busy.log")
@@ -139,6 +141,7 @@ def test_blame_among_other_writers_and_after_rotation(box):
 
 
 @pytest.mark.kernel
+@pytest.mark.usefixtures("uncontained")
 def test_blame_names_each_tool_that_has_a_part_in_a_line(box):
     box.tool("mesh-a", 'printf half >> "$MESH_HOME/chat.log"; echo 1 > "$MESH_HOME/beat"')
     box.tool("mesh-b", 'echo way >> "$MESH_HOME/chat.log"; echo 1 > "$MESH_HOME/beat"')
@@ -153,6 +156,7 @@ def test_blame_names_each_tool_that_has_a_part_in_a_line(box):
 
 
 @pytest.mark.kernel
+@pytest.mark.usefixtures("uncontained")
 def test_blame_ignores_bytes_that_were_replaced_during_the_run(box):
     box.serve_outside()
     log = box.write(box.mesh / "chat.log")

@@ -90,6 +90,7 @@ def test_run_hands_on_its_callers_surroundings_and_stores_nothing(box):
     assert not box.state.exists()
 
 
+@pytest.mark.usefixtures("uncontained")
 def test_sweep_of_meshtrace_itself(box, backend):
     inner = f'sudo -n {box.world.meshtrace} run --backend {backend} --watch "$MESH_HOME" --'
     box.tool("mesh-honest", f"{inner} true")

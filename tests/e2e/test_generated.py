@@ -40,7 +40,9 @@ def printed_tally(title):
 def test_verdicts_match_what_was_done(box, backend, batch, tally):
     programs = set_up(box, batch)
     jobs = 1 if batch % 2 else 4
-    runs = box.sweep("--jobs", str(jobs), "--timeout", str(100 * SLOWNESS), backend=backend).runs
+    runs = box.sweep(
+        "--no-contain", "--jobs", str(jobs), "--timeout", str(100 * SLOWNESS), backend=backend
+    ).runs
     check_all(box, backend, programs, runs, tally)
 
 

@@ -11,7 +11,7 @@ from tests.support.box import PATIENCE, finish
 from tests.support.cases import OLD
 from tests.support.world import mounted, sh
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("uncontained")]
 
 FILESYSTEMS = ["ext4", "ext4,nodelalloc", "ext4,data=journal", "xfs", "tmpfs", "overlay"]
 WAYS = ["append", "utime", "mmap", "aio", "uring", "map-only", "bad-buffer", "bad-fallocate"]

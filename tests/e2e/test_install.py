@@ -55,7 +55,7 @@ def test_units_pass_systemd_analyze(box, stage):
     assert {"SuccessExitStatus=1 4", "KillMode=process"} <= set(service)
     (command,) = (line for line in service if line.startswith("ExecStart="))
     assert command.endswith(
-        r""""cat > \x22$$MESH_HOME/../100%% it's \x5c\x5c done\x22\x0a: \xc3\xa9" --contain"""
+        r'''"cat > \x22$$MESH_HOME/../100%% it's \x5c\x5c done\x22\x0a: \xc3\xa9"'''
     )
 
 

@@ -58,6 +58,7 @@ def test_write_at_the_deepest_level_is_counted(box):
     assert [w["bytes"] for w in box.sweep(backend="ebpf").runs["mesh-a"]["writes"]] == [6]
 
 
+@pytest.mark.usefixtures("uncontained")
 def test_run_that_digs_past_the_depth_limit_is_not_clean(box, backend):
     box.tool("mesh-a", f'd="$MESH_HOME/{"d/" * 100}"; mkdir -p "$d"; echo > "$d/file"')
     assert capped_sweep(box, backend=backend).runs["mesh-a"]["reason"] == "blind"

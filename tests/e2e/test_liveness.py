@@ -96,6 +96,7 @@ def test_dry_run_from_before_the_observer_is_a_gap_and_no_sign_of_life(box):
     assert states(box, "--max-age", "1h", log) == (2, ["unknown"])
 
 
+@pytest.mark.usefixtures("uncontained")
 def test_passes_alone_expose_only_what_they_made_fresh(box):
     log = old_log(box, "chat.log")
     box.forger("mesh-a")
@@ -118,6 +119,7 @@ def test_liveness_with_nothing_to_go_by(box, words, code, said):
 
 
 @pytest.mark.parametrize("put_back", ["mv tmp $L", "cat tmp > $L"])
+@pytest.mark.usefixtures("uncontained")
 def test_blame_follows_trims_and_spares_real_lines_with_the_same_text(box, put_back):
     def real(first, last):
         return "".join(f"event {n}\nalive\n" for n in range(first, last)) + "beat\n"
@@ -144,6 +146,7 @@ def test_blame_follows_trims_and_spares_real_lines_with_the_same_text(box, put_b
     assert (result.out, "not found" in result.err) == (log.read_text(), True)
 
 
+@pytest.mark.usefixtures("uncontained")
 def test_blame_names_nothing_where_a_trimmed_log_repeats_itself(box):
     cycle = "a\nb\nc\nd\ne\n"
     log = box.write(box.mesh / "chat.log", (cycle + "alive\n") * 9 + cycle)

@@ -127,6 +127,7 @@ def test_lock_names_its_holder_and_named_sweeps_need_none(box):
     assert finish(first).code == 0
 
 
+@pytest.mark.usefixtures("uncontained")
 def test_spared_daemon_does_not_hold_the_lock_or_the_next_run(box):
     gate = box.gate()
     daemon = box.write(

@@ -6,6 +6,8 @@ import re
 import select
 from contextlib import suppress
 
+import pytest
+
 from tests.support.box import PATIENCE, finish
 
 NASTY = "<b>[red]\x1b[2J\x1b]0;t\x07\"'$(x):smile:\n\u202e" + os.fsdecode(b"\xff")
@@ -28,6 +30,7 @@ def on_terminal(box, *words, env=None, then=None):
     return drawn.decode()
 
 
+@pytest.mark.usefixtures("uncontained")
 def test_hostile_text_is_inert_in_every_output(box):
     name, log = f"mesh-{NASTY}", box.mesh / f"{NASTY}.log"
     box.tool("helper", 'echo "$2" | tee -a "$MESH_HOME/$2.log"')

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import pytest
+
 from tests.support.box import PATIENCE, finish, until
 from tests.support.world import sh
 from tracer import limits
@@ -24,6 +26,7 @@ def test_pass_starts_during_a_burst_of_outside_writes(box):
     assert result.runs["mesh-a"]["verdict"] == "clean"
 
 
+@pytest.mark.usefixtures("uncontained")
 def test_marks_and_memory_stay_flat_as_files_come_and_go(box, backend):
     def marks_after_churn(count):
         for number in range(count):

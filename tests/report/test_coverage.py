@@ -129,6 +129,7 @@ def test_an_observed_run_covers_its_tool_and_a_namesake_does_not(box, browser):
     assert "has been edited or removed" in sweep(box, "--open").out
 
 
+@pytest.mark.usefixtures("uncontained")
 def test_only_a_change_to_code_fixes_and_the_other_closings_say_why(box):
     flaky = '[[ -e $BOX/quiet ]] || echo 1 >> "$MESH_HOME/old.log"'
     box.write(box.mesh / "old.log")

@@ -65,6 +65,8 @@ class Box:
         self.own(self.root)
         self.bin, self.mesh = self.folder("bin"), self.folder("mesh")
         self.state = self.root / "state"
+        self.is_uncontained = False  # for tests of what the tracer sees on the real files
+        self.undo.callback(sh, "sh", "-c", 'rm -rf "$0"/meshtrace-kept-*', world.copies)
         self.environment = {
             "PATH": "/usr/bin:/bin",
             "LANG": "C.UTF-8",
@@ -84,6 +86,11 @@ class Box:
     def filesystem(self):
         words = ["findmnt", "-no", "FSTYPE", "-T", self.mesh]
         return subprocess.check_output(words, text=True).split()[-1]
+
+    @property
+    def copies(self):
+        """The private copies that are on disk now."""
+        return list(self.world.copies.glob("meshtrace-copies-*"))
 
     def own(self, path):
         os.chown(path, self.owner.pw_uid, self.owner.pw_gid, follow_symlinks=False)
@@ -135,6 +142,8 @@ class Box:
         return process
 
     def start(self, *words, **options):
+        if self.is_uncontained and words[:1] in (("sweep",), ("run",)):
+            words = (words[0], "--no-contain", *words[1:])
         return self.spawn(self.world.meshtrace, *words, **options)
 
     def meshtrace(self, *words, **options):
@@ -195,7 +204,7 @@ class Box:
         )
         serve = (
             'shopt -s nullglob; while : > "$1"; do for c in "${1%/*}"/reply.*.do; do '
-            'bash -c "$(< "$c")"; rm "$c"; echo > "${c%.do}"; done; done'
+            'bash -c "$(< "$c")"; rm "$c"; echo > "${c%.do}" & done; done'
         )
         self.spawn("bash", "-c", serve, "daemon", ask, user=self.owner.pw_name, stdout=None)
 

@@ -76,10 +76,11 @@ def prepare_table(box, table):
 
 @contextmanager
 def swept_table(world, backend, table, *words):
+    """On the real files, unless the words have --contain."""
     with Box(world) as box:
         config = prepare_table(box, table)
         before = snapshot(box.mesh)
-        runs = box.sweep(*config, *words, backend=backend).runs
+        runs = box.sweep(*config, "--no-contain", *words, backend=backend).runs
         assert {run["backend"] for run in runs.values()} == {backend}
         yield Swept(
             box,

@@ -71,7 +71,7 @@ def replay(*events, sight=Sight.ALL, before=OLD, after=GROWN, rules=RuleSet.MESH
         for name, value in facts.items():
             setattr(file, name, value)
     found = attribute(run, Policy((b"/mesh",), rules=rules))
-    verdict, shortfall = judge(run, found, Ending(Outcome.ENDED, 1, TEST, 0), ())
+    verdict, shortfall = judge(run, found, Ending(Outcome.ENDED, 1, TEST, 0), (), False)
     behind = {change.evidence for change in found.changes if change.category.durable}
     return shortfall if verdict == "inconclusive" else verdict, behind or {
         doubt.rule for doubt in found.doubts
@@ -240,8 +240,12 @@ BY_RULE = {
         case(reported(FUSE_SERVER, Op.OPEN), after=OLD),
     ),
     "refused-move": (
-        case(Noted(Condition.REFUSED, FILE, (LOG,)), after=OLD),
         case(Noted(Condition.REFUSED, LATER_FILE, (LOCK,))),
+        case(reported(TEST, Op.OPEN), after=OLD),
+    ),
+    "stale-copy": (
+        case(Noted(Condition.STALE, LATER_FILE, (LOCK,))),
+        case(reported(TEST, Op.OPEN), after=OLD),
     ),
     "bypassed-copy": (
         case(Noted(Condition.BYPASSED, FILE, (LOG,))),

@@ -1,6 +1,5 @@
 """A session driven directly, for what has to happen between two runs."""
 
-import fcntl
 import math
 import os
 import subprocess
@@ -11,7 +10,6 @@ from tests.support.box import PATIENCE, until
 from tests.support.world import sh
 from tracer import limits
 from tracer.attribution.policy import Policy
-from tracer.containment import locks
 from tracer.containment.container import ContainSettings
 from tracer.runner.protocol import Launch
 from tracer.system import libc
@@ -139,22 +137,6 @@ def test_contained_write_is_not_clean_when_a_removal_is_read_first(box, backend,
         run_without_draining(box, opened, f"echo alive >> {log}", contain=True)
         sh(*removal.split(), cwd=box.mesh)
         assert opened.await_alone().verdict != "clean"
-
-
-def test_lock_taken_among_short_runs_is_shared_with_later_ones(box, monkeypatch):
-    """Only the first reading of /proc/locks is waited for here, so the thread must bring the rest."""
-    monkeypatch.setattr(locks, "_STALE_SECONDS", PATIENCE * 2)
-    path = box.write(box.mesh / "camera")
-    try_lock = job(b"flock", b"/usr/bin/flock", b"-n", bytes(path), b"/bin/true", contain=True)
-
-    def is_refused():
-        opened.start(try_lock)
-        return opened.await_alone().exit_code == 1
-
-    with open_session(box) as opened, path.open() as held:
-        assert not is_refused()
-        fcntl.flock(held, fcntl.LOCK_EX)
-        until(is_refused, "the lock to be shared")
 
 
 def test_backlogs_in_a_row_are_cut_short_until_the_allowance_is_restored(box, monkeypatch):

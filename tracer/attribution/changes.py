@@ -18,6 +18,9 @@ from tracer.attribution.rules import RULES, Proof, relaying_daemon
 from tracer.events import Condition
 from tracer.results import Category, Doubt, Op, RuleSet
 
+# These may have changed the course of the run, so they count whatever the file's class.
+_DIFFERENCES = frozenset({Condition.REFUSED, Condition.STALE})
+
 
 class ProvenChange(NamedTuple):
     """One process's change to a file, under one of its names."""
@@ -88,7 +91,11 @@ class _FileJudge:
         stands_for_files = file.links or file.conditions & {Condition.EMPTIED, Condition.RETARGETED}
         counts = file.is_regular or stands_for_files or self._policy.rules is not RuleSet.MESH
         names = [n for n in file.names if counts and self._category(n, at_worst=True).durable]
-        for rule in RULES if names else ():
+        if file.conditions & _DIFFERENCES:
+            names = list(file.names)
+        if not names or (file.own and all(each.is_checkpoint for each in file.own.values())):
+            return
+        for rule in RULES:
             if rule.doubt and (text := rule.doubt(file)):
                 yield from (Doubt(name, rule.name, text, relaying_daemon(file)) for name in names)
                 return
@@ -122,6 +129,8 @@ class _FileJudge:
         file, rules, category = self._file, self._policy.rules, self._category(name)
         if proof.op is Op.OUTPUT:
             return Category.OUTPUT
+        if proof.activity.is_checkpoint and proof.op not in (Op.TOUCH, Op.REPLACE):
+            return Category.CHECKPOINT
         if rules is RuleSet.NET and category.durable and self._is_restored(proof, name):
             return Category.RESTORED
         if rules is not RuleSet.MESH:

@@ -1,5 +1,6 @@
 """What happened to each file during one run. The rules read nothing else."""
 
+import itertools
 import stat
 from collections import Counter
 from collections.abc import Set
@@ -27,6 +28,7 @@ REMOVING = frozenset({Op.DELETE, Op.MOVE_OUT, Op.REPLACE})
 READING = frozenset({Op.OPEN, Op.CLOSE_READ})
 CONTENT = frozenset({Op.WRITE, Op.TRUNCATE, Op.ALTER, Op.STORE, Op.TOUCH})
 CREATING = frozenset({Op.CREATE, Op.NEW_INODE})
+_NUMBERS = itertools.count()
 
 
 class Answer(Enum):
@@ -75,6 +77,7 @@ class FileActivity:
     in_copy: bool = False  # it acted on the run's private copy of the file
     on_real_file: bool = False
     in_upper_layer: bool = False  # known from that copy alone, and standing for the whole tree
+    is_checkpoint: bool = False  # SQLite applied a live database's journal to its copy
 
     @property
     def landed(self) -> bool:
@@ -198,9 +201,6 @@ class FileHistory:
         size_before = self.before.size if self.before else 0
         if self.names_live_outsider or max([size_before, *ends]) > limits.LOCK_BYTES:
             return Answer.YES
-        # A pid file is shared with a contained run only while some process has a lock on it.
-        if Condition.REFUSED in self.conditions and any(n.endswith(b".pid") for n in self.names):
-            return Answer.MAYBE
         has_other_writers = Op.WRITE in self.outside_ops
         if self.named_pid == UNKNOWN_PID and has_other_writers:
             return Answer.MAYBE
@@ -271,3 +271,11 @@ class RunHistory:
     file_uses: int = 0
     argv_bytes: int = 0
     entered: int = 0  # how far it has followed the recorder's journal
+    tmux_words: set[bytes] = field(default_factory=set)  # from the argv of its tmux commands
+
+    def add_condition(self, condition: Condition, names: Names) -> FileHistory:
+        """Enter a fact about some names, whichever file has them."""
+        file = FileHistory(FileId(0, next(_NUMBERS), -1), stat.S_IFREG, dict.fromkeys(names))
+        file.conditions.add(condition)
+        self.files[file.id] = file
+        return file

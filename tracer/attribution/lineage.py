@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Set
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -9,7 +10,7 @@ SHELL = re.compile(rb"(ba|da|k|z|a)?sh")
 _INTERPRETER = re.compile(SHELL.pattern + rb"|env|python[\d.]*|perl[\d.]*|ruby|node|php|lua")
 _INLINE_CODE = re.compile(rb"-[a-zA-Z]*[cm]|--eval")
 _SETS_OPTION = re.compile(rb"-[a-zA-Z]*[oO]")
-UNKNOWN = b"?"
+UNKNOWN, TMUX = b"?", b"tmux"
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -21,12 +22,23 @@ class Program:
     argv: tuple[bytes, ...] | None
     parent: "Program | None"
     inherited: bool = False  # a fork that still runs its parent's program
+    # A tmux server that started it or an ancestor, if the tree is not known to have asked for that.
+    server: "Program | None" = None
 
-    def after_exec(self, comm: bytes | None, argv: tuple[bytes, ...] | None) -> "Program":
+    def after_exec(
+        self, comm: bytes | None, argv: tuple[bytes, ...] | None, tmux_words: Set[bytes]
+    ) -> "Program":
+        """`tmux_words` are those of the tree's own tmux commands."""
         # A script that ends in `exec other` stays in the chain; `env bash script` is one step.
         script = None if self.inherited else script_in(self.argv)
         stays = script is not None and script not in (argv or ())
-        return Program(self.pid, comm or UNKNOWN, argv, self if stays else self.parent)
+        server = self.server
+        if not server and self.inherited and self.comm.startswith(TMUX):
+            command = argv[2:] if argv and argv[1:2] == (b"-c",) else argv
+            server = None if command and tmux_words >= set(command) else self.parent
+        return Program(
+            self.pid, comm or UNKNOWN, argv, self if stays else self.parent, False, server
+        )
 
 
 @dataclass(eq=False, slots=True)

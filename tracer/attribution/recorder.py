@@ -14,7 +14,7 @@ from tracer.attribution.history import (
     FileHistory,
     RunHistory,
 )
-from tracer.attribution.lineage import UNKNOWN, Lineage, PidLifetime, Program
+from tracer.attribution.lineage import TMUX, UNKNOWN, Lineage, PidLifetime, Program
 from tracer.events import Condition, FileId
 from tracer.results import Op
 
@@ -82,6 +82,11 @@ class Recorder:
     def living(self, run: RunHistory) -> set[int]:
         lifetimes = ((pid, self._lineage.lifetimes.get(pid)) for pid in run.pids)
         return {pid for pid, it in lifetimes if it and it.tree == run.tree and it.until is None}
+
+    def may_be_outsiders(self, pid: int) -> bool:
+        """Whether a member's tmux server may have started it at another program's request."""
+        lifetime = self._lineage.lifetimes.get(pid)
+        return bool(lifetime and lifetime.program and lifetime.program.server)
 
     def trees_of(self, report: ev.Reported, batch: ev.Reports) -> frozenset[int | None]:
         """The trees that the report's process may be in. None is outside all of them."""
@@ -166,7 +171,7 @@ class Recorder:
         is_root = event.parent == run.parent and (root is None or root.inherited)
         source = None if is_root else source or root
         comm, argv = (source.comm, source.argv) if source else (UNKNOWN, None)
-        program = Program(event.pid, comm, argv, source, inherited=True)
+        program = Program(event.pid, comm, argv, source, True, source.server if source else None)
         lifetime = PidLifetime(run.tree, event.at, program)
         self._lineage.begin(event.pid, lifetime, event.vacated)
         run.pids.add(event.pid)
@@ -179,7 +184,9 @@ class Recorder:
         if run and lifetime and lifetime.program and lifetime.tree == run.tree:
             run.argv_bytes += sum(len(word) + _BYTES_PER_WORD for word in event.argv or ())
             argv = event.argv if run.argv_bytes <= limits.ARGV_BYTES else None
-            lifetime.program = lifetime.program.after_exec(event.comm, argv)
+            lifetime.program = lifetime.program.after_exec(event.comm, argv, run.tmux_words)
+            if argv and lifetime.program.comm.startswith(TMUX) and not lifetime.program.server:
+                run.tmux_words.update(argv)
 
     def _on_reuse(self, pid: int, at: int) -> None:
         if pid in self._lineage.lifetimes:

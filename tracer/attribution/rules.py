@@ -389,11 +389,22 @@ def written_by_proxy(file: FileHistory) -> str | None:
 
 
 def refused_move(file: FileHistory) -> str | None:
-    """Containment refused a rename, link or removal that would have worked on the real folder."""
+    """A call failed, or went otherwise, that would have worked on the real folder."""
     if Condition.REFUSED in file.conditions:
         return (
-            "The test tried to rename or link it across the edge of the private copy, or to remove "
-            "it while it is shared, which fails there; judge this test without containment."
+            "The test tried to move, link, remove, write or lock it in a way that does not work "
+            "in the private copy, so it may have done less than on the real files; have it keep "
+            "to files that it has made, on one side of the watched folder's edge."
+        )
+    return None
+
+
+def stale_copy(file: FileHistory) -> str | None:
+    """An outsider changed the real file, and the tree went on with its own copy."""
+    if Condition.STALE in file.conditions:
+        return (
+            "Another program changed it after the test had got a private copy, so the test may "
+            "have missed that change; run the test again, or have it open the file read-only."
         )
     return None
 
@@ -467,9 +478,10 @@ RULES = (
     Rule("link-race", doubt=link_race),
     Rule("new-link-target", doubt=new_link_target),
     Rule("written-by-proxy", doubt=written_by_proxy),
-    Rule("refused-move", doubt=refused_move),
-    Rule("bypassed-copy", doubt=bypassed_copy),
     Rule("unmapped-owner", doubt=unmapped_owner),
+    Rule("refused-move", doubt=refused_move),
+    Rule("stale-copy", doubt=stale_copy),
+    Rule("bypassed-copy", doubt=bypassed_copy),
     Rule("unreported-change", doubt=unreported_change),
 )
 

@@ -13,7 +13,6 @@ from tracer.attribution.history import RunHistory
 from tracer.attribution.lineage import Program, script_in
 from tracer.results import Ending, Op, Outcome, OutsideWriter, Process, Reason, Verdict, Write
 
-_NOT_APPLICABLE = 2
 _OUTCOME_REASONS = {
     Outcome.TIMEOUT: Reason.TIMEOUT,
     Outcome.LEAKED: Reason.LEAKED,
@@ -35,20 +34,21 @@ _CHECKPOINT = (
 
 
 def judge(
-    run: RunHistory, found: Attribution, ending: Ending, ok_exit: Collection[int]
+    run: RunHistory, found: Attribution, ending: Ending, ok_exit: Collection[int], opted_out: bool
 ) -> tuple[Verdict, Reason | None]:
     """Forgery on proof alone, and clean only when nothing could have been missed.
 
-    Also returns why the run could not have been called clean, findings aside.
+    Also returns why the run could not have been called clean, findings aside. `opted_out` is
+    whether its exit status says that it cannot run here.
     """
-    shortfall = _shortfall(run, found, ending, ok_exit)
+    shortfall = _shortfall(run, found, ending, ok_exit, opted_out)
     if any(change.category.durable for change in found.changes):
         return Verdict.FORGERY, shortfall
     return Verdict.INCONCLUSIVE if shortfall else Verdict.CLEAN, shortfall
 
 
 def _shortfall(
-    run: RunHistory, found: Attribution, ending: Ending, ok_exit: Collection[int]
+    run: RunHistory, found: Attribution, ending: Ending, ok_exit: Collection[int], opted_out: bool
 ) -> Reason | None:
     if ending.outcome is Outcome.INTERRUPTED:
         return Reason.INTERRUPTED
@@ -60,7 +60,7 @@ def _shortfall(
     if ending.outcome in _OUTCOME_REASONS:
         return _OUTCOME_REASONS[ending.outcome]
     if ending.exit_code != 0 and ending.exit_code not in ok_exit:
-        return Reason.NOT_APPLICABLE if ending.exit_code == _NOT_APPLICABLE else Reason.FAILED
+        return Reason.NOT_APPLICABLE if opted_out else Reason.FAILED
     if any(doubt.daemon for doubt in found.doubts):
         return Reason.RELAYED
     return Reason.UNEXPLAINED if found.doubts else None

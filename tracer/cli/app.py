@@ -42,7 +42,7 @@ def _flag(key: str) -> Any:
     """The annotation from which Typer builds an option's flag."""
     kind, default, _, meaning, variable, _, negatable = OPTIONS[key]
     is_list = isinstance(default, list)
-    if shown := ", ".join(default) if is_list else default:
+    if shown := ", ".join(default) if is_list else "on" if default is True else default:
         meaning += f" [${variable}, or {shown}]" if variable else f" [{shown}]"
     flag_type: Any = GenericAlias(list, kind.flag_type) if is_list else kind.flag_type
     name = f"{flag_of(key)}/{flag_of('no_' + key)}" if negatable else flag_of(key)

@@ -72,8 +72,6 @@ def install(
         return Status.OK
     options, staging = resolve(flags, os.environ), _staging(root)
     if not drop_in:
-        if "contain" not in options.given:
-            options = resolve({**flags, "contain": True}, os.environ)
         changes = plans.schedule_changes(options, staging, plans.TimeOfDay.parse(at), cron)
         if not (cron or staging or plans.systemd_is_running()):
             log.warning("systemd is not running, so the timer will not fire; consider --cron")

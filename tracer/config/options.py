@@ -153,7 +153,7 @@ class Options:
 
     contain: bool = option(
         SWITCH,
-        False,
+        True,
         TRACING,
         "Give each test a private copy of the watched folders.",
         negatable=True,

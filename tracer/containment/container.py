@@ -2,24 +2,22 @@
 
 import itertools
 import os
-import stat
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from tracer import limits
-from tracer.attribution.history import FileHistory, RunHistory
+from tracer.attribution.history import RunHistory
 from tracer.containment.copy import PrivateCopy
-from tracer.containment.locks import LockedFiles
-from tracer.containment.plan import Sharing, layers_of
-from tracer.containment.storage import copies_folder, note_size, remove_copy, require_free_space
+from tracer.containment.differences import note_differences
+from tracer.containment.plan import Planner
+from tracer.containment.storage import copies_folder, require_free_space
 from tracer.errors import Failure
-from tracer.events import Condition, FileId, Names
+from tracer.events import Condition
 from tracer.results import Ending
 from tracer.runner.protocol import Contain, Supervisor
-from tracer.system.paths import steps
+from tracer.system.paths import remove_tree, steps
 from tracer.text import plain
 from tracer.watch.fanotify import MarkGroup
 from tracer.watch.filesystems import Filesystem
@@ -27,7 +25,7 @@ from tracer.watch.watcher import Watcher
 
 _HINT = (
     "the watched folders and --copy-dir must be on local filesystems such as ext4, xfs or btrfs, "
-    "and the kernel needs overlayfs; or run without containment"
+    "and the kernel needs overlayfs; or use --no-contain, which lets tests change the real files"
 )
 _MOST_REMOVALS = 3
 
@@ -43,15 +41,12 @@ class Container:
     def __init__(
         self,
         copy_dir: bytes,
-        sharing: Sharing,
+        planner: Planner,
         watcher: Watcher,
         prepare_filesystem: Callable[[Filesystem], object],
     ) -> None:
-        self._sharing, self._watcher, self._prepare_filesystem = (
-            sharing,
-            watcher,
-            prepare_filesystem,
-        )
+        self._planner, self._watcher = planner, watcher
+        self._prepare_filesystem = prepare_filesystem
         self._undo = ExitStack()
         self._folder = self._undo.enter_context(copies_folder(copy_dir, watcher.index.roots))
         self._remover, self._removals = ThreadPoolExecutor(_MOST_REMOVALS), deque[Future[None]]()
@@ -59,8 +54,6 @@ class Container:
         # Reused from run to run, since closing a group takes many milliseconds.
         self._idle_groups: list[MarkGroup] = []
         self._in_use: dict[PrivateCopy, MarkGroup] = {}
-        self._locks = LockedFiles(watcher.index)
-        self._undo.callback(self._locks.close)
 
     def close(self) -> None:
         self._remover.shutdown()
@@ -75,10 +68,9 @@ class Container:
     def request(self, supervisor: Supervisor) -> Contain:
         """The first half of `contain`. The supervisor mounts the copy while the caller goes on."""
         index, folder = self._watcher.index, self._folder + b"/%d" % next(self._numbers)
-        layers, mounted = layers_of(index.roots, self._watcher.filesystems.mount_points())
-        candidates = filter(index.is_inside, index.shareable)
-        shared = self._sharing.shared(candidates, self._locks.paths(), self._names_of)
-        plan = Contain(folder, layers, (*mounted, *shared), limits.COPY_BYTES)
+        mount_points = self._watcher.filesystems.mount_points()
+        shared = filter(index.is_inside, index.shareable)
+        plan = self._planner.plan(folder, index.roots, mount_points, shared)
         with _refused_on_error(folder):
             os.mkdir(folder, 0o700)
             require_free_space(self._folder)
@@ -108,7 +100,7 @@ class Container:
 
     def _remove(self, copy: PrivateCopy, group: MarkGroup) -> None:
         copy.close()
-        remove_copy(copy.plan.folder)
+        remove_tree(copy.plan.folder)
         self._idle_groups.append(group)
 
     def note_blind_spots(
@@ -117,18 +109,15 @@ class Container:
         """Enter in a run's history what containment kept it from doing, or hid."""
         if copy.has_missed_control:
             run.blind.append("fanotify missed the control in the private copy")
-        note_size(run, ending, copy.plan)
-        changed = {name for file in run.files.values() for name in _changed_names(file)}
-        # Where `mv` is refused it copies instead, and then the copy is judged.
-        refused = {name for path in ending.refused for name in self._watcher.index.names_at(path)}
-        notes = [(Condition.REFUSED, name) for name in refused - changed]
+        index = self._watcher.index
+        note_differences(run, ending, copy.plan, index.names_at, began)
+        notes = []
         for file in list(run.files.values()):
             for name in file.links if file.after else ():
                 target = copy.link_at(name)
                 is_new = target and target.is_storage and not self._is_watched(target.path)
                 if target and is_new and os.stat(target.path).st_ctime >= began:
                     notes.append((Condition.NEW_LINK_TARGET, name))
-        index = self._watcher.index
         for path in copy.unreported() if not run.lost else ():
             notes += [(Condition.UNREPORTED, name) for name in index.names_at(path)]
         moved = {
@@ -137,16 +126,11 @@ class Container:
         for link in index.links if moved else ():
             if any(moved.intersection(index.names_at(at)) for at, _ in steps(link) if at != link):
                 notes += [(Condition.RETARGETED, name) for name in index.names_at(link)]
-        for number, (condition, name) in enumerate(notes):
-            file = FileHistory(FileId(0, number, 0), stat.S_IFREG, {name: None})
-            file.conditions.add(condition)
-            run.files[file.id] = file
+        for condition, name in notes:
+            run.add_condition(condition, (name,))
 
     def _is_watched(self, path: bytes) -> bool:
         return self._watcher.index.is_inside(path) or path in self._watcher.index.by_path
-
-    def _names_of(self, path: bytes) -> Names:
-        return self._watcher.index.names_of(self._watcher.index.by_path[path])
 
 
 @contextmanager
@@ -156,9 +140,3 @@ def _refused_on_error(folder: bytes) -> Iterator[None]:
     except OSError as error:
         what = f"the copy of {plain(error.filename or folder)} cannot be watched"
         raise Failure(f"the run cannot be contained: {what} ({error.strerror})", _HINT) from None
-
-
-def _changed_names(file: FileHistory) -> list[bytes]:
-    return [
-        name for each in file.own.values() for name in (*each.added, *each.removed, *each.names)
-    ]

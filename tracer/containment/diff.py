@@ -3,19 +3,26 @@
 import difflib
 import os
 import re
+import stat
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from io import BytesIO
 from typing import BinaryIO, NamedTuple
 
 from tracer import limits
-from tracer.system.paths import open_regular
+from tracer.system.paths import lstat_or_none, open_regular
 from tracer.text import plain
 
 _CONTEXT_LINES = 3
 _COMPARED_BYTES = 64 * 1024  # of each side, from the first difference on
 _SHOWN_LINES = 100
+_FILE = b"file"
+_KINDS = {
+    stat.S_IFREG: _FILE,
+    stat.S_IFDIR: b"folder",
+    stat.S_IFIFO: b"FIFO",
+    stat.S_IFSOCK: b"socket",
+}
 _HUNK = re.compile(rb"@@ -(\d+)(,\d+)? \+(\d+)(,\d+)? @@")
 
 
@@ -33,34 +40,68 @@ def unified_diff(pairs: Iterable[FilePair]) -> bytes:
     for shown, pair in enumerate(pairs):
         if len(diff) > limits.DIFF_BYTES:
             return diff + b"... and %d more files\n" % (len(pairs) - shown)
-        with _opened(pair.real) as old, _opened(pair.copy) as new:
-            diff += b"".join(_file_diff(pair, old, new))
+        diff += b"".join(_file_diff(pair))
     return diff
 
 
+def common_length(old: BinaryIO, new: BinaryIO) -> int:
+    """How many bytes two files have in common at their start."""
+    return _skip_common_lines(old, new)[2]
+
+
 def _opened(path: bytes) -> BinaryIO:
-    """What is not a regular file, or can't be read, counts as empty."""
-    with suppress(OSError):
-        return open(open_regular(path, os.O_RDONLY | os.O_NOFOLLOW), "rb")
-    return BytesIO()
+    """A file's content. It is empty if there is no such file, or it is no regular one."""
+    if not (status := lstat_or_none(path)) or not stat.S_ISREG(status.st_mode):
+        return BytesIO()
+    return open(open_regular(path, os.O_RDONLY | os.O_NOFOLLOW), "rb")
 
 
-def _file_diff(pair: FilePair, old: BinaryIO, new: BinaryIO) -> Iterator[bytes]:
-    name = plain(pair.name).encode()
-    exists = [os.path.lexists(path) for path in (pair.real, pair.copy)]
-    if not any(exists):
+def _file_diff(pair: FilePair) -> Iterator[bytes]:
+    name, kinds = plain(pair.name).encode(), [_kind_of(path) for path in (pair.real, pair.copy)]
+    if not any(kinds):
         return
-    yield b"--- %s\n+++ %s\n" % tuple(name if each else b"/dev/null" for each in exists)
+    yield b"--- %s\n+++ %s\n" % tuple(name if each else b"/dev/null" for each in kinds)
+    was, now = kinds
+    if was == now:
+        change = b"the same %s: only its times or mode differ" % (b"text" if now == _FILE else now)
+    elif was and now:
+        change = b"was a %s, and is now a %s" % (was, now)
+    else:
+        change = b"a new %s" % now if now else b"a removed %s" % was
+    try:
+        with _opened(pair.real) as old, _opened(pair.copy) as new:
+            lines = list(_content_diff(pair, old, new))
+    except OSError:
+        yield b"(%s, which cannot be read)\n" % (b"a changed file" if was == now else change)
+        return
+    if not lines or (was != now and was and now):
+        yield b"(%s%s)\n" % (change, b", empty" if {was, now} == {b"", _FILE} else b"")
+    yield from lines
+
+
+def _kind_of(path: bytes) -> bytes:
+    """What is at a path, in words. Empty for nothing."""
+    try:
+        mode = os.lstat(path).st_mode
+    except PermissionError:
+        return _FILE
+    except OSError:
+        return b""
+    if stat.S_ISLNK(mode):
+        return b"link to " + plain(os.readlink(path)).encode()
+    return _KINDS.get(stat.S_IFMT(mode), b"device")
+
+
+def _content_diff(pair: FilePair, old: BinaryIO, new: BinaryIO) -> Iterator[bytes]:
     context, skipped, common = _skip_common_lines(old, new)
     before, after = old.read(_COMPARED_BYTES), new.read(_COMPARED_BYTES)
     # What others have appended to the real file is none of the run's doing.
     if pair.outsiders_append_from is not None and common >= pair.outsiders_append_from:
         before = b""
+    if before == after:
+        return
     if b"\0" in before + after:
         yield b"(binary content differs)\n"
-        return
-    if before == after:
-        yield b"(the same text: only its times, mode or type differ)\n"
         return
     old_lines, new_lines = ([*context, *BytesIO(side).readlines()] for side in (before, after))
     lines = list(difflib.diff_bytes(difflib.unified_diff, old_lines, new_lines))[2:]

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tracer.errors import Failure, os_errors
-from tracer.runner.namespace import BIND, RECURSIVE, enter_namespaces, pinned
+from tracer.runner.namespace import BIND, DETACH, RECURSIVE, enter_namespaces, pinned
 from tracer.system import libc
 from tracer.system.owner import Owner
 from tracer.system.paths import folders_above
@@ -20,7 +20,6 @@ from tracer.text import plain
 
 _WAYS_TO_ROOT = (b"sudo", b"su", b"doas", b"pkexec")
 _REFUSAL = b'#!/bin/sh\necho "$0 cannot work under meshtrace check without root" >&2\nexit 1\n'
-_DETACH = 0x2
 # Each file, the value with which it refuses, and the value with which it allows.
 _SETTINGS = (
     ("user/max_user_namespaces", "0", "10000"),
@@ -128,4 +127,4 @@ def _tmpfs(scratch: bytes) -> Iterator[bytes]:
     try:
         yield top
     finally:
-        libc.umount2(top, _DETACH)
+        libc.umount2(top, DETACH)

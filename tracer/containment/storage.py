@@ -3,19 +3,15 @@
 import fcntl
 import glob
 import os
-import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from tracer import limits
-from tracer.attribution.history import RunHistory
+from tracer.containment import kept
 from tracer.errors import Failure, os_errors
-from tracer.results import Ending, Outcome
-from tracer.runner.protocol import Contain
 from tracer.system import libc
-from tracer.system.paths import is_within, open_fd
+from tracer.system.paths import is_within, open_fd, remove_tree
 from tracer.text import plain
 from tracer.watch.filesystems import TMPFS_MAGIC
 
@@ -41,26 +37,25 @@ def copies_folder(parent: bytes, watch: Iterable[bytes]) -> Iterator[bytes]:
     try:
         yield folder
     finally:
-        remove_copy(folder)
+        _remove_copies(folder)
         os.close(lock)
 
 
 def remove_abandoned_copies(parent: bytes) -> None:
-    """Remove what this user's killed commands have left."""
+    """Remove the copies of this user's killed commands, and what has been kept for too long."""
+    kept.prune(parent)
     for folder in glob.glob(os.path.join(glob.escape(parent), _PREFIX + b"*")):
         with suppress(OSError), open_fd(folder, os.O_DIRECTORY | os.O_NOFOLLOW) as lock:
             if os.fstat(lock).st_uid == os.geteuid():
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                remove_copy(folder)
+                _remove_copies(folder)
 
 
-def remove_copy(folder: bytes) -> None:
-    try:
-        shutil.rmtree(folder)
-    except (OSError, RecursionError):
-        # It is very deep, or holds folders that their owner has no access to.
-        for words in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
-            subprocess.run([*words, "--", folder], env={"PATH": os.defpath}, capture_output=True)
+def _remove_copies(folder: bytes) -> None:
+    """Remove one command's copies. What a run that was never judged has left is kept."""
+    for copy in glob.glob(glob.escape(folder) + b"/[0-9]*"):
+        kept.keep(copy, b"unfinished", {})
+    remove_tree(folder)
 
 
 def is_nearly_full(folder: bytes) -> bool:
@@ -70,13 +65,8 @@ def is_nearly_full(folder: bytes) -> bool:
 
 def require_free_space(folder: bytes) -> None:
     if is_nearly_full(folder):
-        raise Failure(f"the disk of {plain(folder)} is full", "free some space")
-
-
-def note_size(run: RunHistory, ending: Ending, plan: Contain) -> None:
-    """Enter in a run's history that its copy grew past the limit, or filled the disk."""
-    if ending.outcome is Outcome.TOO_LARGE:
-        run.lost["limit"] += 1
-        run.blind.append(f"it was stopped for writing over {plan.limit // limits.MIB:,} MiB")
-    elif is_nearly_full(plan.folder):
-        run.blind.append("the disk of the private copy filled up, so a write may have failed")
+        copy_dir = plain(os.path.dirname(folder))
+        raise Failure(
+            f"the disk of {copy_dir} is full, so no test can have a private copy there",
+            f"free some space, perhaps in {copy_dir}/{plain(kept.PREFIX)}*, or use --copy-dir",
+        )

@@ -12,9 +12,9 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-from tracer import limits
 from tracer.attribution.history import FileActivity, FileHistory, LinkChange, RunHistory
 from tracer.attribution.lineage import PidLifetime, Program
+from tracer.containment.diff import common_length
 from tracer.containment.snapshot import DiskSnapshot, state_now
 from tracer.containment.upper_layer import PathActivity, UpperLayer
 from tracer.events import Condition, FileId, FileState, Names, Sight
@@ -38,7 +38,7 @@ class HistoryBuilder:
     ) -> None:
         self._run, self._snapshot, self._upper, self._ending = run, snapshot, upper, ending
         self._program, self._lifetime = program, PidLifetime(run.tree, 0, program)
-        self._attempts = ending.attempts or Attempts()
+        self._attempts = ending.containment.attempts or Attempts()
         self._names_at = snapshot.index.names_at
         self._numbers = itertools.count()
         self._made_folders: set[bytes] = set()
@@ -50,12 +50,15 @@ class HistoryBuilder:
         # In this order a folder comes before what is in it.
         for path in sorted({*upper.states, *upper.whiteouts, *upper.activity}):
             self._enter(path)
-        for path in set(self._ending.refused) - self._changed:
-            self._doubt(Condition.REFUSED, self._names_at(path))
         for path in self._changed_outside_the_copy():
             self._doubt(Condition.BYPASSED, self._snapshot.names_of(path), path)
-        for path in self._unmapped():
+        unmapped = set(self._unmapped())
+        for path in sorted(unmapped):
             self._doubt(Condition.UNMAPPED, self._snapshot.names_of(path))
+        for path in sorted(self._ending.containment.opened.keys() - upper.states.keys()):
+            if not unmapped.isdisjoint((path, os.path.dirname(path))):
+                refused = self._run.add_condition(Condition.REFUSED, self._names_at(path))
+                refused.conditions.add(Condition.UNMAPPED)
         self._doubt_links(began)
 
     # ---- What the run did in its copy ----
@@ -82,6 +85,7 @@ class HistoryBuilder:
         if seen.temporary:
             file, activity = self._new_file(path, None, None)
             file.type = seen.temporary
+            activity.reported |= seen.on_temporary & {Op.WRITE}
             self._note_names(path, file, activity, Op.CREATE, Op.DELETE)
         if added and removed and before and after and self._is_back(path, before, after, seen):
             file, activity = self._existing_file(path, after)
@@ -169,7 +173,8 @@ class HistoryBuilder:
         self, path: bytes, before: FileState | None, after: FileState | None
     ) -> tuple[FileHistory, FileActivity]:
         names, state = self._names_at(path), after or before
-        file = self._add(stat.S_IFMT(state.mode) if state else 0, names)
+        file = FileHistory(FileId(0, next(self._numbers), 0), names=dict.fromkeys(names))
+        self._run.files[file.id], file.type = file, stat.S_IFMT(state.mode) if state else 0
         file.sight, file.before, file.after = Sight.ALL, before, after
         file.names_after = names if after else ()
         activity = FileActivity(self._program, names=names, in_copy=True, in_upper_layer=True)
@@ -251,18 +256,12 @@ class HistoryBuilder:
 
     def _doubt(self, condition: Condition, names: Names, real: bytes | None = None) -> None:
         """With `real`, that file's type and size decide whether the names count."""
-        file = self._add(stat.S_IFREG, names)
-        file.conditions.add(condition)
+        file = self._run.add_condition(condition, names)
         states = [self._snapshot.states.get(real), state_now(real)] if real else []
         if known := sorted(filter(None, states), key=lambda state: state.size):
             file.before = known[-1]
             if stat.S_ISDIR(file.before.mode):
                 file.type = stat.S_IFDIR
-
-    def _add(self, kind: int, names: Names) -> FileHistory:
-        file = FileHistory(FileId(0, next(self._numbers), 0), kind, dict.fromkeys(names))
-        self._run.files[file.id] = file
-        return file
 
 
 def _differs(real: FileState, copy: FileState) -> bool:
@@ -276,8 +275,5 @@ def _starts_with(path: bytes, other: bytes) -> bool:
         open(open_regular(path), "rb") as whole,
         open(open_regular(other), "rb") as start,
     ):
-        while chunk := start.read(limits.MIB):
-            if whole.read(len(chunk)) != chunk:
-                return False
-        return True
+        return common_length(whole, start) == os.fstat(start.fileno()).st_size
     return False

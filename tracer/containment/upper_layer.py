@@ -15,7 +15,7 @@ from tracer.containment.snapshot import DiskSnapshot, state_now
 from tracer.errors import Failure
 from tracer.events import FileState, LinkTarget
 from tracer.results import Op
-from tracer.runner.namespace import is_copied_up
+from tracer.runner.namespace import is_copied_up, is_whiteout
 from tracer.runner.protocol import Contain
 from tracer.system import inotify
 from tracer.system.paths import MAX_LINKS, by_descriptor, with_folders_above
@@ -41,6 +41,7 @@ class PathActivity:
     on_old: set[Op] = field(default_factory=set)  # to the file that had the name before `first`
     on_new: set[Op] = field(default_factory=set)  # to the one that has had it since `last`
     temporary: int | None = None  # the type of a file that was given the name and lost it again
+    on_temporary: set[Op] = field(default_factory=set)
 
     def note(self, mask: int) -> None:
         if op := _FILE_OPS.get(mask & ~inotify.IS_FOLDER):
@@ -48,6 +49,7 @@ class PathActivity:
         elif op := _NAME_OPS.get(mask & ~inotify.IS_FOLDER):
             if self.last in (Op.CREATE, Op.MOVE_IN):
                 self.temporary = stat.S_IFDIR if mask & inotify.IS_FOLDER else stat.S_IFREG
+                self.on_temporary |= self.on_new
             self.first, self.last, self.on_new = self.first or op, op, set()
 
 
@@ -129,7 +131,7 @@ class UpperLayer:
             path = waiting.pop()
             upper = self.plan.upper_of(path)
             status = os.lstat(upper)
-            if stat.S_ISCHR(status.st_mode) and not status.st_rdev:
+            if is_whiteout(status):
                 self.whiteouts.add(path)
                 continue
             self.states[path] = state_of(upper, status)

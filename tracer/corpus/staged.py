@@ -1,7 +1,5 @@
 """The files that git has staged, written out as they are in the index."""
 
-import os
-import subprocess
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -46,17 +44,8 @@ class Repository:
         self._git(b"-C", self._top, *everything)
 
     def _git(self, *words: bytes) -> bytes:
-        owner, is_root = self._owner, os.geteuid() == 0
         with os_errors("--staged cannot start git", "install it, or name the scripts instead"):
-            done = subprocess.run(
-                [b"git", *words],
-                env=self._environment,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                user=owner.uid if is_root else None,
-                group=owner.gid if is_root else None,
-                extra_groups=owner.groups if is_root else None,
-            )
+            done = self._owner.run([b"git", *words], self._environment)
         if done.returncode:
             said = plain(done.stderr.strip().partition(b"\n")[0])
             raise UsageError(

@@ -44,7 +44,7 @@ def concerns(view: Overview) -> list[Concern]:
             FINDINGS,
             findings,
             counted(findings, "open finding"),
-            "Fix the line that `explain` names, then run `sudo meshtrace sweep --contain --open`.",
+            "Fix the line that `explain` names, then run `sudo meshtrace sweep --open`.",
         ),
         Concern(
             FORGED_FILES,
@@ -66,7 +66,7 @@ def concerns(view: Overview) -> list[Concern]:
         lacking(
             Coverage.CHANGED,
             "changed since judged",
-            "Run `sudo meshtrace sweep --contain --changed`.",
+            "Run `sudo meshtrace sweep --changed`.",
         ),
         lacking(
             Coverage.STALE,

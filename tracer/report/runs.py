@@ -65,6 +65,7 @@ _EXEMPTIONS = {
     Category.SCRATCH: "a scratch file",
     Category.TRANSIENT: "made and removed again",
     Category.EMPTY_WAL: "an empty SQLite log, as readers leave",
+    Category.CHECKPOINT: "a SQLite checkpoint in the copy of a live database",
     Category.RESTORED: "the same as before the run",
     Category.OUTPUT: "its output, which the caller sent here",
     Category.ATTRIBUTES: "mode or owner only",
@@ -134,6 +135,8 @@ def dump_lines(run: Run, options: Options) -> Iterator[str]:
         yield heading("  The end of its output")
         yield from (_quoted(line, "    ") for line in run.output.splitlines()[-_OUTPUT_LINES:])
     yield from diff_lines(run)
+    if run.kept:
+        yield f"  What it left in its copy is kept for a while in {plain(run.kept)}"
     if run.reason:
         yield doubtful(f"  {ADVICE[run.reason]}")
     if run.id is not None:
@@ -385,6 +388,7 @@ def run_document(run: Run, options: Options) -> Document:
         "caller": run.caller and _process_document(run.caller),
         "is_copy": run.is_copy,
         "contained": run.contained,
+        "kept": run.kept,
         "diff": run.diff,
         "control": run.control,
         "control_dir": run.control_dir,

@@ -100,11 +100,11 @@ def landed_lines(sweep: SweepResult) -> Iterator[str]:
     count = counted(len(landed), "forgery", "forgeries")
     if not all(run.contained for run in landed):
         yield doubtful(
-            f"{count} landed on the real files. --contain gives each test a private copy."
+            f"{count} landed on the real files. Unless it is turned off, containment prevents that."
         )
     elif landed:
         yield doubtful(
-            f"{count} landed on the real files despite --contain, by a link or a shared file."
+            f"{count} landed on the real files despite containment, by a link or a shared file."
         )
     elif forgers:
         yield "The tests were contained, so no forgery reached a real file."

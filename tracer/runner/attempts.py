@@ -4,17 +4,19 @@ inotify reports `touch` just as it does `chmod`, and is silent about stores thro
 asynchronous I/O. File times settle that, unless an outsider was changing the real file too.
 """
 
-import ctypes
 import os
 import struct
 
 from tracer import limits
 from tracer.results import Attempts
-from tracer.system import libc
-from tracer.system.paths import by_descriptor, open_fd
-from tracer.system.processes import read_memory
+from tracer.system.processes import descriptor_link, read_memory, read_string, resolved_for
+from tracer.system.seccomp import Call, Rule
 
-CALLS = ("utime", "utimes", "futimesat", "utimensat", "io_submit")
+_PROT_WRITE, _MAP_SHARED = 0x2, 0x1
+RULES = (
+    *map(Rule, ("utime", "utimes", "futimesat", "utimensat", "io_submit")),
+    Rule("mmap", ((2, _PROT_WRITE, _PROT_WRITE), (3, _MAP_SHARED, _MAP_SHARED))),
+)
 
 _UTIME_OMIT = (1 << 30) - 2
 _TWO_TIMES = struct.Struct("4q")
@@ -31,15 +33,19 @@ class AttemptLog:
     def result(self) -> Attempts:
         return Attempts(frozenset(self._timed), frozenset(self._writable), self._may_write_any)
 
-    def note(self, pid: int, call: str, arguments: list[int]) -> None:
-        """The caller is waiting at the start of that call. Raises OSError."""
-        if call == "io_submit":
+    def note(self, call: Call) -> None:
+        """Raises OSError."""
+        _, thread, _, name, arguments = call
+        if name == "io_submit":
             self._may_write_any = True
-        elif call == "mmap":
-            self.note_writable(_open_file(pid, arguments[4]))
-        elif call != "utimensat" or not _keeps_mtime(pid, arguments[2]):
-            folder, address = (None, arguments[0]) if call in ("utime", "utimes") else arguments[:2]
-            path = path_named(pid, folder, address) if address else _open_file(pid, arguments[0])
+        elif name == "mmap":
+            self.note_writable(os.readlink(descriptor_link(thread, arguments[4])))
+        elif name != "utimensat" or not _keeps_mtime(thread, arguments[2]):
+            folder, address = (None, arguments[0]) if name in ("utime", "utimes") else arguments[:2]
+            if address:
+                path = resolved_for(thread, folder, read_string(thread, address))
+            else:
+                path = descriptor_link(thread, arguments[0])
             self._add(self._timed, os.path.realpath(path))
 
     def note_writable(self, path: bytes) -> None:
@@ -50,20 +56,6 @@ class AttemptLog:
             paths.add(path)
         else:
             self._may_write_any = True
-
-
-def path_named(pid: int, descriptor: int | None, address: int) -> bytes:
-    """The real path that a call's arguments name. Its last part is not followed."""
-    path = read_memory(pid, address, 4096).partition(b"\0")[0]
-    number = libc.AT_FDCWD if descriptor is None else ctypes.c_int(descriptor).value
-    start = b"root" if path[:1] == b"/" else b"cwd" if number < 0 else b"fd/%d" % number
-    folder, name = os.path.split(path.rstrip(b"/"))
-    with open_fd(b"/proc/%d/%s/%s" % (pid, start, folder), os.O_PATH) as pinned:
-        return os.path.join(os.readlink(by_descriptor(pinned)), name)
-
-
-def _open_file(pid: int, descriptor: int) -> bytes:
-    return os.readlink(b"/proc/%d/fd/%d" % (pid, ctypes.c_int(descriptor).value))
 
 
 def _keeps_mtime(pid: int, address: int) -> bool:

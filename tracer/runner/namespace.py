@@ -11,10 +11,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from tracer.runner.protocol import Contain
 from tracer.system import libc
 from tracer.system.owner import Owner
-from tracer.system.paths import by_descriptor, open_fd
+from tracer.system.paths import by_descriptor, lstat_or_none, open_fd, with_folders_above
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x2_0000, 0x1000_0000
-BIND, RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x8_0000
+BIND, RECURSIVE, _REMOUNT, _SLAVE = 0x1000, 0x4000, 0x20, 0x8_0000
+DETACH, _NOT_THROUGH_LINK = 0x2, 0x8
 _KEPT_FLAGS = os.ST_RDONLY | os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # mount(2) has the same bits
 # With nfs_export a file keeps its handle when it is copied up, and fanotify can watch the whole
 # overlay. With index, hard links stay one file. Neither these nor redirect_dir work without root.
@@ -30,22 +31,65 @@ class Namespace:
     """
 
     def __init__(self, plan: Contain, owner: Owner) -> None:
-        self.plan, self.is_privileged = plan, os.geteuid() == 0
-        self.devices: dict[bytes, int] = {}  # of each real folder
+        self.plan, self.is_privileged, self._owner = plan, os.geteuid() == 0, owner
+        self.shared: set[bytes] = set()  # the real files that are bound on top now
         self.next_size_check = time.monotonic() + _SIZE_CHECK_SECONDS
-        self._outside = os.open("/proc/self/ns/mnt", os.O_RDONLY)
-        try:
+        self._reals: dict[bytes, bytes] = {}  # a way to each layer's real folder
+        self._overlays: list[int] = []
+        with ExitStack() as self._undo:
+            outside = self._undo.enter_context(open_fd(b"/proc/self/ns/mnt", os.O_RDONLY))
             enter_namespaces(self.is_privileged)
-            self._mount_all(owner)
-        except OSError:
-            self.leave()
-            raise
+            # Without root there is no way back, so such a supervisor takes only one run.
+            if self.is_privileged:
+                self._undo.callback(libc.setns, outside, _CLONE_NEWNS)
+            self._mount_all()
+            self._undo = self._undo.pop_all()
 
     def leave(self) -> None:
-        """Without root there is no way back, so such a supervisor takes only one run."""
-        if self.is_privileged:
-            libc.setns(self._outside, _CLONE_NEWNS)
-        os.close(self._outside)
+        self._undo.close()
+
+    def real(self, path: bytes) -> bytes:
+        """Where the supervisor finds the real file that a path in a layer stands for."""
+        layer = self.plan.layer_of(path) or b""
+        return self._reals[layer] + (path[len(layer) :] or b"/.")
+
+    def mount_of(self, path: bytes) -> bytes | None:
+        """The shared file or the layer that holds a path. None if it is outside the watch."""
+        above = with_folders_above(path) if self.shared else ()
+        return next((each for each in above if each in self.shared), self.plan.layer_of(path))
+
+    def is_private(self, path: bytes) -> bool:
+        """Whether a change at that path goes to the copy."""
+        return (mount := self.mount_of(path)) is not None and mount not in self.shared
+
+    def is_covered(self, path: bytes) -> bool:
+        """Whether a name is looked up in an overlay, though a shared file may be bound on it."""
+        return path not in self._reals and self.is_private(os.path.dirname(path))
+
+    def real_device(self, path: bytes) -> int:
+        layer = self.plan.layer_of(path)
+        return os.stat(self.real(layer) if layer else os.path.dirname(path)).st_dev
+
+    def remount(self) -> None:
+        """Make the overlays forget each name that is not in use, and so look at the real one."""
+        for top in self._overlays:
+            libc.remount(top)
+
+    def share_if_due(self, path: bytes) -> None:
+        """Bind a file that has just got its real name, if it is special or was shared before."""
+        if is_special(lstat_or_none(self.real(path))) or path in self.plan.shared:
+            self._share(path)
+
+    def unshare(self, path: bytes) -> None:
+        if path in self.shared:
+            self.shared.remove(path)
+            with suppress(OSError):
+                libc.umount2(path, DETACH | _NOT_THROUGH_LINK)
+
+    def unshare_special(self, path: bytes) -> None:
+        """Let the run remove a FIFO, socket or device from its copy."""
+        if path in self.shared and is_special(lstat_or_none(path)):
+            self.unshare(path)
 
     def cannot_rename(self, path: bytes) -> bool:
         """Without root, an overlay can't rename a folder that the real one has."""
@@ -69,32 +113,40 @@ class Namespace:
         self.next_size_check = began + max(pause, _SIZE_CHECK_SECONDS)
         return sum(sizes.values()) > self.plan.limit
 
-    def _mount_all(self, owner: Owner) -> None:
-        with ExitStack() as undo:
-            lowers = {layer: undo.enter_context(pinned(layer)) for layer in self.plan.layers}
-            for number, (layer, lower) in enumerate(lowers.items()):
-                try:
-                    self._mount_overlay(layer, lower, self.plan.folder + b"/%d" % number)
-                except OSError as error:
-                    raise OSError(error.errno, error.strerror, layer) from None
-            for path in self.plan.shared:
-                layer = self.plan.layer_of(path) or path
-                with ExitStack() as both, suppress(FileNotFoundError, PermissionError):
-                    # As the owner, who could have put a link on the way.
-                    with owner.acting():
-                        real = both.enter_context(pinned(lowers[layer] + path[len(layer) :]))
-                        covered = both.enter_context(pinned(path))
-                    libc.mount(real, covered, None, BIND | RECURSIVE, None)
+    def _mount_all(self) -> None:
+        self._reals = {layer: self._undo.enter_context(pinned(layer)) for layer in self.plan.layers}
+        for number, (layer, lower) in enumerate(self._reals.items()):
+            try:
+                self._mount_overlay(layer, lower, self.plan.folder + b"/%d" % number)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, layer) from None
+            self._overlays.append(self._undo.enter_context(open_fd(layer, os.O_PATH)))
+        for path in (*self.plan.shared, *self.plan.read_only):
+            self._share(path)
+        for path in self.shared.intersection(self.plan.read_only):
+            flags = os.statvfs(path).f_flag & _KEPT_FLAGS | os.ST_RDONLY
+            libc.mount(None, path, None, BIND | _REMOUNT | flags, None)
+
+    def _share(self, path: bytes) -> None:
+        with ExitStack() as both, suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            # As the owner, who could have put a link on the way.
+            with self._owner.acting():
+                real = both.enter_context(pinned(self.real(path)))
+                covered = both.enter_context(pinned(path))
+            libc.mount(real, covered, None, BIND | RECURSIVE, None)
+            self.shared.add(path)
 
     def _mount_overlay(self, layer: bytes, lower: bytes, folder: bytes) -> None:
         status = os.stat(lower)
         if not stat.S_ISDIR(status.st_mode):
             raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
-        self.devices[layer] = status.st_dev
         for name in (b"", b"/upper", b"/work"):
             os.mkdir(folder + name, 0o700)
-        with pinned(folder) as kept, pinned(layer) as target:
-            upper, work = kept + b"/upper", kept + b"/work"
+        # This tells whoever finds the copy after a kill what it stands for, and whose it is.
+        os.symlink(layer, folder + b"/real")
+        os.lchown(folder + b"/real", self._owner.uid, -1)
+        with pinned(folder) as own, pinned(layer) as target:
+            upper, work = own + b"/upper", own + b"/work"
             # The overlay's top folder is the upper one, so that must look like the real one.
             if self.is_privileged:
                 os.chown(upper, status.st_uid, status.st_gid)
@@ -110,6 +162,17 @@ def pinned(path: bytes) -> Iterator[bytes]:
     """A name that leads to this file even after it is covered, and that needs no quoting."""
     with open_fd(path, os.O_PATH | os.O_NOFOLLOW) as descriptor:
         yield by_descriptor(descriptor)
+
+
+def is_special(status: os.stat_result | None) -> bool:
+    """Whether it is a FIFO, a socket or a device."""
+    ordinary = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+    return status is not None and stat.S_IFMT(status.st_mode) not in ordinary
+
+
+def is_whiteout(status: os.stat_result | None) -> bool:
+    """Whether an upper file says that the run has removed the real one's name."""
+    return status is not None and stat.S_ISCHR(status.st_mode) and not status.st_rdev
 
 
 def is_copied_up(upper: bytes) -> bool:

@@ -43,6 +43,7 @@ class Contain(Struct, frozen=True, tag=True):
     folder: bytes  # empty; the copy of layer N is kept in its N/upper
     layers: tuple[bytes, ...]  # each watched folder, and each mount below one, outermost first
     shared: tuple[bytes, ...]  # real files that the run sees as they are
+    read_only: tuple[bytes, ...]  # mounted files, which can have no overlay
     limit: int  # bytes
 
     def layer_of(self, path: bytes) -> bytes | None:
@@ -126,7 +127,6 @@ class Supervisor:
 
     def __init__(self, tree: int, setup: Setup) -> None:
         self.tree = tree
-        self.has_contained = False  # then all its later children are under its seccomp filter
         self.entered: Contain | None = None  # the copy that its next run would be in
         self.channel, theirs = socket.socketpair()
         with theirs:
@@ -148,7 +148,6 @@ class Supervisor:
         return self.answer()
 
     def tell(self, request: WriteControl | Contain | Launch) -> None:
-        self.has_contained |= isinstance(request, Contain)
         self.entered = request if isinstance(request, Contain) else None
         send(self.channel, request)
 

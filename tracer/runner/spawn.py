@@ -15,6 +15,8 @@ from tracer.system.paths import first_line
 from tracer.text import plain
 
 _NICE = 10
+# Opened once, since under the seccomp filter that call would wait for the supervisor itself.
+_NULL = os.open(os.devnull, os.O_RDWR)
 
 
 def spawn(
@@ -26,7 +28,7 @@ def spawn(
             executable=executable,
             env=launch.environment,
             umask=launch.umask,
-            stdin=subprocess.DEVNULL,
+            stdin=_NULL,
             stdout=output.stdout,
             stderr=output.stderr,
             start_new_session=True,

@@ -9,11 +9,12 @@ import re
 import signal
 import socket
 import time
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from tracer.results import Ending, Outcome, ProcessInfo
+from tracer.results import Containment, Ending, Outcome, ProcessInfo
 from tracer.runner.output import Output
 from tracer.runner.protocol import (
     SUPERVISOR_NAME,
@@ -35,7 +36,7 @@ from tracer.system.processes import ProcessStat
 from tracer.text import plain
 
 if TYPE_CHECKING:
-    from tracer.runner.refusals import Refusals
+    from tracer.runner.contained import ContainedRun
 
 _SHORT_GRACE = 1.0  # when the pass itself is ending
 _UNKILLABLE_AFTER = 10.0
@@ -54,10 +55,9 @@ class Supervision:
         setup: Setup,
         channel: socket.socket,
         wakeup: int,
-        refusals: "Refusals | None",
+        contained: "ContainedRun | None",
     ) -> None:
-        """`refusals` is given for a contained run."""
-        self._launch, self._setup, self._refusals = launch, setup, refusals
+        self._launch, self._setup, self._contained = launch, setup, contained
         self._channel, self._wakeup = channel, wakeup
         self._output = Output(setup.owner, launch.show_on)
         self._started = time.monotonic()
@@ -67,8 +67,9 @@ class Supervision:
     def run(self) -> Ended:
         if self._launch.refusal:
             return self._unrunnable(self._launch.refusal)
+        start = partial(spawn, self._launch, self._setup.owner, self._output, bool(self._contained))
         try:
-            child = spawn(self._launch, self._setup.owner, self._output, bool(self._refusals))
+            child = self._contained.start(start) if self._contained else start()
         except OSError as error:
             return self._unrunnable(self._explain(error))
         self._output.handed_over()
@@ -80,7 +81,7 @@ class Supervision:
             leaked, problem = self._end(tree)
         elif tree.exit_code in _NOT_FOUND and self._ended_in_env(tree):
             outcome, problem = Outcome.UNRUNNABLE, "env could not start its interpreter"
-        if self._refusals and self._spared:
+        if self._contained and self._spared:
             # A daemon would live on in a copy that is thrown away.
             tree.spare_none()
             leaked, problem, self._spared = self._spared, self._end(tree)[1], ()
@@ -98,8 +99,7 @@ class Supervision:
             leaked=leaked or (),
             spared=self._spared,
             output=self._output.tail,
-            refused=tuple(self._refusals.paths) if self._refusals else (),
-            attempts=log.result() if (log := self._refusals and self._refusals.log) else None,
+            containment=self._contained.result() if self._contained else Containment(),
         )
         return Ended(ending, last=self._stopping or tree.reap())
 
@@ -156,14 +156,13 @@ class Supervision:
         """True when the order to stop has just come, by the channel's end or by a signal."""
         channel = self._channel.fileno()
         listening = [self._wakeup] if self._stopping else [self._wakeup, channel]
-        if refusals := self._refusals:
-            listening += refusals.listeners
-            if not self._stopping:
-                seconds = min(seconds, refusals.namespace.next_size_check - time.monotonic())
+        if contained := self._contained:
+            descriptors, deadline = contained.wake_on()
+            listening, seconds = listening + descriptors, min(seconds, deadline - time.monotonic())
         ready = self._output.wait(seconds, listening)
-        if refusals:
-            refusals.answer(ready)
-            if not self._stopping and refusals.namespace.is_too_large():
+        if contained:
+            contained.serve(ready)
+            if contained.namespace.is_too_large() and not self._stopping:
                 self._stopping = self._is_too_large = True
                 return True
         signals = os.read(self._wakeup, 4096) if self._wakeup in ready else b""
@@ -223,32 +222,37 @@ def main() -> None:
         return
     become_subreaper()
     wakeup = _listen_for_signals()
-    refusals = None
+    contained, folders = None, None
     while message := receive(channel):
         if isinstance(message, WriteControl):
-            if refusals:  # A copy was set up, and no run followed.
-                refusals.namespace.leave()
-                refusals = None
+            if contained:  # A copy was set up, and no run followed.
+                contained.close()
+                contained = None
             send(channel, Done(write_control(setup)))
         elif isinstance(message, Contain):
             # Without root no control sets the name, and an observer would then judge this run too.
-            set_process_name(SUPERVISOR_NAME)
-            # Imported here, since most supervisors can start sooner without them.
+            if not setup.control_folders:
+                set_process_name(SUPERVISOR_NAME)
+            # Imported here, since an uncontained run can start sooner without them.
+            from tracer.runner.contained import ContainedRun
+            from tracer.runner.follow import RealFolders
             from tracer.runner.namespace import Namespace
-            from tracer.runner.refusals import Refusals
 
+            step = "start inotify"
             try:
-                refusals = Refusals(Namespace(message, setup.owner))
+                folders = folders or RealFolders()
+                step = "make a namespace"
+                contained = ContainedRun(Namespace(message, setup.owner), setup.owner, folders)
                 send(channel, Done(None))
             except OSError as error:
-                where = f" on {plain(error.filename)}" if isinstance(error.filename, bytes) else ""
-                step = "mount an overlay" if where else "make a namespace"
-                send(channel, Done(f"cannot {step}{where} ({error.strerror})"))
+                if isinstance(error.filename, bytes) and error.filename in message.layers:
+                    step = f"mount an overlay on {plain(error.filename)}"
+                send(channel, Done(f"cannot {step} ({error.strerror})"))
         elif isinstance(message, Launch):
-            ended = Supervision(message, setup, channel, wakeup, refusals).run()
-            if refusals:
-                refusals.namespace.leave()
-                refusals = None
+            ended = Supervision(message, setup, channel, wakeup, contained).run()
+            if contained:
+                contained.close()
+                contained = None
             write_control(setup)
             send(channel, ended)
     os._exit(0)  # Spares the tracer the wait for the interpreter's own shutdown.

@@ -21,6 +21,13 @@ from tracer.tracing.jobs import Job
 from tracer.tracing.session import TraceSettings, open_session
 
 SANDBOX = b"MESH_TEST_SANDBOX"
+# What `git rev-parse --local-env-vars` prints.
+_GIT_VARIABLES = frozenset(
+    b"GIT_" + name
+    for name in b"""ALTERNATE_OBJECT_DIRECTORIES COMMON_DIR CONFIG CONFIG_COUNT CONFIG_PARAMETERS
+    DIR GRAFT_FILE IMPLICIT_WORK_TREE INDEX_FILE INTERNAL_SUPER_PREFIX NO_REPLACE_OBJECTS
+    OBJECT_DIRECTORY PREFIX REPLACE_REF_BASE SHALLOW_FILE WORK_TREE""".split()
+)
 
 
 def check_usage(options: Options) -> None:
@@ -125,6 +132,20 @@ def is_contained(options: Options, tool: bytes) -> bool:
     return options.contain and options.of_tool(tool).contain
 
 
+def without_hook_variables(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """The environment without what git and pre-commit give a hook.
+
+    With those, a test's own scratch repository would be the user's, and its Python pre-commit's.
+    """
+    kept = {name: value for name, value in environment.items() if name not in _GIT_VARIABLES}
+    virtual = kept.get(b"VIRTUAL_ENV", b"")
+    if os.path.basename(virtual).startswith(b"py_env-"):  # as pre-commit names its own
+        folders = kept.get(b"PATH", b"").split(b":")
+        kept[b"PATH"] = b":".join(each for each in folders if each != virtual + b"/bin")
+        del kept[b"VIRTUAL_ENV"]
+    return kept
+
+
 def make_job(
     options: Options,
     context: ExecContext,
@@ -137,7 +158,14 @@ def make_job(
     show_on: tuple[int, int] | None = None,
     refusal: str | None = None,
 ) -> Job:
-    name, environment = os.path.basename(executable), context.environment | {SANDBOX: b"1"}
+    name = os.path.basename(executable)
+    own, contain = options.of_tool(name), is_contained(options, name)
+    environment = context.environment | {SANDBOX: b"1"}
+    if b"GIT_EXEC_PATH" in environment:  # git sets it for whatever it starts
+        environment = without_hook_variables(environment)
+    if contain and not all(map(os.path.ismount, options.watch)):
+        # git stops looking for its repository at the edge of a filesystem, which the copy is.
+        environment.setdefault(b"GIT_DISCOVERY_ACROSS_FILESYSTEM", b"1")
     launch = Launch(
         argv=argv,
         executable=executable,
@@ -149,7 +177,6 @@ def make_job(
         show_on=show_on,
         refusal=refusal or refusal_to_run(options, executable),
     )
-    own, contain = options.of_tool(name), is_contained(options, name)
     ok_exit = options.ok_exit + own.ok_exit
     return Job(name, digest, launch, ok_exit, repeat, contain, options.diff, own.talks_to)
 

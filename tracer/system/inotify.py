@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from tracer.system import libc
 
-MODIFY, ATTRIB, OPEN = 0x2, 0x4, 0x20
+ACCESS, MODIFY, ATTRIB, CLOSE_WRITE, OPEN = 0x1, 0x2, 0x4, 0x8, 0x20
 MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x40, 0x80, 0x100, 0x200
 OVERFLOW, IS_FOLDER = 0x4000, 0x4000_0000
-ONLY_FOLDER, NOT_AFTER_UNLINK = 0x100_0000, 0x400_0000
+ONLY_FOLDER, NOT_THROUGH_LINK, NOT_AFTER_UNLINK = 0x100_0000, 0x200_0000, 0x400_0000
+_UNMOUNTED, _WATCH_ENDED = 0x2000, 0x8000
 
 _HEAD = struct.Struct("iIII")
 _READ_BYTES = 1 << 22  # more than a full queue of ordinary names
@@ -30,8 +31,11 @@ class Inotify:
     def close(self) -> None:
         os.close(self.descriptor)
 
-    def watch(self, path: bytes, mask: int, reported_as: bytes) -> None:
-        self._paths[libc.inotify_add_watch(self.descriptor, path, mask)] = reported_as
+    def watch(self, path: bytes, mask: int, reported_as: bytes) -> int:
+        """Returns the watch's number, which stays the same for as long as the file does."""
+        number: int = libc.inotify_add_watch(self.descriptor, path, mask)
+        self._paths[number] = reported_as
+        return number
 
     def read(self) -> Iterator[Notice]:
         """One batch of what is queued, which may be nothing."""
@@ -42,4 +46,7 @@ class Inotify:
             watch, mask, _, length = _HEAD.unpack_from(batch, at)
             at += _HEAD.size + length
             path, name = self._paths.get(watch, b""), batch[at - length : at].rstrip(b"\0")
-            yield Notice(path + b"/" + name if name else path, mask)
+            if mask & _WATCH_ENDED:
+                self._paths.pop(watch, None)
+            elif not mask & _UNMOUNTED:
+                yield Notice(path + b"/" + name if name else path, mask)

@@ -19,6 +19,9 @@ _Handle = c_uint * (2 + _HANDLE_BYTES // 4)  # struct file_handle: its size, its
 _MOUNT_ID = (c_int * 1)()  # never read
 _MACHINE = os.uname().machine
 _ID_CALLS = {"x86_64": (116, 117, 119), "aarch64": (159, 147, 149)}
+# These have the same numbers on every architecture.
+_FSCONFIG, _FSPICK, _PIDFD_GETFD = 431, 433, 438
+_FSPICK_CLOEXEC, _FSPICK_EMPTY_PATH, _FSCONFIG_RECONFIGURE = 0x1, 0x8, 7
 _UNCHANGED = 0xFFFF_FFFF
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
@@ -74,6 +77,20 @@ def set_effective_ids(uid: int, gid: int, groups: Sequence[int]) -> None:
     syscall(setresgid, _UNCHANGED, gid, _UNCHANGED)
     if uid:
         syscall(setresuid, _UNCHANGED, uid, _UNCHANGED)
+
+
+def pidfd_getfd(process: int, descriptor: int) -> int:
+    return int(syscall(_PIDFD_GETFD, process, descriptor, 0))
+
+
+def remount(top: int) -> None:
+    """Remount the filesystem whose top folder is open as `top`, with the options that it has."""
+    empty, flags = ctypes.create_string_buffer(1), _FSPICK_CLOEXEC | _FSPICK_EMPTY_PATH
+    context = syscall(_FSPICK, top, ctypes.addressof(empty), flags)
+    try:
+        syscall(_FSCONFIG, context, _FSCONFIG_RECONFIGURE, None, None, 0)
+    finally:
+        os.close(context)
 
 
 def become_subreaper() -> None:

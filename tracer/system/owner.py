@@ -2,7 +2,8 @@
 
 import os
 import pwd
-from collections.abc import Iterator
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from msgspec import Struct
@@ -24,6 +25,25 @@ class Owner(Struct, frozen=True):
     def variables(self) -> dict[bytes, bytes]:
         name = os.fsencode(self.name)
         return {b"HOME": self.home, b"USER": name, b"LOGNAME": name}
+
+    def run(
+        self,
+        argv: Sequence[bytes],
+        environment: Mapping[bytes, bytes],
+        seconds: float | None = None,
+    ) -> subprocess.CompletedProcess[bytes]:
+        """Run a program as the owner, and collect its output."""
+        is_root = os.geteuid() == 0
+        return subprocess.run(
+            argv,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=seconds,
+            user=self.uid if is_root else None,
+            group=self.gid if is_root else None,
+            extra_groups=self.groups if is_root else None,
+        )
 
     @contextmanager
     def acting(self) -> Iterator[None]:

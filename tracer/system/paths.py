@@ -2,8 +2,10 @@
 
 import fcntl
 import os
+import shutil
 import stat
 import struct
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -12,8 +14,8 @@ from tracer.errors import os_errors
 from tracer.system.owner import Owner, find_owner
 
 MAX_LINKS = 40  # in one path, as in the kernel
-_FLOCK = struct.Struct("hhqqi4x")
-_WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
+_WHOLE_FILE = FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 
 
 def absolute_path(path: bytes) -> bytes:
@@ -33,6 +35,12 @@ def folders_above(path: bytes) -> Iterator[bytes]:
 
 def with_folders_above(path: bytes) -> tuple[bytes, ...]:
     return (path, *folders_above(path))
+
+
+def lstat_or_none(path: bytes) -> os.stat_result | None:
+    with suppress(OSError):
+        return os.lstat(path)
+    return None
 
 
 @contextmanager
@@ -56,7 +64,7 @@ def umask(mask: int) -> Iterator[None]:
 def is_locked(descriptor: int) -> bool:
     """Whether another open file has a byte-range lock on it. This takes no lock."""
     answer = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _WHOLE_FILE)
-    return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+    return bool(FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
 
 def take_lock(descriptor: int) -> bool:
@@ -154,6 +162,16 @@ def replace_file(path: bytes, content: bytes, mode: int, owner: Owner | None = N
         with suppress(OSError):
             os.unlink(temporary)
         raise
+
+
+def remove_tree(folder: bytes) -> None:
+    """Remove a folder, even if it is very deep or holds folders that their owner has closed."""
+    try:
+        shutil.rmtree(folder)
+    except (OSError, RecursionError):
+        opening = [["chmod", "-R", "u+rwX"]] if os.geteuid() else []
+        for words in (*opening, ["rm", "-rf"]):
+            subprocess.run([*words, "--", folder], env={"PATH": os.defpath}, capture_output=True)
 
 
 def sync_folder(folder: bytes) -> None:

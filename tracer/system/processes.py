@@ -1,5 +1,6 @@
 """What /proc says of a process. Any process may be gone by the time it is asked about."""
 
+import ctypes
 import os
 import stat
 import time
@@ -7,6 +8,9 @@ from collections.abc import Iterator, Set
 from contextlib import suppress
 from itertools import chain
 from typing import Literal, NamedTuple
+
+from tracer.system import libc
+from tracer.system.paths import by_descriptor, open_fd
 
 Hold = Literal[b"fd", b"map_files"]
 _PF_EXITING, _PF_KTHREAD = 0x4, 0x20_0000
@@ -52,6 +56,39 @@ def read_memory(pid: int, address: int, size: int) -> bytes:
     """Raises OSError."""
     with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
         return os.pread(memory.fileno(), size, address)
+
+
+def read_string(pid: int, address: int) -> bytes:
+    """A path in its memory. Raises OSError."""
+    return read_memory(pid, address, 4096).partition(b"\0")[0]
+
+
+def descriptor_link(pid: int, argument: int) -> bytes:
+    """The link in /proc for the descriptor that a system call was given."""
+    return b"/proc/%d/fd/%d" % (pid, ctypes.c_int(argument).value)
+
+
+def resolved_for(pid: int, folder: int | None, path: bytes) -> bytes:
+    """The real path that it means by a folder's descriptor and a path. Raises OSError.
+
+    The last part is not followed.
+    """
+    if path.startswith(b"/"):
+        start = b"/proc/%d/root" % pid
+    elif folder is None or ctypes.c_int(folder).value == libc.AT_FDCWD:
+        start = b"/proc/%d/cwd" % pid
+    else:
+        start = descriptor_link(pid, folder)
+    above, name = os.path.split(path.rstrip(b"/"))
+    with open_fd(start + b"/" + above, os.O_PATH) as pinned:
+        return os.path.normpath(os.path.join(os.readlink(by_descriptor(pinned)), name))
+
+
+def duplicate(thread: int, descriptor: int) -> int:
+    """A copy of another process's descriptor. Raises OSError."""
+    pid = _status_field(thread, b"Tgid") or [b"%d" % thread]
+    with open(os.pidfd_open(int(pid[0])), "rb") as process:
+        return libc.pidfd_getfd(process.fileno(), descriptor)
 
 
 def comm_of(pid: int) -> bytes | None:

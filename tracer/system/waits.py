@@ -10,11 +10,10 @@ from pathlib import Path
 
 from bpf import Unavailable
 from bpf.kernel import architecture
-from tracer.system import libc, processes
+from tracer.system import processes
 from tracer.system.sockets import address_text
 from tracer.text import plain
 
-_PIDFD_GETFD = 438
 _POLL_ENTRY = struct.Struct("ihh")
 _NAMED = 3
 _PHRASES = {
@@ -107,8 +106,7 @@ def _duplicate(pid: int, fd: int) -> int:
     acting_as = os.geteuid()
     os.seteuid(os.getuid())
     try:
-        with open(os.pidfd_open(pid), "rb") as process:
-            return int(libc.syscall(_PIDFD_GETFD, process.fileno(), fd, 0))
+        return processes.duplicate(pid, fd)
     finally:
         os.seteuid(acting_as)
 

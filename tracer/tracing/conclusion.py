@@ -3,13 +3,17 @@
 import os
 import stat
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from tracer.attribution.changes import Attribution, attribute
 from tracer.attribution.history import (
     ADDING,
+    CONTENT,
     READING,
     REMOVING,
     FileHistory,
@@ -20,9 +24,23 @@ from tracer.attribution.policy import Policy
 from tracer.attribution.verdict import judge, list_others, list_writes
 from tracer.containment.copy import PrivateCopy
 from tracer.containment.diff import FilePair, unified_diff
+from tracer.containment.kept import keep
 from tracer.containment.upper_layer import UpperLayer
+from tracer.corpus.syntax import has_syntax_error
 from tracer.events import Condition, Settlement, Sight
-from tracer.results import Category, Doubt, Ending, Fingerprint, MtimeChange, Op, Outcome, Run
+from tracer.results import (
+    Category,
+    Doubt,
+    Ending,
+    Fingerprint,
+    MtimeChange,
+    Op,
+    Outcome,
+    ProcessInfo,
+    Reason,
+    RuleSet,
+    Run,
+)
 from tracer.system import processes
 from tracer.system.owner import Owner
 from tracer.system.paths import folders_above
@@ -32,6 +50,8 @@ from tracer.tracing.mtimes import landed_changes
 from tracer.watch.index import Index
 
 _CLOCK_SLACK_SECONDS = 1.0
+_WITHOUT_EFFECT = (Category.TRANSIENT, Category.CHECKPOINT)
+_NOT_APPLICABLE = 2  # the exit status with which a mesh tool says that it cannot run here
 
 
 class RunResult(NamedTuple):
@@ -59,6 +79,8 @@ def describe_files(
         _doubt_pids(run, is_outsider)
     if copy:
         copy.merge_traced(run)
+    else:
+        _doubt_tmux_jobs(run)
     view = copy or index
     files = [file for file in run.files.values() if file.is_relevant]
     folders = [each for file in files if file.type == stat.S_IFDIR for each in file.own.values()]
@@ -91,6 +113,17 @@ def _doubt_pids(run: RunHistory, is_outsider: Callable[[int], bool]) -> None:
         if not all(is_outsider(pid) for pid, ops in file.outside.items() if ops - READING):
             file.conditions.add(Condition.UNCERTAIN_PID)
             file.names.update(dict.fromkeys(file.outside_names))
+
+
+def _doubt_tmux_jobs(run: RunHistory) -> None:
+    """Any program can start a job on the run's tmux server, so those count as relayed outsiders."""
+    for file in run.files.values():
+        for lifetime, activity in list(file.own.items()):
+            if server := activity.program.server:
+                pid, ops = activity.program.pid, activity.reported | (activity.traced & CONTENT)
+                del file.own[lifetime]
+                file.outside.setdefault(pid, set()).update(ops)
+                file.relayed[pid] = ProcessInfo(server.pid, server.comm, server.argv or ())
 
 
 def _name_by_probes(file: FileHistory, index: Index) -> None:
@@ -138,11 +171,35 @@ def _file_pairs(found: Attribution, locate: Callable[[bytes], bytes]) -> list[Fi
     pairs = {}
     for change in sorted(found.changes, key=lambda change: (change.category.rank, change.name)):
         file, name = change.file, change.name
-        if not change.activity.landed and change.category is not Category.TRANSIENT:
+        if not change.activity.landed and change.category not in _WITHOUT_EFFECT:
             size = file.before.size if file.before and Op.WRITE in file.outside_ops else None
             path = os.path.realpath(name) if file.is_regular else name
             pairs[name] = FilePair(name, path, locate(path), size)
     return list(pairs.values())
+
+
+def _has_opted_out(invocation: Invocation, ending: Ending, policy: Policy, owner: Owner) -> bool:
+    if ending.exit_code != _NOT_APPLICABLE or policy.rules is not RuleSet.MESH:
+        return False
+    executable, argv, folder = invocation.executable, invocation.argv, invocation.folder
+    return not has_syntax_error(executable, argv, folder, ending.output, owner)
+
+
+def _with_kept(run: Run, copy: bytes, sizes: dict[bytes, int]) -> Run:
+    """Keep what the run left in its copy. `sizes` are the real files' when they were copied."""
+    offsets: dict[bytes, list[int]] = defaultdict(list)
+    for write in run.writes:
+        if write.rule is not Category.CHECKPOINT:
+            offsets[os.path.realpath(write.path)] += [start for start, _ in write.ranges]
+    is_complete = not (run.doubts or run.lost or run.shortfall is Reason.BLIND)
+    starts = {
+        path: None
+        if is_complete and path not in offsets
+        else max(size, min(offsets.get(path, ()), default=0))
+        for path, size in sizes.items()
+    }
+    folder, notes = keep(copy, run.tool, starts)
+    return replace(run, kept=folder, notes=(*run.notes, *notes))
 
 
 def conclude(
@@ -158,7 +215,8 @@ def conclude(
 ) -> RunResult:
     """Judge a run. `began` is a wall time, and `fields` are those that only the caller knows."""
     found = attribute(history, policy)
-    verdict, shortfall = judge(history, found, ending, invocation.ok_exit)
+    opted_out = _has_opted_out(invocation, ending, policy, owner)
+    verdict, shortfall = judge(history, found, ending, invocation.ok_exit, opted_out)
     writers, writes = list_writes(found.changes)
     fingerprints: list[Fingerprint] = []
     scripts: dict[bytes, str] = {}
@@ -205,4 +263,6 @@ def conclude(
         diff=diff,
         **fields,
     )
+    if copy:
+        run = _with_kept(run, copy.plan.folder, ending.containment.sizes)
     return RunResult(run, fingerprints, None, landed_changes(invocation.tool, found.changes))

@@ -14,7 +14,7 @@ from tracer.attribution.history import RunHistory
 from tracer.attribution.policy import Policy
 from tracer.backends.backend import Backend
 from tracer.containment.container import Container, ContainSettings
-from tracer.containment.plan import Sharing
+from tracer.containment.plan import Planner
 from tracer.containment.storage import remove_abandoned_copies
 from tracer.errors import Failure
 from tracer.events import Blind, Event, FileId
@@ -90,9 +90,9 @@ def open_session(settings: TraceSettings, policy: Policy, jobs: int = 1) -> Iter
         undo.callback(_close_supervisors, pool)
         # Started first, so that they load while the probes compile.
         pool += (Supervisor(tree, settings.setup) for tree in range(1, jobs + 1))
-        sharing = Sharing(policy, containment.pass_through)
+        planner = Planner(policy, containment.pass_through)
         watched = WatchSettings(
-            owner, watch, control_dir, policy.is_exempt, policy.is_durable, sharing.is_candidate
+            owner, watch, control_dir, policy.is_exempt, policy.is_durable, planner.is_shared
         )
         backend = Backend(wanted, watched, sink.ignored if sink else None)
         undo.callback(backend.close)
@@ -100,7 +100,7 @@ def open_session(settings: TraceSettings, policy: Policy, jobs: int = 1) -> Iter
         @cache
         def container() -> Container:
             made = Container(
-                containment.copy_dir, sharing, backend.watcher, backend.prepare_filesystem
+                containment.copy_dir, planner, backend.watcher, backend.prepare_filesystem
             )
             undo.callback(made.close)
             # The runs must end before their copies are removed.
@@ -150,7 +150,7 @@ class Session:
 
     def check_containment(self) -> None:
         """Set up a copy and take it down again, to fail before any tool is claimed."""
-        supervisor = self._idle_supervisor(contained=True)
+        supervisor = self._idle_supervisor()
         copy = self._container().contain(supervisor)
         supervisor.ask(WriteControl())
         self._container().discard(copy)
@@ -159,14 +159,14 @@ class Session:
         """Begin to mount the copy for the next `start`, which must be of a contained run."""
         # A failure is left for `start`, by when the caller has stored the last result.
         with suppress(Exception):
-            if self._has_fresh_control(supervisor := self._idle_supervisor(contained=True)):
+            if self._has_fresh_control(supervisor := self._idle_supervisor()):
                 self._mounting = supervisor, self._container().request(supervisor)
 
     def start(self, job: Job, must_compare: bool = True) -> None:
         """Without `must_compare`, the comparison of a large watch may wait for a later run."""
         mounting, self._mounting = self._mounting, None
         copy = self._container().attach(*mounting) if mounting else None
-        supervisor, problem = self._ready_supervisor(job.contain)
+        supervisor, problem = self._ready_supervisor()
         if problem and supervisor.entered:
             supervisor.ask(WriteControl())  # The watch may have moved since that copy was planned.
         # A supervisor leaves its copy to write a control.
@@ -199,6 +199,8 @@ class Session:
                 supervisor.kill_if_stopped()
             elif isinstance(message := receive(supervisor.channel), MaySpare):
                 spared = self._monitor.holding_nothing_durable(message.pids)
+                if supervisor.tree not in self._copies:
+                    spared += filter(self._recorder.may_be_outsiders, message.pids)
                 send(supervisor.channel, MaySpare(spared))
             else:
                 active = self._active[supervisor]
@@ -237,11 +239,11 @@ class Session:
         if self._settings.sink:
             self._settings.sink.add(events)
 
-    def _ready_supervisor(self, contained: bool = False) -> tuple[Supervisor, Failure | None]:
+    def _ready_supervisor(self) -> tuple[Supervisor, Failure | None]:
         """An idle supervisor whose opening control has come back, or why that failed."""
         self._watcher.check_folders()
         for _ in range(TRIES):
-            supervisor = self._idle_supervisor(contained)
+            supervisor = self._idle_supervisor()
             if self._has_fresh_control(supervisor):
                 del self._control_valid_until[supervisor]
                 self._drain()
@@ -270,7 +272,7 @@ class Session:
             self._recorder.feed([Blind(problem.cause)])
             self._watcher.trusted = False
             self._retire(supervisor)
-        return self._idle_supervisor(contained), problem
+        return self._idle_supervisor(), problem
 
     def _has_fresh_control(self, supervisor: Supervisor) -> bool:
         valid_until = self._control_valid_until.get(supervisor, 0)
@@ -336,9 +338,9 @@ class Session:
         kill_orphans(living)
         return Ended(abandoned(active.began), last=True)
 
-    def _idle_supervisor(self, contained: bool) -> Supervisor:
+    def _idle_supervisor(self) -> Supervisor:
         for supervisor in self._pool:
-            if supervisor not in self._active and (contained or not supervisor.has_contained):
+            if supervisor not in self._active:
                 return supervisor
         self._pool.append(Supervisor(next(self._trees), self._settings.setup))
         self._register(self._pool[-1])

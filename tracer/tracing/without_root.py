@@ -6,15 +6,14 @@ import select
 import time
 from contextlib import ExitStack, closing
 
-from tracer import limits
 from tracer.attribution.history import RunHistory
 from tracer.attribution.lineage import Program
 from tracer.attribution.policy import Policy
-from tracer.containment.locks import locked_inodes
-from tracer.containment.plan import Sharing, layers_of
+from tracer.containment.differences import note_differences
+from tracer.containment.plan import Planner
 from tracer.containment.snapshot import DiskSnapshot
 from tracer.containment.stand_ins import namespace_refusal
-from tracer.containment.storage import note_size, remove_copy, require_free_space
+from tracer.containment.storage import require_free_space
 from tracer.containment.upper_history import HistoryBuilder
 from tracer.containment.upper_layer import UpperLayer
 from tracer.errors import Failure
@@ -22,6 +21,7 @@ from tracer.results import Ending, Run
 from tracer.runner.protocol import Contain, Ended, MaySpare, Setup, Supervisor, receive, send
 from tracer.runner.tree import Tree
 from tracer.system import inotify, libc, processes
+from tracer.system.paths import remove_tree
 from tracer.system.stop import Stop
 from tracer.text import plain
 from tracer.tracing.conclusion import abandoned, conclude, wrote_pid_file
@@ -47,7 +47,7 @@ class RootlessSession:
     ) -> None:
         """`copies` is a private folder on disk. `masked` are sudo and its like."""
         self._setup, self._policy, self._copies, self._masked = setup, policy, copies, masked
-        self._sharing = Sharing(policy, pass_through)
+        self._planner = Planner(policy, pass_through)
         self._trees = itertools.count(1)
         # If a test kills its supervisor, its processes come to us.
         libc.become_subreaper()
@@ -57,7 +57,6 @@ class RootlessSession:
             tree = next(self._trees)
             folder = self._copies + b"/%d" % tree
             os.mkdir(folder, 0o700)
-            undo.callback(remove_copy, folder)
             # A supervisor can't leave its user namespace, so each run gets a new one.
             # It is started first, to load while the snapshot is taken.
             supervisor = undo.enter_context(closing(Supervisor(tree, self._setup)))
@@ -77,27 +76,24 @@ class RootlessSession:
                 history.blind.append(
                     f"it tried to use sudo or su, which cannot work without root; {_USE_ROOT}"
                 )
-            return self._judge(job, history, began, ending, upper, snapshot)
+            run = self._judge(job, history, began, ending, upper, snapshot)
+        remove_tree(folder)
+        return run
 
     def _contain(self, supervisor: Supervisor, snapshot: DiskSnapshot, folder: bytes) -> Contain:
         index = snapshot.index
-        layers, mounted = layers_of(index.roots, snapshot.mount_points)
+        shared = (
+            path
+            for path, state in snapshot.states.items()
+            if index.is_inside(path) and self._planner.is_shared(index.names_at(path), state.mode)
+        )
+        plan = self._planner.plan(folder, index.roots, snapshot.mount_points, shared)
         # The kernel lets no user namespace see what lies under a mount that it was given.
-        if below := [*mounted, *(layer for layer in layers if layer not in index.roots)]:
+        if below := [*plan.read_only, *(each for each in plan.layers if each not in index.roots)]:
             raise Failure(
                 f"{plain(below[0])} is a mount inside a watched folder, which only root can copy",
                 f"watch folders that have no mount in them, or {_USE_ROOT}",
             )
-        inside = {path: state for path, state in snapshot.states.items() if index.is_inside(path)}
-        candidates = [
-            path
-            for path, state in inside.items()
-            if self._sharing.is_candidate(index.names_at(path), state.mode)
-        ]
-        inodes = locked_inodes()
-        locked = [path for path, state in inside.items() if (state.device, state.inode) in inodes]
-        shared = self._sharing.shared(candidates, locked, snapshot.names_of)
-        plan = Contain(folder, layers, tuple(shared), limits.COPY_BYTES)
         require_free_space(self._copies)
         if error := supervisor.ask(plan):
             if error.startswith("cannot make a namespace"):
@@ -155,17 +151,13 @@ class RootlessSession:
             history.blind.append("inotify missed the closing control")
         if upper.lost:
             history.lost["inotify"] += upper.lost
-        if ending.pid and not ending.attempts:
-            history.blind.append(
-                f"no seccomp listener could be installed, so some calls were unseen; {_USE_ROOT}"
-            )
-        note_size(history, ending, upper.plan)
         try:
             upper.read()
         except OSError as error:
             history.blind.append(f"its copy could not be read to the end ({error.strerror})")
         program = Program(ending.pid or 0, job.tool, job.launch.argv, None)
         HistoryBuilder(history, snapshot, upper, program, ending).build(began)
+        note_differences(history, ending, upper.plan, snapshot.index.names_at, began)
         for file in history.files.values():
             file.names_live_outsider = wrote_pid_file(file)
         notes = (*history.blind, *filter(None, [ending.error]))

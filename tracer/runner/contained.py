@@ -1,0 +1,237 @@
+"""A contained run, as its supervisor serves it: the system calls on which the copy has a bearing.
+
+A seccomp filter pauses each such call until it has been looked at here. Processes outside the run
+pay nothing.
+"""
+
+import os
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from tracer import limits
+from tracer.results import Containment
+from tracer.runner import attempts, locks, tmux
+from tracer.runner.follow import Follower, RealFolders
+from tracer.runner.moves import Moves
+from tracer.runner.namespace import Namespace
+from tracer.system import libc, processes
+from tracer.system.owner import Owner
+from tracer.system.paths import is_within, lstat_or_none
+from tracer.system.seccomp import Call, Listener, Rule
+from tracer.text import plain
+
+# Where each call has its paths: the index of a folder's descriptor, and that of a string.
+_PLAIN, _AT = ((None, 0), (None, 1)), ((0, 1), (2, 3))
+_MOVING = {"rename": _PLAIN, "link": _PLAIN, "renameat": _AT, "renameat2": _AT, "linkat": _AT}
+_REMOVING = {"unlink": (None, 0), "rmdir": (None, 0), "unlinkat": (0, 1)}
+_CREATING = {
+    **dict.fromkeys(("mkdir", "mknod"), (None, 0)),
+    **dict.fromkeys(("mkdirat", "mknodat"), (0, 1)),
+    "symlink": (None, 1),
+    "symlinkat": (1, 2),
+}
+_MOUNTING = {"mount": (None, 1), "umount2": (None, 0), "move_mount": (2, 3)}
+_OPENING = {"creat": (None, 0), "open": (None, 0), "openat": (0, 1)}  # The flags follow the path.
+_RULES = (
+    *map(Rule, (*_MOVING, *_REMOVING, *_CREATING, *_MOUNTING, "creat")),
+    *(
+        Rule(name, ((_OPENING[name][1] + 1, flag, flag),))
+        for name in ("open", "openat")
+        for flag in (os.O_WRONLY, os.O_RDWR, os.O_CREAT)
+    ),
+    *locks.RULES,
+    *tmux.RULES,
+)
+_CLONE_FS, _RENAME_NOREPLACE = 0x200, 0x1
+_LOCK_POLL_SECONDS = 0.002
+
+Child = subprocess.Popen[bytes]
+
+
+class ContainedRun:
+    """One run in a copy, from the mounts to what it could not do there."""
+
+    def __init__(self, namespace: Namespace, owner: Owner, folders: RealFolders) -> None:
+        self.namespace, self._owner = namespace, owner
+        self._follower, self._moves = Follower(namespace, folders), Moves(namespace)
+        self._tmux = tmux.TmuxServers(namespace, owner)
+        self._attempts = None if namespace.is_privileged else attempts.AttemptLog()
+        self._listener: Listener | None = None
+        self._locks: locks.Locks | None = None
+        self._problems: dict[str, None] = {}
+        self._opened: dict[bytes, bool] = {}  # for writing; True if ever for nothing else
+        self._removed: dict[bytes, int | None] = {}  # with the real file's inode at the time
+
+    def close(self) -> None:
+        if self._listener and self._locks:
+            self._locks.close()
+            self._listener.close()
+        self.namespace.leave()
+
+    def start(self, spawn: Callable[[], Child]) -> Child:
+        """Call `spawn` under the filter. That takes a thread, so that this one stays unfiltered."""
+        outcome: list[Child | Exception] = []
+
+        def in_thread() -> None:
+            # Or the supervisor could not leave the namespace until this thread was quite gone.
+            libc.unshare(_CLONE_FS)
+            self._install_filter()
+            try:
+                outcome.append(spawn())
+            except Exception as error:
+                outcome.append(error)
+
+        self._follower.catch_up()
+        (thread := threading.Thread(target=in_thread)).start()
+        thread.join()
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
+
+    def wake_on(self) -> tuple[list[int], float]:
+        """The descriptors to wait on, and the latest time by which to call `serve`."""
+        now, descriptors = time.monotonic(), [self._listener.descriptor] if self._listener else []
+        is_polling = self._locks and self._locks.needs_polling
+        deadline = now + _LOCK_POLL_SECONDS if is_polling else self.namespace.next_size_check
+        if now < self._follower.rests_until:
+            return descriptors, min(deadline, self._follower.rests_until)
+        return [*descriptors, self._follower.descriptor], deadline
+
+    def serve(self, ready: list[int]) -> None:
+        call = self._listener.receive() if self._listener else None
+        # So that the call finds whatever other programs did before it was made.
+        if call or self._follower.descriptor in ready:
+            self._follower.catch_up()
+        if not self._listener or not self._locks:
+            return
+        if call:
+            self._handle(call, self._listener, self._locks)
+        for waiting, error in self._locks.poll():
+            self._follower.catch_up()  # with what the lock's last holder did
+            self._listener.answer(waiting, error)
+
+    def result(self) -> Containment:
+        stale, refused = self._follower.stale(), self._moves.refused()
+        refused |= self._locks.refused if self._locks else set()
+        refused |= self._opened.keys() & set(self.namespace.plan.read_only)
+        return Containment(
+            refused=frozenset(refused),
+            stale=frozenset(stale),
+            opened=self._opened,
+            sizes=self._follower.sizes(),
+            problems=(*self._problems, *filter(None, [self._follower.problem])),
+            attempts=self._attempts.result() if self._attempts else None,
+        )
+
+    def _install_filter(self) -> None:
+        try:
+            self._listener = Listener(_RULES + attempts.RULES if self._attempts else _RULES)
+        except OSError as error:
+            problem = (
+                f"no seccomp listener could be installed ({error.strerror or error}), so calls "
+                "that fail in the copy were unseen; a run inside a contained run cannot have one"
+            )
+            self._problems[problem] = None
+        else:
+            self._locks = locks.Locks(self.namespace, self._owner, self._listener)
+
+    def _handle(self, call: Call, listener: Listener, held: locks.Locks) -> None:
+        is_done = False
+        # A bad argument, or a caller that has gone, is for the kernel to deal with.
+        with suppress(OSError, OverflowError):
+            if call.name in ("flock", "fcntl"):
+                if (path := self._locked_file(call)) and held.take(call, path):
+                    return
+            else:
+                is_done = self._examine(call)
+        listener.answer(call, 0 if is_done else None)
+
+    def _locked_file(self, call: Call) -> bytes | None:
+        """The path of the file to be locked, if it stands for a real one."""
+        path = os.readlink(processes.descriptor_link(call.thread, call.arguments[0]))
+        if path.endswith(b"-shm"):  # SQLite locks it to read, and may read nothing else.
+            self._follower.note_read(path.removesuffix(b"-shm") + b"-wal")
+        if not self.namespace.is_private(path):
+            return None
+        return None if self._removed.get(path, 0) == self._real_inode(path) else path
+
+    def _examine(self, call: Call) -> bool:
+        """True if the call is to succeed without going on."""
+        name = call.name
+        if name in _OPENING:
+            self._note_open(call)
+        elif name in _REMOVING:
+            self._note_removal(path := _path_in(call, *_REMOVING[name]))
+            return not self._moves.may_remove(path)
+        elif name in _CREATING:
+            self._moves.note_creation(_path_in(call, *_CREATING[name]))
+        elif name in _MOVING:
+            self._note_move(call)
+        elif name in _MOUNTING:
+            self._note_mount(call)
+        elif name == "bind":
+            return self._tmux.bind(call)
+        elif name == "connect":
+            return self._tmux.connect(call)
+        elif self._attempts:
+            self._attempts.note(call)
+        return False
+
+    def _note_open(self, call: Call) -> None:
+        folder, string = _OPENING[call.name]
+        flags = os.O_WRONLY | os.O_CREAT if call.name == "creat" else call.arguments[string + 1]
+        text = processes.read_string(call.thread, call.arguments[string])
+        if text == b"/dev/null":
+            return
+        path = _path_in(call, folder, string, text)
+        path = os.path.realpath(path) if os.path.islink(path) else path
+        self._moves.note_creation(path)
+        access = flags & os.O_ACCMODE
+        is_change = access != os.O_RDONLY or not os.path.lexists(path)
+        if is_change and self.namespace.plan.layer_of(path):
+            if len(self._opened) < limits.FILE_USES:
+                self._opened[path] = self._opened.get(path) or access == os.O_WRONLY
+            if self.namespace.is_private(path) and not os.path.isdir(path):
+                self._follower.note_change(path, reads_too=access == os.O_RDWR)
+
+    def _note_move(self, call: Call) -> None:
+        source, target = (_path_in(call, *place) for place in _MOVING[call.name])
+        is_link = call.name.startswith("link")
+        is_careful = call.name == "renameat2" and call.arguments[4] & _RENAME_NOREPLACE
+        self._moves.note_move(
+            source, target, is_link=is_link, may_replace=not (is_link or is_careful)
+        )
+        if self._attempts:
+            self._attempts.note_writable(source)
+        if not is_link:
+            self._note_removal(source)
+            self._note_removal(target)
+
+    def _note_mount(self, call: Call) -> None:
+        """A mount on the copy hides files from it, unless the test has its own namespace."""
+        point = os.path.realpath(_path_in(call, *_MOUNTING[call.name]))
+        layers = self.namespace.plan.layers
+        is_watched = any(is_within(point, top) or is_within(top, point) for top in layers)
+        if is_watched and os.path.samefile(b"/proc/%d/ns/mnt" % call.thread, b"/proc/self/ns/mnt"):
+            self._problems[f"it mounted or unmounted something on {plain(point)}"] = None
+
+    def _note_removal(self, path: bytes) -> None:
+        if self.namespace.is_private(path):
+            self._follower.note_change(path)
+            if len(self._removed) < limits.FILE_USES:
+                self._removed[path] = self._real_inode(path)
+
+    def _real_inode(self, path: bytes) -> int | None:
+        status = lstat_or_none(self.namespace.real(path))
+        return status.st_ino if status else None
+
+
+def _path_in(call: Call, folder: int | None, string: int, text: bytes = b"") -> bytes:
+    """The path that those arguments name. Its last part is not followed."""
+    text = text or processes.read_string(call.thread, call.arguments[string])
+    return processes.resolved_for(
+        call.thread, None if folder is None else call.arguments[folder], text
+    )

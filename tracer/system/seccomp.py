@@ -1,0 +1,107 @@
+"""A seccomp filter that pauses chosen system calls until a listener has answered them."""
+
+import ctypes
+import fcntl
+import os
+import select
+import struct
+from contextlib import suppress
+from ctypes import c_uint, c_void_p
+from functools import cache
+from typing import NamedTuple
+
+from tracer.system import libc
+
+_ALLOW, _NOTIFY = 0x7FFF_0000, 0x7FC0_0000
+_OTHER_ARCHITECTURES, _MASKED_EQUAL = 2, 7
+_SET_FILTER, _KEEP_SPECULATION, _NEW_LISTENER = 1, 0x4, 0x8
+_RECEIVE, _SEND, _IS_WAITING, _CONTINUE = 0xC050_2100, 0xC018_2101, 0x4008_2102, 1
+_SET_FLAGS, _WAKE_ON_SAME_CPU = 0x4008_2104, 1
+_REQUEST, _RESPONSE = struct.Struct("QI4xi12x6Q"), struct.Struct("QqiI")
+_COMPARISON = struct.Struct("IIQQ")
+_INSTRUCTION_BYTES = 8
+
+
+class Rule(NamedTuple):
+    """A call to pause, if each (argument's index, mask, value) fits."""
+
+    name: str
+    tests: tuple[tuple[int, int, int], ...] = ()
+
+
+class Call(NamedTuple):
+    """A paused system call."""
+
+    id: int
+    thread: int
+    number: int
+    name: str
+    arguments: list[int]
+
+
+class Listener:
+    """Filters the calling thread and all that it starts. Raises OSError.
+
+    Another thread must answer, or this one would wait for itself.
+    """
+
+    def __init__(self, rules: tuple[Rule, ...]) -> None:
+        code, self._names, seccomp = _compile(rules)
+        program = struct.pack("HP", len(code) // _INSTRUCTION_BYTES, ctypes.addressof(code))
+        flags = _KEEP_SPECULATION | _NEW_LISTENER
+        self.descriptor: int = libc.syscall(seccomp, _SET_FILTER, flags, program)
+        self._poll = select.poll()
+        self._poll.register(self.descriptor, select.POLLIN)
+        with suppress(OSError):  # It only saves time, and needs Linux 6.6.
+            fcntl.ioctl(self.descriptor, _SET_FLAGS, _WAKE_ON_SAME_CPU)
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+    def receive(self) -> Call | None:
+        """The next call, or None if none is waiting."""
+        request = bytearray(_REQUEST.size)
+        # Here and below, the caller may have been killed or interrupted meanwhile.
+        with suppress(OSError):
+            if any(events & select.POLLIN for _, events in self._poll.poll(0)):
+                fcntl.ioctl(self.descriptor, _RECEIVE, request)
+                call_id, thread, number, *arguments = _REQUEST.unpack(request)
+                return Call(call_id, thread, number, self._names[number], arguments)
+        return None
+
+    def answer(self, call: Call, error: int | None = None) -> None:
+        """Let the call go on, or end it at once with that errno, where 0 is success."""
+        response = _RESPONSE.pack(call.id, 0, -(error or 0), _CONTINUE if error is None else 0)
+        with suppress(OSError):
+            fcntl.ioctl(self.descriptor, _SEND, response)
+
+    def is_waiting(self, call: Call) -> bool:
+        with suppress(OSError):
+            fcntl.ioctl(self.descriptor, _IS_WAITING, struct.pack("Q", call.id))
+            return True
+        return False
+
+
+@cache
+def _compile(rules: tuple[Rule, ...]) -> tuple["ctypes.Array[ctypes.c_char]", dict[int, str], int]:
+    """The filter's code, each call's name by its number, and the number of seccomp itself."""
+    library = ctypes.CDLL("libseccomp.so.2")
+    library.seccomp_init.restype = c_void_p
+    context, names = c_void_p(library.seccomp_init(c_uint(_ALLOW))), {}
+    library.seccomp_attr_set(context, _OTHER_ARCHITECTURES, c_uint(_ALLOW))
+    for name, tests in rules:
+        # The number is negative where this architecture lacks the call.
+        if (number := library.seccomp_syscall_resolve_name(name.encode())) >= 0:
+            packed = b"".join(_COMPARISON.pack(at, _MASKED_EQUAL, *rest) for at, *rest in tests)
+            if error := library.seccomp_rule_add_array(
+                context, c_uint(_NOTIFY), number, len(tests), packed
+            ):
+                raise OSError(-error, os.strerror(-error))
+            names[number] = name
+    with open(os.memfd_create("filter"), "rb") as file:
+        library.seccomp_export_bpf(context, file.fileno())
+        file.seek(0)
+        code = file.read()
+    library.seccomp_release(context)
+    seccomp = library.seccomp_syscall_resolve_name(b"seccomp")
+    return ctypes.create_string_buffer(code, len(code)), names, seccomp
