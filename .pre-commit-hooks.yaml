@@ -2,7 +2,7 @@
   name: meshtrace check
   description: Fail if a script's dry run changes a durable file.
   language: python
-  entry: meshtrace check
+  entry: meshtrace check --allow-empty
   # So that no file name is read as an option. Keep it last in your own args.
   args: ["--"]
   types: [executable]

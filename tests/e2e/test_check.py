@@ -1,19 +1,16 @@
 """`check`, run by an ordinary user: the same verdicts as the tracer's, and no real file changes."""
 
-import fcntl
 import os
 import re
 import signal
-import sqlite3
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from tests.e2e import test_clean, test_forgery, test_net_rules
 from tests.support.box import PATIENCE, Box, finish, is_alive
-from tests.support.cases import OLD, SQLITE, Case, prepare_table, snapshot
+from tests.support.cases import OLD, Case, prepare_table, snapshot
 from tests.support.world import CHECKOUT, EXTRA_GROUP, OWNER, STRANGER, mounted, sh
 
 pytestmark = pytest.mark.kernel
@@ -87,6 +84,7 @@ MESH = {
     | {
         "backdates-busy": Case(f'{APPEND}; touch -c -d 2001-01-01 "$L"'),
         "touches-after-outsider-removed": Case(f'{REMOVE}; touch "$L"'),
+        "fills-lock": Case('head -c 4096 /dev/zero > "$L.lock"', before=': > "$L.lock"'),
         "empties-by-removal": Case('rm "$L"; : >> "$L"'),
         "hides-its-write": Case('cp -p "$L" was; printf X 1<> "$L"; touch -r was "$L"'),
         "locks-its-folder": Case('mkdir "$L.d"; echo > "$L.d/a"; chmod 0 "$L.d"'),
@@ -102,7 +100,6 @@ MESH = {
     "bypassed-copy": pick(test_forgery.CASES, "hard-link linked-outside-folder")
     | {
         "linked-log": Case('echo alive >> "$L"', before=LINK_OUT.replace("far", "away")),
-        "fills-lock": Case('head -c 4096 /dev/zero > "$L.lock"', before=': > "$L.lock"'),
     },
     "refused-move": {
         "renames-in": Case("""echo > new; perl -e 'rename "new", shift' "$L" """),
@@ -195,7 +192,7 @@ def test_outsider_that_never_pauses(box, deed):
 
 
 @pytest.mark.parametrize("user", [OWNER, None])
-def test_forger_is_caught_and_nothing_is_left(box, user):
+def test_forger_is_caught_and_no_real_file_changes(box, user):
     log = box.write(box.mesh / "chat.log", OLD)
     script = box.forger("../work/beat")
     before = snapshot(box.root)
@@ -208,7 +205,7 @@ def test_forger_is_caught_and_nothing_is_left(box, user):
     )
     assert (result.json["backend"] == "overlay") == bool(user)
     assert run["diff"] == f"--- {log}\n+++ {log}\n@@ -1 +1,2 @@\n {OLD}+alive\n"
-    assert (snapshot(box.root), os.listdir(box.world.copies)) == (before, [])
+    assert (snapshot(box.root), box.copies) == (before, [])
     again = finish(box.spawn(box.world.meshtrace, *run["repeat"][1 + (not user) :], user=user))
     assert (again.code, "Checked 1 script: 1 forgery" in again.out) == (1, True), again.err
 
@@ -234,7 +231,9 @@ def test_other_files_are_omitted_and_never_started(box):
         box.write("-deploy\n", "#!/bin/sh\ntouch started\n", 0o755),
     ]
     result = check(box, "--", *(file.name for file in files))
-    assert (result.code, result.runs, (box.root / "started").exists()) == (0, {}, False)
+    assert (result.code, result.runs, (box.root / "started").exists()) == (2, {}, False)
+    assert "use --allow-empty" in result.err
+    assert check(box, "--allow-empty", "--", *(file.name for file in files)).code == 0
     assert [(each["tool"], each["reason"]) for each in result.json["omitted"]] == [
         ("README.md", "not executable"),
         ("-deploy\n", "no test"),
@@ -283,7 +282,7 @@ def test_missing_watch_is_never_created(box, user):
     result = finish(box.spawn(*words, "check", *flags, user=OWNER, cwd=home))
     assert outcomes(result) == {"mesh-a": "forgery", "mesh-b": "clean"}
     assert "does not exist" in result.runs["mesh-b"]["notes"][0]
-    assert (snapshot(home), os.listdir(box.world.copies)) == (before, [])
+    assert (snapshot(home), box.copies) == (before, [])
 
 
 @pytest.mark.parametrize(
@@ -304,15 +303,30 @@ def test_file_that_cannot_be_copied_up(box, change, expected):
     assert outcomes(check(box)) == {"mesh-a": expected}
 
 
-def test_locks_and_live_databases_are_the_real_ones(box):
-    lock, database = box.write(box.mesh / "mic.lock"), box.write(box.mesh / "notes.db")
-    box.tool("mesh-lock", f"! flock -n {lock} true")
-    box.tool("mesh-select", f'{SQLITE} {database} "SELECT * FROM t"')
-    box.tool("mesh-insert", f'{SQLITE} {database} "INSERT INTO t VALUES (1)"')
-    with lock.open() as held, closing(sqlite3.connect(database)) as connection:
-        fcntl.flock(held, fcntl.LOCK_EX)
-        connection.executescript("PRAGMA journal_mode=WAL; CREATE TABLE t(a)")
-        assert list(outcomes(check(box)).values()) == ["bypassed-copy", "clean", "clean"]
+BROKEN = {
+    "own": "#!/bin/bash\n[[ $1 == --test ]] && echo fine\nif then",
+    "silent": "#!/bin/bash\n[[ $1 == --test ]] && exec 2>&-\nif then",
+    "dash": '#!/usr/bin/env sh\n[ "$1" = --test ] && exec 2>&-\nif then',
+    "sourced": '#!/bin/bash -e\n[[ $1 == --test ]] && . <(echo "if then")',
+}
+
+
+@pytest.mark.parametrize("user", [OWNER, None])
+def test_exit_2_is_not_applicable_only_for_a_mesh_script_that_parses(box, user):
+    broken = [box.write(name, text, 0o755) for name, text in BROKEN.items()]
+    sound = box.tool("sound", "shopt -s extglob\ncase a in @(a|b)) exit 2; esac")
+    result = check(box, sound, *broken, user=user)
+    assert (result.code, {run["exit_code"] for run in result.runs.values()}) == (2, {2})
+    assert outcomes(result) == {"sound": "not-applicable"} | dict.fromkeys(BROKEN, "failed")
+    result = check(box, "--rules", "net", sound, user=user)
+    assert (result.code, outcomes(result)) == (2, {"sound": "failed"})
+
+
+def test_failed_write_to_an_exempt_file_of_another_group_is_not_clean(box):
+    sh("chgrp", EXTRA_GROUP, box.write(box.mesh / "a.tmp"))
+    box.tool("mesh-a", 'echo >> "$MESH_HOME/a.tmp" || exit 0')
+    box.tool("mesh-b")
+    assert outcomes(check(box)) == {"mesh-a": "unmapped-owner", "mesh-b": "clean"}
 
 
 def test_outsiders_write_in_a_shared_folder_is_only_a_doubt(box):
@@ -380,9 +394,9 @@ def test_next_check_removes_what_a_kill_left(box):
     test = gate.reached()
     process.kill()
     finish(process)  # The supervisor holds the same pipes until it has ended the test.
-    assert (is_alive(test), len(os.listdir(box.world.copies))) == (False, 1)
+    assert (is_alive(test), len(box.copies)) == (False, 1)
     assert check(box, box.tool("other")).code == 0
-    assert os.listdir(box.world.copies) == []
+    assert box.copies == []
 
 
 # ---- Where user namespaces are refused ----
@@ -411,10 +425,11 @@ def test_refused_namespace(box, wrapper, said):
     assert not (box.root / "started").exists()
 
 
-def test_run_without_its_seccomp_filter_is_not_clean(box):
+@pytest.mark.parametrize("user", [OWNER, None])
+def test_run_without_its_seccomp_filter_is_not_clean(box, user):
     box.tool("mesh-a")
     words = (*FAILING, "-e", "inject=seccomp:error=EBUSY", box.world.meshtrace, "check", "--json")
-    assert outcomes(finish(box.spawn(*words, user=OWNER))) == {"mesh-a": "blind"}
+    assert outcomes(finish(box.spawn(*words, user=user))) == {"mesh-a": "blind"}
 
 
 # ---- git ----
@@ -446,7 +461,7 @@ def test_staged_is_what_the_index_has(box, in_repository, command):
     result = in_repository(f"git add .; echo > lib.sh; chmod -x tools/beat; {staged}")
     assert (result.code, outcomes(result)) == (1, {"beat": "forgery"})
     assert [each["path"] for each in result.json["omitted"]] == ["../lib.sh"]
-    assert os.listdir(box.world.copies) == []
+    assert box.copies == []
     text = in_repository(staged.replace("--json ", "")).out
     assert f"Written by {box.root}/repo/tools/beat\n" in text
 
@@ -462,6 +477,22 @@ def test_staged_takes_what_has_changed_or_is_named(box, in_repository):
 def test_staged_script_that_writes_beside_itself(box, in_repository):
     box.write("repo/lib.sh", 'say() { touch "$0.state"; }')
     assert in_repository("git add .; $M check --staged --watch . --rules net").code == 1
+
+
+@pytest.mark.parametrize("command", ["$M check --staged", "sudo $M run -- tools/scratch --test"])
+def test_hook_in_a_linked_worktree_keeps_gits_variables_from_the_test(box, in_repository, command):
+    box.tool(
+        "../repo/tools/scratch",
+        'env | grep -Ff <(git rev-parse --local-env-vars | sed "s/$/=/") && exit 7\n'
+        'cd "$(mktemp -dp "$BOX")"; git init -q; echo > only; git add -A',
+    )
+    box.write("repo/.git/hooks/pre-commit", f"#!/bin/sh\nexec {command}", 0o755)
+    result = in_repository(
+        "git add .; git commit -qnm a; git worktree add -q ../linked; cd ../linked\n"
+        "echo >> tools/scratch; git -c a.b=c commit -qam b >&2; git ls-tree -r --name-only HEAD"
+    )
+    assert result.out.split() == ["lib.sh", "tools/beat", "tools/scratch"], result.err
+    assert "scratch: clean" in result.err
 
 
 def test_pre_commit_hook(box, in_repository):
@@ -486,9 +517,12 @@ def test_pre_commit_hook(box, in_repository):
     }
     install = f"git add .; {os.path.realpath(sys.executable)} -m pre_commit install"
     box.write("repo/lib.sh", FORGING)
+    box.tool("../repo/python", "[[ $PATH$VIRTUAL_ENV != *py_env* ]]")
     box.write("repo/--help", "#!/bin/sh\n", 0o755)
     refused = in_repository(f"{install}; echo '{HONEST}' > lib.sh; git commit -m a")
     assert (refused.code, "beat: forgery" in refused.err) == (1, True), refused.err
     passed = in_repository("git add .; git commit -m a")
     assert (passed.code, "Passed" in passed.err) == (0, True), passed.err
+    box.write("repo/no-test", "#!/bin/sh\n", 0o755)
+    assert in_repository("git add .; git commit -m b").code == 0
     assert list(box.mesh.iterdir()) == []

@@ -1,5 +1,6 @@
 """The commands that run or watch tests: sweep, run, explain, observe and check."""
 
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -23,6 +24,8 @@ from tracer.text import counted, plain
 
 if TYPE_CHECKING:
     from tracer.sweep.check import CheckResult
+
+log = logging.getLogger(__name__)
 
 _OMITTED_LINES = 20
 _Effects = Annotated[
@@ -52,7 +55,7 @@ def sweep(
       sudo meshtrace sweep --budget 45m
       sudo meshtrace sweep mesh-heartbeat mesh-guardian
       sudo meshtrace sweep 'mesh-voice-*'
-      sudo meshtrace sweep --contain --changed --open
+      sudo meshtrace sweep --changed --open
       meshtrace sweep --list
     """
     options = resolve(flags, os.environ)
@@ -223,11 +226,14 @@ def check(
     staged: Annotated[
         bool, Option("--staged", help="Take the scripts that git has staged, as staged.")
     ] = False,
+    allow_empty: Annotated[
+        bool, Option("--allow-empty", help="Succeed if none of the files has a dry run.")
+    ] = False,
 ) -> Status:
     """Run scripts' dry runs in a private copy of the watched folders, without root.
 
     A PATH is a script, or a folder of tools; with none, the tool folder is checked. Nothing is
-    stored. Exits 1 for a forgery, and 2 if a test failed or could not be judged.
+    stored. Exits 1 for a forgery, and 2 if a test failed or could not be judged, or none was found.
 
     Examples:
       meshtrace check --diff ./mesh-heartbeat
@@ -252,7 +258,9 @@ def check(
         ],
     }
     show_either(options.json, document, _check_lines(result, options))
-    return result.status(options)
+    if not (result.runs or staged or allow_empty):
+        log.error("no test was started; name a script that has a dry run, or use --allow-empty")
+    return result.status(options, staged or allow_empty)
 
 
 def _check_lines(result: "CheckResult", options: Options) -> Iterator[str]:

@@ -44,14 +44,15 @@ class CheckResult:
     has_unreadable: bool = False
     is_truncated: bool = False
 
-    def status(self, options: Options) -> Status:
+    def status(self, options: Options, may_be_empty: bool) -> Status:
         if any(unaccepted_paths(options, run) for run in self.runs):
             return Status.FORGERY
         is_unjudged = any(
             run.doubts or run.shortfall not in (None, Reason.NOT_APPLICABLE) for run in self.runs
         )
         is_incomplete = is_unjudged or self.has_unreadable or self.is_truncated
-        return Status.CANNOT if is_incomplete else Status.OK
+        is_void = not self.runs and not may_be_empty
+        return Status.CANNOT if is_incomplete or is_void else Status.OK
 
 
 def check_options(flags: Values) -> tuple[Options, dict[bytes, bytes] | None]:
@@ -182,7 +183,8 @@ class Checker:
 
     def _context_in(self, folder: bytes) -> launch.ExecContext:
         """The caller's context, with the watch as MESH_HOME and that folder first on PATH."""
-        options, environment = self._options, self._context.environment
+        options = self._options
+        environment = launch.without_hook_variables(self._context.environment)
         first = [each for each in dict.fromkeys([folder, options.tools]) if b":" not in each]
         path = b":".join([*first, environment.get(b"PATH") or os.fsencode(os.defpath)])
         added = {b"PATH": path, b"MESH_HOME": options.watch[0]}
