@@ -39,9 +39,7 @@ def targets_of(code: bytes, path: bytes, environment: Mapping[bytes, bytes]) -> 
     targets, depth = [], 0
     for place, statement in enumerate(statements):
         try:
-            words = [
-                word.replace(_SPACE, " ") for word in shlex.split(_expand(statement, variables))
-            ]
+            words = expanded_words(statement, variables)
         except ValueError:  # a quote that spans lines
             return []
         if "shift" in words or (words[:1] == ["set"] and not all(map(_is_shell_option, words[1:]))):
@@ -54,6 +52,11 @@ def targets_of(code: bytes, path: bytes, environment: Mapping[bytes, bytes]) -> 
         for name, value in _assignments(words, variables):
             variables[name] = value if is_certain else _UNKNOWN
     return [] if None in targets else [os.fsencode(each) for each in dict.fromkeys(targets) if each]
+
+
+def expanded_words(statement: str, variables: Mapping[str, str]) -> list[str]:
+    """The words of a shell statement, as far as its text gives them. Raises ValueError."""
+    return [word.replace(_SPACE, " ") for word in shlex.split(_expand(statement, variables))]
 
 
 def _is_shell_option(word: str) -> bool:
