@@ -140,6 +140,7 @@ class Frame(Struct, frozen=True, omit_defaults=True):
     text: bytes = b""  # of that line
     why: str | None = None  # why `line` is None
     is_own: bool = False  # the innermost frame in the tool's own file
+    is_test_only: bool = False  # the real job runs nothing on this line
 
 
 class SlowLine(Struct, frozen=True):
@@ -186,6 +187,7 @@ class Write(Struct, frozen=True, omit_defaults=True):
     landed: bool = True  # it reached the real file
     hint: str | None = None  # the likely cause and its fix, where the change is easy to misread
     stack: tuple[Frame, ...] = ()  # innermost first; only from `explain`
+    fix: Frame | None = None  # the frame of that stack to edit
 
 
 class ProcessInfo(Struct, frozen=True, omit_defaults=True):
@@ -369,6 +371,6 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return upwards[::-1]
 
     def author(self, write: Write) -> bytes:
-        """The script nearest to the writer, which is where a fix belongs."""
+        """The script nearest to the writer."""
         scripts = [process.script for process in self.chain(write) if process.script]
         return scripts[-1] if scripts else self.argv[0]

@@ -429,6 +429,7 @@ def _write_document(run: Run, write: Write, options: Options) -> Document:
         "script": run.author(write),
         "chain": [_process_document(process) for process in run.chain(write)],
         "stack": [frame_document(frame) for frame in write.stack] or None,
+        "fix": write.fix and frame_document(write.fix),
     }
 
 
