@@ -406,7 +406,7 @@ def test_each_demo_forger_is_pointed_at_the_line_to_edit(box):
     box.write(box.mesh / "peers.txt", "alpha up\nbeta down\n")
     lines = {"disk-watch": 6, "guardian": 13, "heartbeat": 4, "peer-sync": 4, "voice-say": 6}
     text = box.meshtrace("explain", *(f"mesh-{name}" for name in lines)).out
-    fixes = re.findall(r"To fix.*\n    (\S+): .*\n(?!    /)", text)
+    fixes = re.findall(r"To fix: keep this.*\n    (\S+): .*\n(?!    /)", text)
     assert fixes == [f"{box.bin}/mesh-{name}:{line}" for name, line in lines.items()], text
     assert f"{box.bin}/mesh-chat:10: " in text
 

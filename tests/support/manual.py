@@ -1,8 +1,10 @@
 """The commands that the manual gives, found by what they do and not by the words around them."""
 
 import re
+import shutil
+from contextlib import contextmanager
 
-from tests.support.world import CHECKOUT
+from tests.support.world import CHECKOUT, mounted, sh
 
 _BLOCK = re.compile(r"^ *```(?:sh|bash|shell)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 _COMMENT = re.compile(r"(^|\s+)#( .*)?$")
@@ -24,6 +26,37 @@ def documented(pattern):
             if re.fullmatch(pattern, command):
                 return command
     raise AssertionError(f"the manual gives no command that matches {pattern}")
+
+
+def code_blocks(page, language):
+    """The code blocks of that language in a page under docs/."""
+    text = (CHECKOUT / "docs" / page).read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def meshtrace_commands():
+    """Every meshtrace command line in the manual, the alerts, the help and the messages."""
+    found = set()
+    for file in (*PAGES, *(CHECKOUT / "tracer").rglob("*.py"), *(CHECKOUT / "contrib").iterdir()):
+        text = file.read_text()
+        examples = (
+            re.findall(r"^ {6}(\S.*)", text, re.MULTILINE) if file.parent.name == "cli" else []
+        )
+        # The blocks of these two pages have tests of their own.
+        blocks = [] if file.name in ("ci.md", "tutorial.md") else _in_blocks(text)
+        found.update(examples, blocks, re.findall(r"`([^`\n]+)`", text))
+    return sorted(each for each in found if re.match(r"(sudo )?meshtrace \S", each))
+
+
+@contextmanager
+def system_config(box, text):
+    """Give the tests' mount namespace an /etc/meshtrace.toml."""
+    top = box.write("etc/meshtrace.toml", text).parent
+    for name in ("passwd", "group", "shadow", "sudoers", "hosts"):  # An overlay hides bind mounts.
+        shutil.copy(f"/etc/{name}", top)
+    sh("chown", "-R", "root:", top)
+    with mounted("-t", "overlay", "-o", f"lowerdir={top}:/etc", "none", "/etc"):
+        yield
 
 
 def tutorial_steps(home):

@@ -50,6 +50,10 @@ class Redirect(NamedTuple):
         return path.endswith(self.ending)
 
 
+def parse_bash(content: bytes) -> Node:
+    return Parser(Language(tree_sitter_bash.language())).parse(content).root_node
+
+
 class BashSource:
     """A parsed bash file: its commands and its output redirects, by line."""
 
@@ -57,7 +61,7 @@ class BashSource:
         self._content, self._lines = content, content.split(b"\n")
         self._commands: dict[int, list[Command]] = defaultdict(list)  # by the lines bash may give
         self.redirects: list[Redirect] = []
-        root = Parser(Language(tree_sitter_bash.language())).parse(content).root_node
+        root = parse_bash(content)
         # Each node, the redirected statement that ends with it, and the command that holds it.
         waiting: list[tuple[Node, Node | None, Node | None]] = [(root, None, None)]
         while waiting:
@@ -66,7 +70,7 @@ class BashSource:
                 self._add_command(node, statement or node, outer)
                 outer = outer or node
             self.redirects += self._redirects_on(node)
-            body = _redirected(node) if node.type == "redirected_statement" else None
+            body = redirected_by(node) if node.type == "redirected_statement" else None
             for child in node.named_children:
                 is_last = node.type in ("list", "pipeline") and child.end_byte == node.end_byte
                 ends = node if body and child == node.children[0] else None
@@ -125,7 +129,7 @@ class BashSource:
     def _redirects_on(self, node: Node) -> Iterator[Redirect]:
         if node.type not in ("redirected_statement", "function_definition", "command"):
             return
-        body = _redirected(node) if node.type == "redirected_statement" else node
+        body = redirected_by(node) if node.type == "redirected_statement" else node
         inner = [
             each for child in node.children for each in child.children_by_field_name("redirect")
         ]
@@ -143,7 +147,7 @@ class BashSource:
                 yield Redirect(_line(each), _line(on), _line(each), on.type in _GROUPS, ending)
 
 
-def _redirected(statement: Node) -> Node | None:
+def redirected_by(statement: Node) -> Node | None:
     """What a statement's redirects are on. The parser hangs them on a whole list or pipeline."""
     body = statement.child_by_field_name("body")
     while body and body.type in ("list", "pipeline", "negated_command", "redirected_statement"):

@@ -12,10 +12,11 @@ from tracer.config.options import Options
 from tracer.corpus.scan import Corpus, policy_for
 from tracer.events import Addressed, Changed, Event, Execed, Exited, FileId, Forked, MissedEffects
 from tracer.explain.effects import effects_of
+from tracer.explain.fixes import with_fixes
 from tracer.explain.stacks import Stacks
 from tracer.explain.timeline import Timeline
 from tracer.explain.trace import Trace, open_trace
-from tracer.explain.writes import WriteStacks, own_frame
+from tracer.explain.writes import WriteStacks
 from tracer.results import Reason, Run, SentSignal
 from tracer.sweep.launch import trace_settings
 from tracer.system.stop import Stop
@@ -79,7 +80,8 @@ def explain(
         script = corpus.scripts.get(job.tool)
         folders = (os.path.realpath(launch.folder), os.path.dirname(launch.executable))
         with options.owner.acting():
-            run = _with_lines(run, recording, trace, folders, script.wraps if script else ())
+            run = _with_lines(run, recording, trace, folders)
+            run = with_fixes(run, script.wraps if script else (), launch.environment)
     if run.timed_out and trace.count * _LINE_SECONDS > run.limit / 10:
         note = f"tracing {trace.count:,} lines has slowed the test"
         if may_repeat and run.contained and not stop.requested:
@@ -111,13 +113,7 @@ def _with_effects(
     return structs.replace(run, effects=structs.replace(effects, is_complete=not recording.missed))
 
 
-def _with_lines(
-    run: Run,
-    recording: _Recording,
-    trace: Trace,
-    folders: tuple[bytes, ...],
-    wrapped: tuple[bytes, ...],
-) -> Run:
+def _with_lines(run: Run, recording: _Recording, trace: Trace, folders: tuple[bytes, ...]) -> Run:
     events, end, notes = recording.events, time.monotonic_ns(), [*run.notes]
     if run.lost.keys() & {"ring", "maps", "connector"}:
         trace.give_up("events of its processes were lost", at=0)
@@ -135,14 +131,10 @@ def _with_lines(
         notes.append(f"the line trace ended early, because {trace.broken_by}")
     if not run.contained:
         notes.append("it ran uncontained, as the config or --no-contain asks")
-    explained = writes.added_to(run, stacks, None if recording.has_effects else _NEEDS_EBPF)
     return structs.replace(
         run,
         notes=tuple(notes),
-        writes=tuple(
-            structs.replace(each, stack=own_frame(each.stack, wrapped)) if each.stack else each
-            for each in explained
-        ),
+        writes=writes.added_to(run, stacks, None if recording.has_effects else _NEEDS_EBPF),
         leaked=tuple(
             structs.replace(each, stack=stacks.of_wait(waits[each.pid]))
             if each.pid in waits

@@ -4,17 +4,17 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 
 from tracer import limits
 from tracer.attribution.lineage import script_in
 from tracer.explain.bash_source import BashSource
+from tracer.explain.split.scripts import read_script
 from tracer.explain.timeline import Image, Position, ProcessMoment, Timeline
 from tracer.explain.trace import Kind, StackLevel, Trace
 from tracer.results import Frame, SlowLine
-from tracer.system.paths import is_within, open_regular
+from tracer.system.paths import is_within
 from tracer.text import plain
 
 Stack = tuple[Frame, ...]
@@ -42,7 +42,7 @@ class Stacks:
     def __init__(self, trace: Trace, folders: tuple[bytes, ...]) -> None:
         """`folders` are where to look for an untraced script that has a relative name."""
         self._trace, self._folders = trace, folders
-        self._content = cache(_read_source)
+        self._content = cache(read_script)
         self._lines = cache(lambda file: self._content(file).split(b"\n"))
         self._bash = cache(lambda file: BashSource(self._content(file)))
         self._frames = cache(self._frames_at)
@@ -225,10 +225,3 @@ def _only_file(name: bytes, folders: Iterable[bytes]) -> bytes | None:
         if os.path.isfile(path) and not path.startswith((b"/dev/fd/", b"/dev/std", b"/proc/"))
     }
     return found.popitem()[1] if len(found) == 1 else None
-
-
-def _read_source(path: bytes) -> bytes:
-    with suppress(OSError), open(open_regular(path), "rb") as file:
-        content = file.read(limits.SOURCE_BYTES + 1)
-        return content if len(content) <= limits.SOURCE_BYTES else b""
-    return b""

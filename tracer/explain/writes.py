@@ -1,6 +1,5 @@
 """Joins a run's durable writes with the system calls that made them, and so with their stacks."""
 
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cache
@@ -101,10 +100,3 @@ class WriteStacks:
             return False
         write = self._first_writes.get(moment.at)
         return not (write and write.position and write.position is moment.position)
-
-
-def own_frame(stack: Stack, own_files: tuple[bytes, ...]) -> Stack:
-    """Mark the innermost frame that is in the outermost script, or in one of these files."""
-    own = {os.path.realpath(file) for file in (stack[-1].file, *own_files)}
-    place = next(at for at, frame in enumerate(stack) if os.path.realpath(frame.file) in own)
-    return (*stack[:place], replace(stack[place], is_own=True), *stack[place + 1 :])

@@ -11,6 +11,11 @@ from tracer.text import counted, plain, span
 _STACKS, _FRAMES, _ROWS = 20, 12, 20
 # Quicker lines are not worth showing, least of all beside a forgery.
 _SLOW_SECONDS, _SLOW_SECONDS_IF_FORGED = 0.005, 0.05
+# By whether only the test runs the line.
+_FIXES = {
+    True: "only the test runs this. Point it at a scratch file, or drop it and keep any exit",
+    False: "keep this, since the real job may need it. Make the test skip it or use a scratch file",
+}
 
 
 def _place(frame: Frame) -> str:
@@ -38,12 +43,19 @@ def stack_lines(run: Run, describe: Callable[[list[Write]], list[str]]) -> Itera
         yield from frame_lines(stack, "      ")
     if len(groups) > _STACKS:
         yield faint(f"    ... and {len(groups) - _STACKS:,} more; --json has them all")
-    own = dict.fromkeys(frame for stack in groups for frame in stack if frame.is_own)
-    yield heading("  To fix: the tool's own line that is nearest to the write")
-    lines = [
-        f"    {bad(_place(each))}: {plain(each.text.expandtabs(1)) or 'no line'}" for each in own
-    ]
-    yield from clipped(list(dict.fromkeys(lines)), _STACKS, "    ")
+    yield from _fix_lines([write.fix for write in run.writes if write.fix])
+
+
+def _fix_lines(fixes: list[Frame]) -> Iterator[str]:
+    for is_test_only, advice in _FIXES.items():
+        lines = [
+            f"    {bad(_place(each))}: {plain(each.text.expandtabs(1)) or 'no line'}"
+            for each in fixes
+            if each.is_test_only == is_test_only
+        ]
+        if lines:
+            yield heading(f"  To fix: {advice}")
+            yield from clipped(list(dict.fromkeys(lines)), _STACKS, "    ")
 
 
 def slow_lines(run: Run) -> Iterator[str]:
@@ -86,6 +98,7 @@ def frame_document(frame: Frame) -> Document:
         "text": frame.text if frame.line else None,
         "why": frame.why,
         "own": frame.is_own,
+        "test_only": frame.is_test_only,
     }
 
 
