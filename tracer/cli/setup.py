@@ -131,7 +131,7 @@ def _change(changes: list["FileChange"], options: Options, dry_run: bool, stagin
     return Status.OK
 
 
-@command(hidden=True)
+@command("contain", hidden=True)
 def drop_in(
     flags: Values,
     caller: Annotated[int, Option(help="The pid of the script.")],
