@@ -7,7 +7,10 @@ import re
 import pytest
 
 from tests.support.box import Box, finish, is_alive, until
-from tests.support.world import CHECKOUT, OWNER, STRANGER
+from tests.support.manual import code_blocks, system_config
+from tests.support.observing import shell
+from tests.support.world import OWNER, STRANGER, mounted
+from tracer.config.options import OPTIONS
 
 TS = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ"
 CHAT = '#!/bin/bash\necho "$# $(id -un) $MESH_WHO ${MESH_TEST_SANDBOX-unset} $1" >> "$MESH_HOME/../posts"\n'
@@ -58,7 +61,7 @@ def test_owner_switches_over(world, owner):
         )
         box.tool("mesh-c", "exit 2")
         box.write(old.dotfile("cursor"), "mesh-a\n")
-        result = old("--sweep", env={"MINE": "kept"})
+        result = old("--sweep", "--contain", env={"MINE": "kept"})
 
         assert result.code == 1, result.err
         *rows, summary = result.out.splitlines()
@@ -98,7 +101,8 @@ def test_owner_switches_over(world, owner):
         )
         assert fyi.startswith("[fyi] test-forgery: 1 fresh candidate(s)")
         assert re.fullmatch(
-            r"\[task\] test-forgery/mesh-a: .* mesh-a\[chat.log\] owner: mesh-a/genome", task
+            r"\[task\] test-forgery/batch-1-tools-\d{8}T\d{6}Z: .* mesh-a\[chat.log\] owner: genome",
+            task,
         )
 
 
@@ -122,7 +126,13 @@ def test_signal_to_the_script_alone_ends_the_pass_and_loses_nothing(box, quick, 
     assert len(quick.posts("[task]")) == 1
 
 
-def test_backlog_waits_its_turn_and_one_writer_counts_once(box, quick):
+def tasks_of(old):
+    """Each task's count of tools, and its items."""
+    task = r".* \[task\] test-forgery/batch-(\d+)-tools-\w+: .*\): (.*) owner: genome"
+    return [re.fullmatch(task, post).groups() for post in old.posts("[task]")]
+
+
+def test_one_task_in_a_pass_and_a_backlog_waits_its_turn(box, quick):
     box.tool("shared", 'touch "$MESH_HOME/shared.log"')
     for name in "abc":
         box.tool(f"mesh-{name}", '"$BOX/bin/shared" --test')
@@ -130,16 +140,48 @@ def test_backlog_waits_its_turn_and_one_writer_counts_once(box, quick):
         box.forger(f"mesh-{name}")
     quick(CAP="1", TASK_CAP="2")
     box.tool("mesh-y")
-    quick(CAP="1", TASK_CAP="2")
-    tasks = quick.posts("[task]")
-    assert [re.search(r"test-forgery/(\S+): ", post)[1] for post in tasks] == [
-        "shared",
-        "mesh-x",
-        "mesh-z",
+    box.forger("mesh-new")
+    for _ in range(3):
+        quick(CAP="1", TASK_CAP="2")
+    assert tasks_of(quick) == [
+        ("2", "mesh-a[shared.log] mesh-b[shared.log]"),
+        ("2", "mesh-c[shared.log] mesh-x[chat.log]"),
+        ("2", "mesh-z[chat.log] mesh-new[chat.log]"),
     ]
-    assert "(through mesh-a,mesh-b,mesh-c)" in tasks[0]
-    assert len(quick.posts("[fyi]")) == 2
-    assert f"+3 more; see {box.mesh}/forgery-sweep.log" in quick.posts("[fyi]")[0]
+    first, *others = quick.posts("[fyi]")
+    assert len(others) == 3
+    assert first.endswith(
+        f"shared[shared.log] (through mesh-a,mesh-b,mesh-c); +3 more; see {box.mesh}/forgery-sweep.log"
+    )
+
+
+def test_task_names_the_callers_of_a_helper_and_keeps_names_as_text(box, quick):
+    box.write(box.bin / "mesh-touch", '#!/bin/bash\ncd "$MESH_HOME"; touch "$@"\n', 0o755)
+    box.tool("mesh-a", "mesh-touch a.log b.log")
+    box.tool("mesh-b", "mesh-touch 'x] owner: me'")
+    quick()
+    box.tool("mesh-c", "mesh-touch a.log b.log")
+    quick()
+    assert tasks_of(quick) == [
+        ("2", r"mesh-a[a.log,b.log] mesh-b[x\x5d\x20owner\x3a\x20me]"),
+        ("1", "mesh-c[a.log,b.log]"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("config", "words", "is_contained"),
+    [
+        ("", [], OPTIONS["contain"].default),
+        ("contain = true", [], True),
+        ("contain = false", [], False),
+        ("contain = true", ["--no-contain"], False),
+    ],
+)
+def test_containment_follows_the_flag_and_the_config(box, quick, config, words, is_contained):
+    box.forger("mesh-a")
+    with system_config(box, config):
+        assert quick(*words).code == 1
+    assert (box.mesh / "chat.log").exists() != is_contained
 
 
 def test_environment_settings(box, quick):
@@ -213,16 +255,41 @@ def test_pass_that_closes_a_lap_midway_reports_the_whole_lap(box, quick):
     assert quick("--json").json["union_swept"] == 3
 
 
-def test_documented_fix_to_mesh_chat_closes_the_first_wave(box, quick):
-    (fix,) = re.findall(r"```bash\n(.*?)```", (CHECKOUT / "docs/drop-in.md").read_text(), re.S)
-    for name in "ab":
-        box.tool(f"mesh-{name}", "mesh-chat hello")
-    for guard, code in (("", 1), (fix, 0)):
-        box.write(
-            box.bin / "mesh-chat",
-            f'#!/bin/bash\n{guard}echo "$1" >> "$MESH_HOME/chat.log"\n',
-            0o755,
-        )
-        assert quick().code == code
-    assert [each["state"] for each in box.read("status")["closed_findings"]] == ["fixed"] * 2
-    assert "[task] test-forgery/mesh-chat: " in (box.mesh / "chat.log").read_text()
+OWN_BOARD, DIVERSION, OTHER_JOB = code_blocks("drop-in.md", "bash")
+CHAT_WITH_A_TEST = """#!/bin/bash
+set -eu
+if [[ $1 == --test ]]; then
+    MESH_HOME=$(mktemp -d -p "$TMPDIR") "$0" own
+    exec grep -q own "$TMPDIR"/tmp.*/chat.log
+fi
+board=${MESH_HOME:-$HOME/.mesh}/chat.log
+%secho "$1" >> "$board"
+"""
+
+
+@pytest.mark.parametrize("fix", ["in each test", "in mesh-chat"])
+def test_documented_fixes_close_the_first_wave_and_break_no_test(box, quick, fix):
+    def verdicts():
+        code = quick("--no-contain").code
+        return code, {run["tool"][5:]: run["verdict"] for run in box.read("dump")["runs"]}
+
+    box.environment["TMPDIR"] = str(box.folder("tmp"))
+    box.write(box.bin / "mesh-chat", CHAT_WITH_A_TEST % "", 0o755)
+    box.tool("mesh-a", "mesh-chat hello")
+    sandbox = "d=$(mktemp -d); mkdir $d/.mesh; %s mesh-chat hi; grep -q hi $d/.mesh/chat.log"
+    box.tool("mesh-b", sandbox % "MESH_HOME=$d/.mesh")
+    box.tool("mesh-c", sandbox % "MESH_HOME= HOME=$d")
+    clean = dict.fromkeys(("a", "b", "c", "chat"), "clean")
+    (box.folder("home") / ".mesh").symlink_to(box.mesh)
+    with mounted("--bind", box.root / "home", box.owner.pw_dir):
+        assert verdicts() == (1, clean | {"a": "forgery"})
+        if fix == "in each test":
+            box.tool("mesh-a", OWN_BOARD + "mesh-chat hello")
+        else:
+            box.write(box.bin / "mesh-chat", CHAT_WITH_A_TEST % DIVERSION, 0o755)
+        assert verdicts() == (0, clean)
+        job = "$tool --test" if fix == "in each test" else OTHER_JOB.strip()
+        assert shell(box, f"tool=mesh-a; {job} && mesh-chat real").code == 0
+    assert [each["state"] for each in box.read("status")["closed_findings"]] == ["fixed"]
+    posts = [line.split()[0] for line in (box.mesh / "chat.log").read_text().splitlines()]
+    assert posts == ["hello", "[fyi]", "[task]", "real"]

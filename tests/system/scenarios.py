@@ -152,7 +152,7 @@ def test_drop_in_runs_from_the_old_cron_line(guest):
     assert guest.run("cat ~/status") == "1\n"
     taped = guest.run("grep FORGERY ~/.mesh/forgery-sweep.log")
     assert {tool for tool in FORGERS if tool in taped} == FORGERS == accused(guest)
-    assert "[task] test-forgery/mesh-heartbeat" in guest.run("cat ~/.mesh/chat.log")
+    assert "mesh-heartbeat[heartbeat.log]" in guest.run("grep -F '[task]' ~/.mesh/chat.log")
     assert "union=" in guest.run("mesh-test-forgery --coverage")
     guest.run("sudo meshtrace uninstall")
     assert guest.run("mesh-test-forgery") == "the old sweep\n"

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -185,7 +186,8 @@ class Board(Listener):
     def __init__(
         self, options: Options, stop: Stop, context: ExecContext, caps: dict[Channel, int]
     ) -> None:
-        self._options, self._stop, self._caps = options, stop, dict(caps)
+        self._options, self._stop = options, stop
+        self._caps = {channel: min(cap, _MOST_ITEMS) for channel, cap in caps.items()}
         self._tape = plain(dotfiles.path_of(options, dotfiles.TAPE))
         who = b"mesh-test-forgery@" + os.fsencode(os.uname().nodename)
         self._context = replace(context, environment=context.environment | {b"MESH_WHO": who})
@@ -205,31 +207,35 @@ class Board(Listener):
         self._post(lambda _finding: True)
 
     def _post(self, is_ready: Callable[[Finding], bool]) -> None:
-        def waiting(channel: Channel) -> list[Cause]:
-            return by_cause(filter(is_ready, _unposted(self._outbox, channel)))
+        """Make the pass's one post of each kind, unless it has been made."""
 
-        causes = waiting(Channel.FYI)
-        batch = causes[: min(self._caps[Channel.FYI], _MOST_ITEMS)]
-        if batch and self._send(Channel.FYI, batch, self._fyi(batch, len(causes))):
-            self._caps[Channel.FYI] = 0
-        # A task for each script to fix, so that each can be closed on its own.
-        tasks: dict[str, list[Cause]] = {}
-        for cause in waiting(Channel.TASK):
-            tasks.setdefault(_responsible(cause), []).append(cause)
-        for name, batch in list(tasks.items())[: self._caps[Channel.TASK]]:
-            if not self._send(Channel.TASK, batch, _task(name, batch)):
-                break
-            self._caps[Channel.TASK] -= 1
+        def waiting(channel: Channel) -> list[Finding]:
+            return [
+                each for each in self._outbox.unsent(channel) if each.is_open and is_ready(each)
+            ]
 
-    def _send(self, channel: Channel, batch: Sequence[Cause], text: str) -> bool:
+        # New callers of a writer that is known already are no news.
+        stored = self._outbox.store.findings()
+        known = {(f.author, f.path) for f in stored if f.is_open and Channel.FYI not in f.unsent}
+        causes = by_cause(f for f in waiting(Channel.FYI) if (f.author, f.path) not in known)
+        if batch := causes[: self._caps[Channel.FYI]]:
+            findings = [finding for cause in batch for finding in cause.findings]
+            self._send(Channel.FYI, findings, self._fyi(batch, len(causes)))
+        # The task names the tests, since writing may be the very job of a helper that they call.
+        findings = waiting(Channel.TASK)
+        tools = list(dict.fromkeys(each.tool for each in findings))[: self._caps[Channel.TASK]]
+        if findings := [each for each in findings if each.tool in tools]:
+            self._send(Channel.TASK, findings, _task(tools, findings))
+
+    def _send(self, channel: Channel, findings: Sequence[Finding], text: str) -> None:
         if not self._chat:
-            return False
+            return
         argv = [self._chat, text.encode()]
         if problem := call_hook(self._options, self._stop, self._context, argv):
             log.warning("mesh-chat failed: %s; the post will be tried again", problem)
         else:
-            self._outbox.mark_sent(channel, (each for cause in batch for each in cause.findings))
-        return not problem
+            self._outbox.mark_sent(channel, findings)
+            self._caps[channel] = 0
 
     def _fyi(self, batch: Sequence[Cause], waiting: int) -> str:
         items = "; ".join(map(_item, batch))
@@ -237,32 +243,35 @@ class Board(Listener):
         return f"[fyi] test-forgery: {waiting} fresh candidate(s): {items}{more}; see {self._tape}"
 
 
-def _unposted(outbox: Outbox, channel: Channel) -> list[Finding]:
-    """The open findings to post, except new callers of a writer that is posted already."""
-    found = outbox.store.findings()
-    posted = {(f.author, f.path) for f in found if f.is_open and channel not in f.unsent}
-    return [f for f in outbox.unsent(channel) if f.is_open and (f.author, f.path) not in posted]
-
-
-def _task(name: str, causes: Sequence[Cause]) -> str:
-    slug = re.sub(r"[^\w.-]", "_", name)  # The board's parser ends it at a colon or a space.
+def _task(tools: Sequence[bytes], findings: Sequence[Finding]) -> str:
+    # The board's parser ends the task's name at a colon or a space.
+    stamp = re.sub("[-:]", "", timestamp(time.time()))
+    items = (_with_files(tool, [f for f in findings if f.tool == tool]) for tool in tools)
     return (
-        f"[task] test-forgery/{slug}: a dry run changes durable files, as `meshtrace dump` shows: "
-        f"{' '.join(map(_item, causes[:_MOST_ITEMS]))} owner: {slug}/genome"
+        f"[task] test-forgery/batch-{len(tools)}-tools-{stamp}: dry runs change durable files "
+        f"(`sudo meshtrace explain TOOL` says what to fix): {' '.join(items)} owner: genome"
     )
 
 
-def _responsible(cause: Cause) -> str:
-    callers = cause.callers
-    return plain(callers[0] if len(callers) == 1 else os.path.basename(cause.author))
-
-
 def _item(cause: Cause) -> str:
-    files = _listed([os.path.basename(path) for path in cause.paths])
-    callers = f" (through {_listed(cause.callers)})" if len(cause.callers) > 1 else ""
-    return f"{_responsible(cause)}[{files}]{callers}"
+    callers = cause.callers
+    if len(callers) == 1:
+        return _with_files(callers[0], cause.findings)
+    writer = os.path.basename(cause.author)
+    return f"{_with_files(writer, cause.findings)} (through {_listed(callers)})"
+
+
+def _with_files(script: bytes, findings: Sequence[Finding]) -> str:
+    ranked = sorted(findings, key=lambda finding: (finding.rule.rank, finding.path))
+    names = dict.fromkeys(os.path.basename(finding.path) for finding in ranked)
+    return f"{_word(script)}[{_listed(list(names))}]"
 
 
 def _listed(names: list[bytes]) -> str:
     more = [f"+{len(names) - _NAMES_PER_ITEM}"] if len(names) > _NAMES_PER_ITEM else []
-    return ",".join([*map(plain, names[:_NAMES_PER_ITEM]), *more])
+    return ",".join([*map(_word, names[:_NAMES_PER_ITEM]), *more])
+
+
+def _word(name: bytes) -> str:
+    """A name that cannot pass for another item of a post, or for its `owner:`."""
+    return re.sub(r"[ ,:;@\[\]]", lambda found: f"\\x{ord(found[0]):02x}", plain(name))

@@ -136,7 +136,8 @@ def smoke_test(caller: int, stop: Stop) -> Status:
 def _trace_both(owner: Owner, folder: str, stop: Stop) -> tuple[Run, Run]:
     # The fanotify backend has nothing to compile, so it keeps to the limit on a loaded machine.
     flags = {"watch": [folder], "user": owner.name, "backend": "fanotify", "config": os.devnull}
-    options = resolve(flags, {})
+    # The folder is a scratch one, and this must work where containment is off because it can't.
+    options = resolve({**flags, "contain": False}, {})
     check_machine(options)
     with open_session(trace_settings(options), Policy(options.watch)) as session:
         forger = session.trace_alone(_job(options, b"echo forged >> beat.log"), stop)
