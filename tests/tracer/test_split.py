@@ -85,6 +85,7 @@ ARGPARSE = "import argparse\np = argparse.ArgumentParser()\n"
 PYTHON = {
     "in": "if '--test' in sys.argv:\n    beat() #T\n    sys.exit() #T\nbeat()",
     "index": "if len(sys.argv) > 1 and sys.argv[1] == '--test':\n    beat() #T\nbeat()",
+    "and": "a = sys.argv[1:]\nif a and a[0] in ('--test', '--selftest'):\n    beat() #T\nbeat()",
     "slice": "if sys.argv[1:] != ['--test']:\n    beat()\nelse:\n    beat() #T",
     "variable": "DRY = any(a == '--test' for a in sys.argv)\nif DRY:\n    beat() #T\nbeat()",
     "after the real job": "if '--test' not in sys.argv:\n    sys.exit(beat())\nbeat() #T",

@@ -25,6 +25,7 @@ from tracer.explain.split.walk import (
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _NONE: Value = frozenset({None})
+_FALSE_VALUES: Value = frozenset({False, None, ""})
 _EXITS = ("sys.exit", "exit", "quit", "os._exit", "os.execv", "os.execvp")
 _COMPUTED_CALLS = ("getattr", "globals", "locals", "vars", "eval", "exec")
 _TEST_RUNNERS = ("unittest", "pytest")
@@ -213,8 +214,9 @@ class PythonWalk(Walk):
             return first
 
         def stop() -> Value:
-            kept = frozenset(each for each in first if is_or in truth_of(frozenset({each})))
-            return kept or ANYTHING
+            if is_unknown(first):
+                return first if is_or else _FALSE_VALUES
+            return frozenset(each for each in first if bool(each) == is_or) or ANYTHING
 
         return self.branch(operands[0], first, *((stop, rest) if is_or else (rest, stop)))
 
