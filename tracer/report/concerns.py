@@ -44,7 +44,7 @@ def concerns(view: Overview) -> list[Concern]:
             FINDINGS,
             findings,
             counted(findings, "open finding"),
-            "Fix the line that `explain` names, then run `sudo meshtrace sweep --open`.",
+            "Follow `To fix` in `explain`, then run `sudo meshtrace sweep --open`.",
         ),
         Concern(
             FORGED_FILES,

@@ -43,11 +43,12 @@ _SUMMED_OVER_LINES = 24
 ADVICE = {
     Reason.TIMEOUT: "The test was ended at its limit. Make it faster, or raise --timeout.",
     Reason.LEAKED: "The test left a process running, which could have written later. Make it wait "
-    "for that process, or list a shared daemon under `spare` in the config.",
-    Reason.FAILED: "The test failed, so it may have stopped short of a write. Fix it, or allow its "
-    "status with --ok-exit.",
+    "for that process. Or list a shared daemon under `spare` in the config, with tmux and "
+    "the other defaults, which that list replaces.",
+    Reason.FAILED: "The test failed, so it may have stopped short of a write. Fix it. If that "
+    "status means success, list it under the tool's `ok_exit` in the config, or give --ok-exit.",
     Reason.NOT_APPLICABLE: "The test exited 2, so it says that it cannot run here. Sweep it where "
-    "it can, or allow that status with --ok-exit.",
+    "it can. If 2 means success, list it under the tool's `ok_exit`, or give --ok-exit.",
     Reason.UNRUNNABLE: "The test never started. Fix what the note says, and run it again.",
     Reason.BLIND: "The tracer could not show that it saw the whole run. Run it again, and if this "
     "recurs run `sudo meshtrace doctor`.",
