@@ -62,7 +62,7 @@ groups:
           severity: warning
         annotations:
           summary: "Tools on {{ $labels.instance }} have been {{ $labels.coverage }} for a week: {{ $value }}"
-          description: Run `sudo meshtrace sweep --contain --changed`, and see `meshtrace forecast` for longer passes.
+          description: Run `sudo meshtrace sweep --changed`, and see `meshtrace forecast` for longer passes.
 
       # The first few tools of a new store are a poor guide to the mean cost.
       - alert: MeshtraceLapOutgrowsCadence

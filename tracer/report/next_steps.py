@@ -30,23 +30,27 @@ def config_lines(run: Run, options: Options) -> Iterator[str]:
     """Lines that can be pasted into the config as they are."""
     config = plain(options.config.path if options.config else DEFAULT_CONFIG)
     name, own = os.fsdecode(run.tool), options.of_tool(run.tool)
-    table = f"    [tool.{name if _BARE_KEY.fullmatch(name) else _string(name)}]"
-    where = f"{config} (in place of any such key there)"
+    table = f"[tool.{name if _BARE_KEY.fullmatch(name) else _string(name)}]"
+    # TOML refuses a table that is given twice.
+    if run.tool in options.tool:
+        where, header = f"under {table} in {config}, in place of any such key", []
+    else:
+        where, header = f"at the end of {config}", [f"    {table}"]
     if paths := unaccepted_paths(options, run):
         globs = [_glob_for(path, options) for path in paths[:_FILES]]
         accepted = [(each.path, each.reason) for each in own.accept]
         accepted += [(glob, "Say why this is intended.") for glob in globs]
         entries = (f"{{ path = {_string(p)}, reason = {_string(r)} }}" for p, r in accepted)
-        yield heading(f"  If this tool is meant to write, accept it in {where}")
-        yield table
+        yield heading(f"  If this tool is meant to write, accept it {where}")
+        yield from header
         yield f"    accept = [{', '.join(entries)}]"
-        yield heading("  If no watchdog reads these files, exempt them above the first table")
+        yield heading("  If no watchdog reads these files, make this the `exempt` at its top")
         yield f"    exempt = {_array([*map(os.fsdecode, options.filed.get('exempt', ())), *globs])}"
         if paths[_FILES:]:
             yield faint(f"    # {len(paths) - _FILES:,} more files need a glob")
     if daemons := [_name_of(doubt.daemon) for doubt in run.doubts if doubt.daemon]:
-        yield heading(f"  If this tool is meant to talk to that daemon, allow it in {where}")
-        yield table
+        yield heading(f"  If this tool is meant to talk to that daemon, allow it {where}")
+        yield from header
         yield f"    talks_to = {_array([*map(os.fsdecode, own.talks_to), *daemons])}"
 
 
