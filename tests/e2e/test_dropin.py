@@ -141,8 +141,9 @@ def test_one_task_in_a_pass_and_a_backlog_waits_its_turn(box, quick):
     quick(CAP="1", TASK_CAP="2")
     box.tool("mesh-y")
     box.forger("mesh-new")
-    for _ in range(3):
+    for count in (2, 3, 3):
         quick(CAP="1", TASK_CAP="2")
+        assert len(tasks_of(quick)) == count
     assert tasks_of(quick) == [
         ("2", "mesh-a[shared.log] mesh-b[shared.log]"),
         ("2", "mesh-c[shared.log] mesh-x[chat.log]"),

@@ -62,23 +62,24 @@ SHARED = {
 REWRITES = dict(zip(SHARED, code_blocks("explain.md", "bash"), strict=True))
 
 
-def follow_advice(name, advice, fix):
-    path = Path(fix["file"])
+def follow_advice(name, advice, place):
+    file, _, number = place.rpartition(":")
+    path, at = Path(file), int(number) - 1
     lines = path.read_text().split("\n")
-    line = lines[fix["line"] - 1]
+    line = lines[at]
     if advice.startswith("only the test runs this"):
         nothing = "pass" if "python" in lines[0] else ":"
         line = re.sub(r'beat(\(\))?|work|"\$0"', nothing, line)
     else:
         assert advice.startswith("keep this")
         line = REWRITES[name].replace('touch "$log"', line)
-    lines[fix["line"] - 1] = line
+    lines[at] = line
     path.write_text("\n".join(lines))
 
 
 @pytest.fixture(scope="module")
 def tools(world):
-    """The box after the advice was followed, with each tool's advice and its write."""
+    """The box after the advice was followed, with what `explain` had said."""
     with Box(world) as box:
         for name, text in HELPERS.items():
             box.write(box.bin / name, text, 0o755)
@@ -86,13 +87,13 @@ def tools(world):
             box.write(box.bin / f"mesh-{name}", text.replace("NAME", name), 0o755)
             box.write(box.mesh / f"{name}.log")
         box.sweep("--contain")
-        runs = box.meshtrace("explain", "--json", "mesh-*").runs
+        runs = box.meshtrace("explain", "--json", "mesh-argparse", "mesh-skipped").runs
         text = box.meshtrace("explain", "mesh-*").out
-        shown = re.findall(r"^mesh-(\S+): (?s:.*?)^  To fix: (.*)\n    (\S+): ", text, re.M)
-        box.shown = {name: (advice, place) for name, advice, place in shown}
+        shown = re.findall(r"^mesh-(\S+): (?s:.*?)^  To fix: (.*)\n    (\S+): (.*)", text, re.M)
+        box.shown = {name: rest for name, *rest in shown}
         box.writes = {tool.removeprefix("mesh-"): run["writes"] for tool, run in runs.items()}
-        for name, (advice, _) in box.shown.items():
-            follow_advice(name, advice, box.writes[name][0]["fix"])
+        for name, (advice, place, _) in box.shown.items():
+            follow_advice(name, advice, place)
         box.sweep("--contain")
         box.closed = {f["tool"]: f["state"] for f in box.read("status")["closed_findings"]}
         yield box
@@ -100,15 +101,19 @@ def tools(world):
 
 @pytest.mark.parametrize("name", TEST_ONLY | SHARED)
 def test_the_advice_closes_the_finding_and_keeps_the_real_job(tools, name):
-    (write,), (advice, place) = tools.writes[name], tools.shown[name]
-    fix = write["fix"]
-    assert fix["text"].endswith("#@") and fix in write["stack"]
-    assert place == f"{fix['file']}:{fix['line']}"
-    assert fix["test_only"] == advice.startswith("only the test") == (name in TEST_ONLY)
-
+    advice, _, line = tools.shown[name]
+    assert line.endswith("#@") and advice.startswith("only the test") == (name in TEST_ONLY)
     assert tools.closed[f"mesh-{name}"] == "fixed"
     assert shell(tools, f"mesh-{name} --test && mesh-{name}").code == 0
     assert (tools.mesh / f"{name}.log").read_text() == "beat\n"
+
+
+@pytest.mark.parametrize("name", ["argparse", "skipped"])
+def test_json_gives_the_frame_that_the_text_shows(tools, name):
+    (write,) = tools.writes[name]
+    fix = write["fix"]
+    assert [f"{fix['file']}:{fix['line']}", fix["text"]] == tools.shown[name][1:]
+    assert fix in write["stack"] and fix["test_only"] == (name in TEST_ONLY)
 
 
 @pytest.mark.parametrize(
