@@ -124,10 +124,6 @@ MUTANTS = {
         "e2e/test_clean.py::test_temporary_link_stays_temporary_while_other_runs_start",
         ("watch/index.py", "(former, target)) if self._baselines else ()", "())"),
     ),
-    "a refused removal called clean": (
-        "e2e/test_containment.py::test_removal_of_a_shared_file_is_not_clean",
-        ("runner/refusals.py", "if source in plan.shared", "if False"),
-    ),
     "observed: a write before the exec charged to the test": (
         "e2e/test_observed_cases.py::test_only_what_follows_the_exec_is_the_tests[ext4]",
         ("attribution/exec_boundary.py", "root.after_exec(report) if root else ", ""),
@@ -152,13 +148,73 @@ MUTANTS = {
         "e2e/test_containment.py::test_no_mount_leaks_even_where_mounts_are_shared",
         ("runner/namespace.py", "RECURSIVE | _SLAVE", "RECURSIVE | 0x10_0000"),
     ),
-    "a refused rename called clean": (
-        "e2e/test_containment.py::test_refused_rename_is_not_clean_and_one_that_mv_works_around_is_judged",
-        ("runner/refusals.py", "if plan.layer_of(path)}", "if False}"),
+    "contained: a refused removal called clean": (
+        "e2e/test_containment.py::test_shared_and_mounted_files_cannot_be_removed_or_written_unnoticed",
+        ("runner/moves.py", "if path in self._namespace.shared:", "if False:"),
     ),
-    "locks not shared": (
-        "e2e/test_containment.py::test_locks_pipes_sockets_and_databases_are_the_real_ones",
-        ("containment/container.py", "candidates, self._locked_files()", "candidates, ()"),
+    "contained: a mounted file left writable": (
+        "e2e/test_containment.py::test_shared_and_mounted_files_cannot_be_removed_or_written_unnoticed",
+        ("runner/namespace.py", "_KEPT_FLAGS | os.ST_RDONLY", "_KEPT_FLAGS"),
+    ),
+    "contained: a difference on an exempt file called clean": (
+        "e2e/test_comparison.py::test_idiom[renames-in]",
+        ("attribution/changes.py", "if file.conditions & _DIFFERENCES:", "if False:"),
+    ),
+    "contained: locks not taken on the real files": (
+        "e2e/test_comparison.py::test_idiom[meets-flock]",
+        ("runner/locks.py", "fcntl.flock(lock.real, kind | fcntl.LOCK_NB)", "pass"),
+    ),
+    "contained: the copy never remounted": (
+        "e2e/test_comparison.py::test_idiom[looks-again]",
+        ("runner/namespace.py", "libc.remount(top)", "pass"),
+    ),
+    "contained: a stale read called clean": (
+        "e2e/test_comparison.py::test_idiom[reads-own-sink-again]",
+        (
+            "runner/follow.py",
+            "if is_private and self._real_version",
+            "if False and self._real_version",
+        ),
+    ),
+    "contained: a moved file's source removed": (
+        "e2e/test_containment.py::test_file_that_is_moved_in_stays_unless_the_run_made_it",
+        ("runner/moves.py", "if targets and path not in self._made:", "if False:"),
+    ),
+    "contained: a checkpoint in the copy accused": (
+        "e2e/test_containment.py::test_database_that_its_service_reopens_keeps_every_row",
+        ("containment/differences.py", "    _mark_checkpoints(run, seen, names_at, began)\n", ""),
+    ),
+    "contained: a commit taken for a checkpoint": (
+        "e2e/test_containment.py::test_only_a_readers_checkpoint_of_a_live_database_is_excused",
+        ("containment/differences.py", "if any(CONTENT &", "if False and any(CONTENT &"),
+    ),
+    "contained: outsiders let onto the run's tmux": (
+        "e2e/test_containment.py::test_service_that_joins_the_tests_tmux_lives_and_is_not_blamed_on_it",
+        ("runner/contained.py", "return self._tmux.bind(call)", "pass"),
+    ),
+    "contained: an outsider's tmux job charged to the test": (
+        "e2e/test_containment.py::test_service_that_joins_the_tests_tmux_lives_and_is_not_blamed_on_it",
+        ("tracing/conclusion.py", "        _doubt_tmux_jobs(run)", "        pass"),
+    ),
+    "contained: old bytes kept with the new": (
+        "e2e/test_containment.py::test_what_is_new_in_the_copy_is_kept_for_the_owner_alone",
+        ("containment/kept.py", "if 0 < start < status.st_size:", "if False:"),
+    ),
+    "contained: what is kept never pruned": (
+        "e2e/test_containment.py::test_what_is_kept_is_bounded_in_size_and_age",
+        ("containment/kept.py", "made < oldest or ", ""),
+    ),
+    "contained: a syntax error taken for opting out": (
+        "e2e/test_check.py::test_exit_2_is_not_applicable_only_for_a_mesh_script_that_parses",
+        ("corpus/syntax.py", "done.returncode == 2", "False"),
+    ),
+    "contained: a hook's variables given to the test": (
+        "e2e/test_check.py::test_hook_in_a_linked_worktree_keeps_gits_variables_from_the_test",
+        ("sweep/launch.py", "if name not in _GIT_VARIABLES", "if name"),
+    ),
+    "contained: a late event taken for the closing control": (
+        "e2e/test_blindness.py::test_detached_connector_clears_nobody",
+        ("runner/supervisor.py", "if not setup.control_folders:", "if True:"),
     ),
     "marks never removed": (
         "e2e/test_watching.py::test_marks_and_memory_stay_flat_as_files_come_and_go",
@@ -235,10 +291,6 @@ MUTANTS = {
     "a backlog dropped without a word": (
         "tracer/test_session.py::test_backlogs_in_a_row_are_cut_short_until_the_allowance_is_restored",
         ("watch/fanotify.py", "if len(kept) < len(chunks):", "if False:"),
-    ),
-    "locks read only once among short runs": (
-        "tracer/test_session.py::test_lock_taken_among_short_runs_is_shared_with_later_ones",
-        ("containment/locks.py", "self._pending = self._reader.submit(_read)", "pass"),
     ),
     "a run started outside the copy that was mounted for it": (
         "tracer/test_session.py::test_run_whose_copy_was_mounted_ahead_is_contained",
