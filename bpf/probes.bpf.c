@@ -119,6 +119,17 @@ static u64 read_user_u64(u64 address)
     return value;
 }
 
+/*
+ * The pointer if the condition holds, else NULL. Use this in place of `?:`, after which LLVM may
+ * test the condition again where the caller tests the pointer. The verifier can't relate the two.
+ */
+static void *only_if(bool condition, void *pointer)
+{
+    pointer = condition ? pointer : NULL;
+    asm volatile("" : "+r"(pointer));
+    return pointer;
+}
+
 static void count_loss(u32 tree, bool in_ring)
 {
     struct TreeStatus *status = trees.lookup(&tree);
@@ -162,7 +173,7 @@ static struct member *current_member(void)
 {
     u32 key = bpf_get_current_pid_tgid() >> 32;
     struct member *who = members.lookup(&key);
-    return who && who->started == start_time(bpf_get_current_task()) ? who : NULL;
+    return only_if(who && who->started == start_time(bpf_get_current_task()), who);
 }
 
 /* The task or its nearest ancestor that is in a tree. Orphans go to the tree's supervisor. */
@@ -175,7 +186,7 @@ static struct member *nearest_member(u64 task)
             break;
         struct member *found = members.lookup(&key);
         if (found && found->started == start_time(task))
-            return trees.lookup(&found->tree) ? found : NULL;
+            return only_if(trees.lookup(&found->tree), found);
         task = read_u64(task + TASK_PARENT);
     }
     return NULL;
@@ -635,7 +646,7 @@ static struct origin *origin_of(u64 inode, bool exact)
     if (!origin || !exact)
         return origin;
     bool same = origin->inode == inode && origin->generation == read_u32(inode + INODE_GENERATION);
-    return same ? origin : NULL;
+    return only_if(same, origin);
 }
 
 /* Record who created this inode, even outside the watch: its folder may be moved in later. */
