@@ -7,6 +7,7 @@ import hashlib
 import importlib.machinery
 import importlib.util
 import os
+import re
 import struct
 import sys
 import tempfile
@@ -31,6 +32,8 @@ _SOURCES = ("probes.bpf.c", "relays.bpf.c")
 _EFFECT_SOURCE = "effects.bpf.c"  # compiled in with TRACE_INODE
 _INSTRUCTION = struct.Struct("BBhi")
 _LOAD_64_BITS, _FROM_MAP_DESCRIPTOR = 0x18, 1
+_COMPILER_LIBRARY = re.compile(rb"/.*/lib(?:bcc|clang|LLVM)[^/\n]*$", re.MULTILINE)
+_SMALL_ARRAY = libbpf.MapShape(kind=2, key_size=4, value_size=4, entries=1, flags=0, name="trial")
 
 
 class Bytecode(NamedTuple):
@@ -50,6 +53,8 @@ class Compiled(NamedTuple):
     """The compiler's output, as it is cached."""
 
     digest: str  # of all that it was made from
+    compiler: str  # its name and version
+    libraries: list[bytes]  # the compiler's
     maps: dict[str, libbpf.MapShape]
     programs: dict[str, Bytecode]
 
@@ -74,21 +79,48 @@ def load_bcc() -> ModuleType:
     return module
 
 
+def compiler_name() -> str:
+    """The versions of bcc and, if that is a shared library, of its LLVM."""
+    name = f"bcc {load_bcc().__version__}"
+    llvm = re.search(rb"libLLVM\D*(\d+)", b" ".join(_compiler_libraries()))
+    return f"{name} with LLVM {int(llvm[1])}" if llvm else name
+
+
+def _compiler_libraries() -> list[bytes]:
+    """The shared libraries that `load_bcc` has loaded."""
+    return sorted(set(_COMPILER_LIBRARY.findall(Path("/proc/self/maps").read_bytes())))
+
+
+def _digest(source: str, libraries: list[bytes]) -> str:
+    """A hash of all that the bytecode depends on. The source holds the kernel's offsets."""
+    headers = [(path.name, path.read_bytes()) for path in sorted((_HERE / "shim").rglob("*.h"))]
+    # To load the compiler takes too long, so its files and the linker's settings stand for it.
+    files = (_find_bcc().origin or "", "/etc/ld.so.cache", *libraries)
+    compiler = [*map(_stamp, files), os.environ.get("LD_LIBRARY_PATH")]
+    return hashlib.sha256(repr((source, _FLAGS, headers, compiler)).encode()).hexdigest()
+
+
+def _stamp(path: str | bytes) -> tuple[int, int] | None:
+    """A value that changes whenever the file is edited or replaced."""
+    with suppress(OSError):
+        status = os.stat(path)
+        return status.st_ino, status.st_ctime_ns
+    return None
+
+
 def compiled(constants: dict[str, int]) -> Compiled:
     has_effects = "TRACE_INODE" in constants
     source = records.header(kernel_constants() | constants)
     names = (*_SOURCES, _EFFECT_SOURCE) if has_effects else _SOURCES
     source += "".join(f"#line 1\n{(_HERE / name).read_text()}" for name in names)
-    # The source holds the kernel's offsets, so another kernel gives another digest.
-    made_with = source, _FLAGS, os.stat(_find_bcc().origin or "").st_mtime_ns
-    digest = hashlib.sha256(repr(made_with).encode()).hexdigest()
     if has_effects:  # That number is new in every run.
-        return _compile(source, digest)
+        return _compile(source)
     file = _CACHE / ("observer" if constants["OBSERVER_TREE"] else "probes")
     with suppress(OSError, msgspec.DecodeError):
-        if (kept := msgspec.msgpack.decode(file.read_bytes(), type=Compiled)).digest == digest:
+        kept = msgspec.msgpack.decode(file.read_bytes(), type=Compiled)
+        if kept.digest == _digest(source, kept.libraries):
             return kept
-    made = _compile(source, digest)
+    made = _compile(source)
     with suppress(OSError):
         _CACHE.mkdir(0o700, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=_CACHE) as draft:
@@ -98,17 +130,18 @@ def compiled(constants: dict[str, int]) -> Compiled:
     return made
 
 
-def _compile(source: str, digest: str) -> Compiled:
-    bcc = load_bcc()
+def _compile(source: str) -> Compiled:
+    # bcc also creates the maps, and has one error for that and for code that does not compile.
+    os.close(libbpf.create_map(_SMALL_ARRAY))
+    bcc, libraries = load_bcc(), _compiler_libraries()
+    made = Compiled(_digest(source, libraries), compiler_name(), libraries, {}, {})
     # putenv leaves os.environ alone, so that traced commands do not inherit this.
     os.putenv("BCC_KERNEL_SOURCE", str(_HERE / "shim"))
     try:
         module = bcc.BPF(text=source.encode(), cflags=list(_FLAGS))
     except Exception as error:  # bcc raises nothing narrower
-        raise Unavailable(
-            f"bcc could not build the probes or their maps ({error})", "run as the host's root"
-        ) from None
-    made = Compiled(digest, {}, {})
+        cause = f"{made.compiler} could not build the probes ({error})"
+        raise Unavailable(cause, f"unless memory ran out, {libbpf.REPORT_BUG}") from None
     try:
         for number in range(bcc.lib.bpf_num_functions(module.module)):
             name = bcc.lib.bpf_function_name(module.module, number).decode()

@@ -1,7 +1,9 @@
 """The few libbpf calls that the loader needs. bcc depends on libbpf, so it is there too."""
 
 import ctypes
+import errno
 import os
+import re
 import struct
 from ctypes import c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from functools import cache
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from bpf import Unavailable
 
 INSTALL_BCC = "sudo apt-get install python3-bpfcc"
+REPORT_BUG = "this is a bug in meshtrace, so report the output of `sudo meshtrace doctor`"
 RING_CALLBACK = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, ctypes.c_size_t)
 
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
@@ -38,6 +41,13 @@ _RECURSION_MISSES = 26  # in bpf_prog_info, counted in 64-bit words
 _LOG_BYTES = 16 << 20
 _MAP_INFO = struct.Struct("I4xIIII16s")  # the start of bpf_map_info
 _MAP_OPTIONS = struct.Struct("N20xI")  # bpf_map_create_opts, with its size and its flags
+_MISSING_HELPER = re.compile(r"(?:unknown func|invalid func|cannot use helper) (\w+#\d+)")
+_HINTS = {
+    errno.EPERM: "run as the host's root, where no seccomp filter or security module forbids bpf()",
+    errno.ENOMEM: "raise the memory limit",
+    errno.EMFILE: "raise the limit on open files (ulimit -n)",
+}
+_NEWER_KERNEL = "boot a distribution's Linux 5.17 or later"
 
 Value = TypeVar("Value", bound=ctypes.Structure | c_uint64)
 
@@ -108,9 +118,11 @@ def create_map(shape: MapShape) -> int:
     try:
         return checked(library().bpf_map_create(shape.kind, shape.name.encode(), *sizes, options))
     except OSError as error:
-        raise Unavailable(
-            f"the probes' maps cannot be created ({error.strerror})", "run as the host's root"
-        ) from None
+        raise _call_failed("the probes' maps cannot be created", error) from None
+
+
+def _call_failed(cause: str, error: OSError) -> Unavailable:
+    return Unavailable(f"{cause} ({error.strerror})", _HINTS.get(error.errno or 0, _NEWER_KERNEL))
 
 
 def lookup(map_fd: int, key: bytes, layout: type[Value]) -> Value | None:
@@ -126,7 +138,7 @@ def delete(map_fd: int, key: bytes) -> None:
     library().bpf_map_delete_elem(map_fd, key)
 
 
-def load(name: str, code: bytes) -> int:
+def load(name: str, code: bytes, compiler: str) -> int:
     """Load a program. bcc's own loader would print the verifier's log, megabytes of it."""
     program = (_RAW_TRACEPOINT, name.encode(), b"GPL", code, len(code) // _INSTRUCTION_BYTES)
     try:
@@ -137,11 +149,21 @@ def load(name: str, code: bytes) -> int:
         options = _LoadOptions(ctypes.sizeof(_LoadOptions), log_level=1, log_size=_LOG_BYTES)
         options.log = ctypes.cast(log, c_char_p)
         library().bpf_prog_load(*program, ctypes.byref(options))
-        raise Unavailable(
-            f"Linux {os.uname().release} refused the probe {name} ({error.strerror})",
-            "boot another kernel, and report the output of `sudo meshtrace doctor`",
-            log.value.decode(errors="replace"),
-        ) from None
+        raise _refusal(name, compiler, error, log.value.decode(errors="replace")) from None
+
+
+def _refusal(name: str, compiler: str, error: OSError, log: str) -> Unavailable:
+    """Why a program did not load: the caller's rights or limits, the kernel, or its own code."""
+    # The verifier gives its reason last, before its statistics.
+    lines = [line for line in log.splitlines() if line and not line.startswith("processed ")]
+    kernel = f"Linux {os.uname().release}"
+    if not lines or error.errno in _HINTS:
+        return _call_failed(f"the probe {name} cannot be loaded", error)
+    if helper := _MISSING_HELPER.search(lines[-1]):
+        cause = f"{kernel} does not give the probe {name} the helper {helper[1]}"
+        return Unavailable(cause, f"{_NEWER_KERNEL}, without lockdown=confidentiality", log)
+    cause = f"the verifier refused the probe {name}, as compiled by {compiler}, on {kernel}"
+    return Unavailable(f"{cause} ({lines[-1]})", REPORT_BUG, log)
 
 
 def run_here(program_fd: int, *arguments: int) -> int:

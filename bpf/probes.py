@@ -30,6 +30,9 @@ class Probes:
                 self._maps[name] = libbpf.create_map(shape)
                 self._undo.callback(os.close, self._maps[name])
             libbpf.run_here(self._program("learn_namespace"), 0)
+            # These are first used during a run, when it is too late to fall back.
+            for name in ("find_origin", "learn_addresses", "on_switch"):
+                self._program(name)
             self._callback = libbpf.RING_CALLBACK(self._receive)
             self._ring = libbpf.library().ring_buffer__new(
                 self._maps["ring"], self._callback, None, None
@@ -45,6 +48,10 @@ class Probes:
 
     def close(self) -> None:
         self._undo.close()
+
+    def load_all(self) -> int:
+        """Put every program through the verifier, and return their number."""
+        return len([self._program(name) for name in self._compiled.programs])
 
     def attach(self, tracepoint: str, program: str) -> bool:
         """False if this kernel has no such tracepoint."""
@@ -155,6 +162,6 @@ class Probes:
     def _program(self, name: str) -> int:
         if name not in self._programs:
             code = self._compiled.programs[name].linked(self._maps)
-            self._programs[name] = libbpf.load(name, code)
+            self._programs[name] = libbpf.load(name, code, self._compiled.compiler)
             self._undo.callback(os.close, self._programs[name])
         return self._programs[name]

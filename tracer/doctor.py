@@ -9,15 +9,18 @@ from functools import partial
 from typing import NamedTuple
 
 from bpf import Unavailable
-from bpf.compiler import load_bcc
+from bpf.compiler import compiler_name
 from bpf.kernel import architecture, kernel_constants
+from bpf.probes import Probes
 from tracer.attribution.policy import Policy
 from tracer.backends.connector import Connector
 from tracer.backends.ebpf import EXT4_HOOKS, RELAY_HOOKS, SYSCALL_HOOKS, Ebpf
+from tracer.backends.effects import effect_constants
+from tracer.backends.starts import OBSERVER_CONSTANTS
 from tracer.config.options import Options
 from tracer.corpus.scan import scan
 from tracer.errors import Failure
-from tracer.events import Sight
+from tracer.events import FileId, Sight
 from tracer.install.changes import is_ours
 from tracer.install.drop_in import installed_path, was_overwritten
 from tracer.report.terminal import bad, doubtful, faint, good
@@ -72,7 +75,7 @@ def check_lines(checks: Sequence[Check]) -> Iterator[str]:
 def examine(options: Options) -> list[Check]:
     basics = [
         _try("architecture", _architecture),
-        _try("bcc", lambda: f"version {load_bcc().__version__}"),
+        _try("bcc", compiler_name),
         _try(
             "BTF", lambda: f"{len(kernel_constants())} offsets and numbers for {os.uname().release}"
         ),
@@ -96,7 +99,12 @@ def _try(name: str, check: Callable[[], str], vital: bool = False) -> Check:
     try:
         return Check(name, Health.OK, check(), vital=vital)
     except (Failure, Unavailable) as error:
-        return Check(name, Health.FAIL, error.cause, error.hint, vital)
+        return _failed(name, error, vital)
+
+
+def _failed(name: str, error: Failure | Unavailable, vital: bool = False) -> Check:
+    log = error.log.splitlines()[-_LOG_LINES:] if isinstance(error, Unavailable) else ()
+    return Check(name, Health.FAIL, error.cause, error.hint, vital, log)
 
 
 def _try_as_root(name: str, check: Callable[[], str], vital: bool = False) -> Check:
@@ -124,8 +132,7 @@ def _hooks(can_compile: bool) -> Iterator[Check]:
         with closing(Ebpf()) as backend:
             backend.attach(EXT4_HOOKS + SYSCALL_HOOKS)
     except Unavailable as error:
-        log = error.log.splitlines()[-_LOG_LINES:]
-        yield Check("hooks", Health.FAIL, error.cause, error.hint, log=log)
+        yield _failed("hooks", error)
         return
     for hook, is_attached in backend.attached.items():
         name = f"hook {hook.tracepoint}"
@@ -139,6 +146,13 @@ def _hooks(can_compile: bool) -> Iterator[Check]:
             )
             hint = "load its module (sudo modprobe ext4), or boot a newer distribution kernel"
             yield Check(name, Health.FAIL, f"absent, so {lost}", hint)
+    yield _try("probes for observe", partial(_probes, OBSERVER_CONSTANTS))
+    yield _try("probes for explain", partial(_probes, effect_constants(FileId(0, 1, 0))))
+
+
+def _probes(constants: dict[str, int]) -> str:
+    with closing(Probes(constants)) as probes:
+        return f"all {probes.load_all()} load"
 
 
 def _folders(options: Options) -> str:

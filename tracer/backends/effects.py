@@ -17,16 +17,19 @@ _HOOKS = (
 )
 
 
+def effect_constants(ignored: FileId) -> dict[str, int]:
+    """The probes' constants. `ignored` is the line trace, whose writes would flood the ring."""
+    device = os.major(ignored.device) << 20 | os.minor(ignored.device)
+    return CONSTANTS | {"TRACE_DEVICE": device, "TRACE_INODE": ignored.inode}
+
+
 class EffectTracer(Ebpf):
     """A tracker that also reports effects. It slows every system call on the machine."""
 
     reports_effects = True
 
     def __init__(self, ignored: FileId) -> None:
-        """`ignored` is the line trace, whose writes would flood the ring."""
-        device = os.major(ignored.device) << 20 | os.minor(ignored.device)
-        trace = {"TRACE_DEVICE": device, "TRACE_INODE": ignored.inode}
-        super().__init__(CONSTANTS | trace, _HOOKS)
+        super().__init__(effect_constants(ignored), _HOOKS)
 
     def settle(self, tree: int) -> Settlement:
         settlement = super().settle(tree)

@@ -22,6 +22,11 @@ from tracer.system import processes
 OBSERVER_TREE = 1  # holds the observer itself, for its controls
 _TREE = struct.Struct("4xI")
 _NAME_HALVES = struct.unpack("QQ", SUPERVISOR_NAME.ljust(16, b"\0"))
+OBSERVER_CONSTANTS = {
+    **CONSTANTS,
+    **{f"SUPERVISOR_NAME_{half}": text for half, text in enumerate(_NAME_HALVES)},
+    "OBSERVER_TREE": OBSERVER_TREE,
+}
 
 
 class TreeStart(NamedTuple):
@@ -42,8 +47,7 @@ class ObservingEbpf(Ebpf):
     """A tracker whose trees are started by the probes, at an exec, and not by a supervisor."""
 
     def __init__(self, accept: Callable[[TreeStart], bool]) -> None:
-        names = {f"SUPERVISOR_NAME_{half}": text for half, text in enumerate(_NAME_HALVES)}
-        super().__init__(CONSTANTS | names | {"OBSERVER_TREE": OBSERVER_TREE})
+        super().__init__(OBSERVER_CONSTANTS)
         self._accept = accept
         self._words: Set[bytes] = set()
         self._outermost: dict[int, int] = {}
