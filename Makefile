@@ -4,7 +4,7 @@ BIN := .venv/bin
 ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI,NO_COLOR) \
 	env PYTHONDONTWRITEBYTECODE=1 HYPOTHESIS_STORAGE_DIRECTORY=/run/meshtrace-hypothesis
 
-.PHONY: setup setup-dev demo lint test test-kernels test-system mutants soak bench install uninstall
+.PHONY: setup setup-dev demo lint userlands test test-kernels test-system mutants soak bench install uninstall
 
 setup:
 	@scripts/setup
@@ -21,7 +21,11 @@ lint: setup-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-test: lint
+userlands: setup
+	@scripts/in-debian 12 true
+	@scripts/in-debian 13 true
+
+test: lint userlands
 	$(ROOT) $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-kernels: setup-dev
