@@ -1,10 +1,12 @@
 """Each mistake gets one line with a hint, and the right exit status."""
 
 import os
+import shutil
 
 import pytest
 
-from tests.support.world import OWNER, mounted
+from tests.support.box import finish
+from tests.support.world import CHECKOUT, OWNER, STRANGER, mounted, sh
 
 
 def assert_one_line(result, code, clue):
@@ -50,6 +52,14 @@ def test_lack_of_root(box):
     assert_one_line(box.meshtrace("sweep", user=OWNER), 2, "sudo")
     assert_one_line(box.meshtrace("run", "--", "true", user=OWNER), 2, "sudo")
     assert [tool["tool"] for tool in box.read("sweep", "--list")["tools"]] == ["mesh-a"]
+
+
+def test_demo_stops_when_sudo_refuses(box):
+    demo = shutil.copytree(CHECKOUT / "demo", box.root / "demo")
+    sh("chmod", "-R", "a+rX", demo)
+    result = finish(box.spawn(demo / "run", box.world.meshtrace, user=STRANGER))
+    assert (result.code, result.err.startswith("sudo: ")) == (1, True)
+    assert result.out.split("\n$ ")[1:] == ["sudo meshtrace sweep --contain\n"]
 
 
 def test_store_belongs_to_one_corpus(box):
