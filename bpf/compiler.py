@@ -95,12 +95,12 @@ def _digest(source: str, libraries: list[bytes]) -> str:
     """A hash of all that the bytecode depends on. The source holds the kernel's offsets."""
     headers = [(path.name, path.read_bytes()) for path in sorted((_HERE / "shim").rglob("*.h"))]
     # To load the compiler takes too long, so its files and the linker's settings stand for it.
-    files = (_find_bcc().origin or "", "/etc/ld.so.cache", *libraries)
+    files = (os.fsencode(_find_bcc().origin or ""), b"/etc/ld.so.cache", *libraries)
     compiler = [*map(_stamp, files), os.environ.get("LD_LIBRARY_PATH")]
     return hashlib.sha256(repr((source, _FLAGS, headers, compiler)).encode()).hexdigest()
 
 
-def _stamp(path: str | bytes) -> tuple[int, int] | None:
+def _stamp(path: bytes) -> tuple[int, int] | None:
     """A value that changes whenever the file is edited or replaced."""
     with suppress(OSError):
         status = os.stat(path)
