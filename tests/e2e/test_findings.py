@@ -1,5 +1,7 @@
 """From a finding to a person: its life, the hook, the metrics, dump and blame."""
 
+import sys
+
 import pytest
 
 from tests.support.box import finish
@@ -45,6 +47,37 @@ def test_accepted_finding_is_listed_and_sets_no_status(box):
     assert box.sweep(*config, *HOOK).code == 0
     assert [finding["accepted"] for finding in box.read("status")["findings"]] == ["by design"]
     assert digests(box) == []
+
+
+def test_config_and_paths_need_not_be_ascii_where_the_locale_is(box):
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    watched, said = box.folder("mësh"), box.root / "zoë"
+    box.tool("mesh-ë", 'for f in "$2" $NAME ëxempt; do echo >> "$MESH_HOME/$f"; done')
+    config = box.write(
+        "cönfig.toml",
+        f"""
+        watch = ["{watched}"]
+        notify = "(echo Zoë; cat) > {said}"
+        exempt = ["ëxempt"]
+        env = {{ NAME = "ë.log" }}
+        [tool."mesh-ë"]
+        args = ["--test", "ökay.log"]
+        accept = [{{ path = "ökay.log", reason = "für Zoë" }}]
+        """,
+    )
+
+    def run(*words):
+        # Not through the box's launcher, whose -I makes Python ignore those variables.
+        command = (sys.executable, box.world.meshtrace, *words, "--config", config, "--json")
+        return finish(box.spawn(*command, env=ascii_only | {"MESH_HOME": ""}))
+
+    assert run("sweep").code == 1
+    assert said.read_text().startswith("Zoë\n")
+    assert f"mesh-ë -> {watched}/ë.log" in said.read_text()
+    assert {each["path"]: each["accepted"] for each in run("status").json["findings"]} == {
+        f"{watched}/ë.log": None,
+        f"{watched}/ökay.log": "für Zoë",
+    }
 
 
 def test_what_a_failed_hook_or_a_kill_left_goes_out_at_the_next_start(box):

@@ -40,6 +40,9 @@ def _exit_with(status: int) -> None:
 
 
 def _prepare_process() -> None:
+    # The config and all output are UTF-8, so paths and arguments must be too, whatever the locale.
+    if sys.getfilesystemencoding() != "utf-8":
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     # A closed standard stream's number would go to the next file opened, such as the store.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
