@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.box import PATIENCE, finish, until
-from tests.support.world import sh
+from tests.support.observing import judged, start_observer
+from tests.support.world import mounted, sh
 from tracer import limits
 
 QUEUE = int(Path("/proc/sys/fs/fanotify/max_queued_events").read_text())
@@ -71,6 +72,67 @@ def test_too_deep_a_folder_is_left_out_if_it_is_exempt(box):
     box.forger("mesh-b")
     runs = box.sweep(*box.config('exempt = ["cache"]')).runs
     assert [run["verdict"] for run in runs.values()] == ["clean", "forgery"]
+
+
+def subvolume(box, name):
+    sh("btrfs", "-q", "subvolume", "create", box.root / name)
+    return box.own(box.root / name)
+
+
+@pytest.mark.parametrize("contain", ["--contain", "--no-contain"])
+@pytest.mark.parametrize("is_watched", [True, False])
+def test_link_between_a_btrfs_subvolume_and_another_filesystem(box, backend, contain, is_watched):
+    with box.on_filesystem("btrfs", box.folder("disk")):
+        folders = subvolume(box, "disk/volume"), box.folder("plain")
+        near, far = folders if is_watched else folders[::-1]
+        (near / "far.log").symlink_to(box.write(far / "target", "old\n"))
+        box.forger("mesh-a", "near.log")
+        box.forger("mesh-b", "far.log")
+        box.tool("mesh-c", 'cat "$MESH_HOME/far.log"')
+        runs = box.sweep("--watch", near, contain, backend=backend).runs
+    assert [[write["path"] for write in run["writes"]] for run in runs.values()] == [
+        [f"{near}/near.log"] * 2,
+        [f"{near}/far.log"],
+        [],
+    ]
+    assert [run["verdict"] for run in runs.values()] == ["forgery", "forgery", "clean"]
+
+
+def test_observer_follows_a_link_into_a_btrfs_subvolume(box):
+    with box.on_filesystem("btrfs", box.folder("disk")):
+        target = box.write(subvolume(box, "disk/volume") / "target")
+        (box.mesh / "chat.log").symlink_to(target)
+        box.tool("mesh-a", f"rm {target}")
+        start_observer(box)
+        assert list(judged(box, "mesh-a").forged()) == [bytes(box.mesh / "chat.log")]
+
+
+def test_link_to_files_with_the_same_ids_is_named_and_can_be_exempted(box):
+    """A snapshot's files have the inode numbers and generations of the originals."""
+    box.forger("mesh-a")
+    with box.on_filesystem("btrfs", box.folder("disk")) as disk:
+        volume = subvolume(box, "disk/volume")
+        box.write(volume / "chat.log")
+        sh("btrfs", "-q", "subvolume", "snapshot", volume, disk / "snapshot")
+        (volume / "old.log").symlink_to(disk / "snapshot/chat.log")
+        refused = box.sweep("--watch", volume)
+        assert (refused.code, "6.8" in refused.err) == (2, False)
+        assert f"the link {volume}/old.log" in refused.err
+        assert box.sweep("--watch", volume, "--exempt", "old.log").code == 1
+
+
+def test_one_fuse_mount_is_watched_beside_another_filesystem_and_a_second_is_refused(box):
+    box.forger("mesh-a", "one/chat.log")
+
+    def linked_mount(name):
+        (box.mesh / name).symlink_to(point := box.folder(f"mounts/{name}/point"))
+        return mounted("-t", "fuse.bindfs", box.folder(f"sources/{name}"), point)
+
+    with linked_mount("one"):
+        assert box.sweep().runs["mesh-a"]["verdict"] == "forgery"
+        with linked_mount("two"):
+            refused = box.sweep()
+    assert (refused.code, f"the link {box.mesh}/two" in refused.err) == (2, True)
 
 
 def test_link_into_a_folder_of_roots_gives_no_name_away(box, backend):

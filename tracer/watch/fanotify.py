@@ -1,7 +1,9 @@
-"""A fanotify group that reports file handles. Notification class only: it can block nobody."""
+"""fanotify marks that report file handles. Notification class only: they can block nobody."""
 
+import errno
 import fcntl
 import os
+import select
 import struct
 import termios
 import threading
@@ -78,12 +80,17 @@ class Batch(NamedTuple):
 
 
 class MarkGroup:
-    """One fanotify descriptor, with its marks and its queue."""
+    """A set of fanotify marks, and their events.
+
+    The kernel lets no other filesystem share a descriptor with a btrfs subvolume or a FUSE mount.
+    So a device whose mark the main descriptor refuses gets a descriptor of its own.
+    """
 
     def __init__(self) -> None:
-        flags = _CLOEXEC_NONBLOCK | _UNLIMITED_MARKS | _REPORT_FOLDER_NAME_AND_FILE
+        self._ready = select.epoll()
+        self._by_device: dict[int, int] = {}
         try:
-            self._fd: int = libc.fanotify_init(flags, os.O_RDONLY)
+            self._main = self._open()
         except OSError as error:
             raise Failure(
                 f"fanotify cannot start ({error.strerror})",
@@ -101,23 +108,34 @@ class MarkGroup:
     def close(self) -> None:
         self._closing.set()
         self._reader.join()
-        os.close(self._fd)
+        for descriptor in self._descriptors():
+            os.close(descriptor)
+        self._ready.close()
 
     def fileno(self) -> int:
-        return self._fd
+        """Readable while events are queued."""
+        return self._ready.fileno()
 
     def mark(self, path: bytes, mask: int) -> None:
         mask |= ON_FOLDER | ON_CHILD if mask & CREATE else 0
-        libc.fanotify_mark(self._fd, _MARK_ADD | _MARK_DONT_FOLLOW, mask, libc.AT_FDCWD, path)
+        mark = (_MARK_ADD | _MARK_DONT_FOLLOW, mask, libc.AT_FDCWD, path)
+        try:
+            libc.fanotify_mark(self._descriptor_for(path), *mark)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            if (device := os.lstat(path).st_dev) not in self._by_device:
+                self._by_device[device] = self._open()
+            libc.fanotify_mark(self._by_device[device], *mark)
 
     def mark_filesystem(self, descriptor: int) -> None:
         flags = _MARK_ADD | _MARK_FILESYSTEM
-        libc.fanotify_mark(self._fd, flags, FOLDER_MARK | ON_FOLDER, descriptor, None)
+        libc.fanotify_mark(self._main, flags, FOLDER_MARK | ON_FOLDER, descriptor, None)
 
     def unmark(self, descriptor: int, is_folder: bool) -> None:
         mask = _ANY_MARK | ON_FOLDER | ON_CHILD if is_folder else FILE_MARK | OPEN | CLOSE_NOWRITE
-        path = by_descriptor(descriptor)
-        libc.fanotify_mark(self._fd, _MARK_REMOVE, mask, libc.AT_FDCWD, path)
+        group = self._by_device.get(os.fstat(descriptor).st_dev, self._main)
+        libc.fanotify_mark(group, _MARK_REMOVE, mask, libc.AT_FDCWD, by_descriptor(descriptor))
 
     def drain(self) -> Batch:
         with self._lock:
@@ -134,6 +152,20 @@ class MarkGroup:
         """Forget its last use."""
         self.drain()
         self._allowance = _MOST_HELD_BYTES
+
+    def _open(self) -> int:
+        flags = _CLOEXEC_NONBLOCK | _UNLIMITED_MARKS | _REPORT_FOLDER_NAME_AND_FILE
+        descriptor: int = libc.fanotify_init(flags, os.O_RDONLY)
+        self._ready.register(descriptor, select.EPOLLIN)
+        return descriptor
+
+    def _descriptors(self) -> tuple[int, ...]:
+        return (self._main, *self._by_device.values())
+
+    def _descriptor_for(self, path: bytes) -> int:
+        if not self._by_device:
+            return self._main
+        return self._by_device.get(os.lstat(path).st_dev, self._main)
 
     def _within_allowance(self, chunks: list[bytes]) -> list[bytes]:
         if sum(map(len, chunks)) <= _LARGE_BACKLOG_BYTES:
@@ -157,22 +189,29 @@ class MarkGroup:
 
     def _is_filling(self) -> bool:
         """A short queue is best left to the kernel, which merges repeated events in it."""
-        size = _LENGTH.unpack(fcntl.ioctl(self._fd, termios.FIONREAD, bytes(_LENGTH.size)))[0]
-        return bool(size > _SHORT_QUEUE * _METADATA.size)
+        return sum(map(_queued_bytes, self._descriptors())) > _SHORT_QUEUE * _METADATA.size
 
     def _read(self) -> None:
+        self._empty_at = min(map(self._read_from, self._descriptors()))
+
+    def _read_from(self, descriptor: int) -> tuple[int, int]:
+        """Read one queue, and return when it was last known to be empty."""
         for _ in range(_READS_PER_DRAIN):
             before = _now()
             try:
-                size = os.readv(self._fd, [self._buffer])
+                size = os.readv(descriptor, [self._buffer])
             except BlockingIOError:
                 size = 0
             if size:
                 self._chunks.append(bytes(memoryview(self._buffer)[:size]))
                 self._held_bytes += size
             if size < _BUFFER_BYTES - _LONGEST_EVENT:
-                self._empty_at = before
-                return
+                return before
+        return self._empty_at
+
+
+def _queued_bytes(descriptor: int) -> int:
+    return int(_LENGTH.unpack(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(_LENGTH.size)))[0])
 
 
 def _now() -> tuple[int, int]:

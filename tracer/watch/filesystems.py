@@ -47,6 +47,12 @@ class Filesystem(NamedTuple):
         """Whether a file's handle gives the inode and generation that the probes report."""
         return any(magic == self.magic for magic, _ in _HANDLES)
 
+    def can_be_mistaken_for(self, other: "Filesystem") -> bool:
+        """True for two subvolumes of one btrfs, or two FUSE mounts: their files' ids can repeat."""
+        if self.device == other.device:
+            return self.magic == _BTRFS_MAGIC and self.fsid != other.fsid
+        return self.magic == FUSE_MAGIC and self.fsid == other.fsid
+
     def handle_of(self, file: bytes | int) -> bytes:
         """A file as fanotify reports it: its filesystem's id, then its handle."""
         return self.fsid + libc.file_handle(file)

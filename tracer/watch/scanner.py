@@ -47,6 +47,7 @@ class Scanner:
         self._filesystems, self._prepare_filesystem = filesystems, prepare_filesystem
         self._outside_targets: set[bytes] = set()
         self._control_handle = b""
+        self._first_paths: dict[Filesystem, bytes] = {}  # of each filesystem that has marks
 
     def scan_all(self) -> None:
         """Forget everything and mark it all again. Marks that still stand leave no gap."""
@@ -55,6 +56,7 @@ class Scanner:
             index.remove(top)
         self._outside_targets.clear()
         self._filesystems.forget()
+        self._first_paths.clear()
         index.set_roots({os.path.realpath(folder): folder for folder in settings.folders})
         for root in index.roots:
             for _ in self.scan(root):
@@ -76,7 +78,7 @@ class Scanner:
         except OSError as error:
             if (error.errno in _GONE and path not in self._index.roots) or self.is_exempt(path):
                 return
-            raise _watch_failure(self._index.roots.get(path, path), error) from None
+            raise _watch_failure(self._shown(path), error) from None
         if node and node is not known:
             yield path, node
         for name in names:
@@ -133,7 +135,7 @@ class Scanner:
         if is_folder and not index.is_inside(path) and not self._owner_may(path, os.R_OK | os.X_OK):
             return None
         # The handle comes first: if the file is replaced before the mark, a report will follow.
-        filesystem = self._filesystems.holding(path, status)
+        filesystem = self._filesystem_of(path, status)
         handle = filesystem.handle_of(descriptor)
         sight = self._prepare_filesystem(filesystem)
         node, known = index.by_handle.get(handle), index.by_path.get(path)
@@ -165,6 +167,27 @@ class Scanner:
             node.named_pid = read_named_pid(path) or node.named_pid
         return node
 
+    def _filesystem_of(self, path: bytes, status: os.stat_result) -> Filesystem:
+        """Raises OSError if its files could be taken for others that are watched."""
+        filesystem = self._filesystems.holding(path, status)
+        if filesystem not in self._first_paths:
+            for other, first in self._first_paths.items():
+                if filesystem.can_be_mistaken_for(other):
+                    cause = f"its files can't be told from those of {self._shown(first)}"
+                    raise OSError(errno.ENOTUNIQ, cause)
+            self._first_paths[filesystem] = path
+        return filesystem
+
+    def _shown(self, path: bytes) -> str:
+        """A path as an error names it. Outside the watch, that includes the link that leads there."""
+        index = self._index
+        shown = plain(index.roots.get(path) or path)
+        if index.is_inside(path):
+            return shown
+        ways = (to for to in index.links_to if is_within(path, to) or os.path.dirname(to) == path)
+        links = [link for target in ways for link in index.links_to[target]]
+        return f"{shown}, where the link {plain(min(links))} leads" if links else shown
+
     def _may_follow(self, link: bytes, target: LinkTarget) -> bool:
         index, path = self._index, target.path
         if not index.may_follow(link, target) or self.is_exempt(link):
@@ -191,13 +214,13 @@ class Scanner:
         path = os.path.realpath(folder)
         try:
             status = os.lstat(path)
-            filesystem = self._filesystems.holding(path, status)
+            filesystem = self._filesystem_of(path, status)
             self._prepare_filesystem(filesystem)
             # Before the mark, so that a folder that replaces this one is never taken as marked.
             handle = filesystem.handle_of(path)
             self._group.mark(path, mask)
         except OSError as error:
-            raise _watch_failure(folder, error) from None
+            raise _watch_failure(self._shown(folder), error) from None
         return handle
 
     def _unmark(self, handle: bytes, is_folder: bool) -> None:
@@ -230,13 +253,15 @@ class Scanner:
         return min((path.count(b"/", len(top)) for top in tops if is_within(path, top)), default=0)
 
 
-def _watch_failure(path: bytes, error: OSError) -> Failure:
+def _watch_failure(shown: str, error: OSError) -> Failure:
     if error.errno in _GONE:
-        return Failure(f"{plain(path)} is not a folder", "create it, or name another with --watch")
+        return Failure(f"{shown} is not a folder", "create it, or name another with --watch")
     if error.errno == errno.EXDEV:
-        hint = "on a btrfs subvolume, use Linux 6.8 or later and watch that one subvolume only"
+        hint = "a btrfs subvolume needs Linux 6.8 or later, so move it or list it under `exempt`"
+    elif error.errno == errno.ENOTUNIQ:
+        hint = "watch only one FUSE mount and one subvolume of each btrfs, and `exempt` the others"
     elif error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
         hint = "raise the limit, or free some"
     else:
         hint = "keep it on ext4, xfs, btrfs or tmpfs, or list it under `exempt`"
-    return Failure(f"fanotify cannot watch {plain(path)} ({error.strerror})", hint)
+    return Failure(f"fanotify cannot watch {shown} ({error.strerror})", hint)
