@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tests.support.box import Box, finish
+from tests.support.observing import judged, start_observer, stop_observer
 from tests.support.world import EXTRA_GROUP, OWNER, STRANGER
 
 
@@ -37,6 +38,55 @@ def test_other_users_cannot_read_the_store(box):
     result = box.meshtrace("status", user=STRANGER)
     assert (result.code, result.out) == (2, "")
     assert "Permission denied" in result.err
+
+
+def private_folder(box, mode=0o700):
+    """A watched folder's subfolder that only root can list. Each name in it has `secret`."""
+    (vault := box.mesh / "vault").mkdir(mode)
+    (vault / "secret-folder").mkdir()
+    for name in ("secret.log", "secret-folder/secret-file", "secret.lock", "secret.tmp"):
+        (vault / name).write_text("old\n")
+    return vault
+
+
+def everything_written(box, *results):
+    files = [*box.state.iterdir(), *box.root.glob("out.*")]
+    texts = [path.read_text("latin-1") for path in files if path.is_file()]
+    return "".join([*texts, *(result.out + result.err for result in results)])
+
+
+OUTLETS = ("--notify", 'cat > "$MESH_HOME/../out.digest"', "--textfile", "out.prom")
+ON_A_PRIVATE_FOLDER = {
+    "rename": ("mv vault moved", ["moved/(hidden)", "vault/(hidden)"]),
+    "rename-twice": ("mv vault a; mv a moved", ["moved/(hidden)", "vault/(hidden)"]),
+    "write-as-root": ("sudo -n bash -c 'echo >> vault/*.log'", ["vault/(hidden)"]),
+    "lock-as-root": ("sudo -n bash -c 'echo >> vault/*.lock; echo >> vault/*.tmp'", []),
+}
+
+
+@pytest.mark.parametrize("contain", ["--contain", "--no-contain"])
+@pytest.mark.parametrize("case", ON_A_PRIVATE_FOLDER)
+def test_names_in_a_folder_of_roots_stay_hidden(box, backend, contain, case):
+    code, forged = ON_A_PRIVATE_FOLDER[case]
+    (box.mesh / "alias").symlink_to(private_folder(box))
+    box.tool("mesh-a", f'cd "$MESH_HOME"; {code}')
+    result = box.sweep(contain, "-v", *OUTLETS, backend=backend)
+    found = {finding["path"] for finding in box.read("status")["findings"]}
+    assert (result.code, found) == (bool(forged), {f"{box.mesh}/{name}" for name in forged})
+    assert "secret" not in everything_written(box, result)
+
+
+@pytest.mark.parametrize("mode", [0o711, 0o755])
+def test_observer_keeps_no_name_from_a_folder_that_root_has_closed(box, mode):
+    vault = private_folder(box, mode)
+    box.tool("mesh-a", 'mv "$MESH_HOME/vault" "$MESH_HOME/moved"')
+    observer = start_observer(box, *OUTLETS)
+    vault.chmod(0o711)
+    (vault / "secret.log").write_text("real\n")
+    (vault / "secret-new.log").write_text("real\n")
+    assert bytes(box.mesh / "moved/(hidden)") in judged(box, "mesh-a").forged()
+    stop_observer(observer)
+    assert "secret" not in everything_written(box)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """The watched files by identity and by path, and how each stood when a run began.
 
 A *path* here is real: no link is on the way. A *name* is how a watchdog would reach the file: it
-starts with a watched folder as the user spelled it, and may pass through links.
+starts with a watched folder as the user spelled it, and may pass through links. Names
+go into results, so all that lies in a folder which the owner can't list has one stand-in name.
 """
 
 import os
+import re
 import stat
 import zlib
 from collections import defaultdict
@@ -15,12 +17,14 @@ from dataclasses import dataclass, field
 from tracer import limits
 from tracer.events import FileId, FileState, LinkTarget, Names
 from tracer.system import libc
-from tracer.system.paths import is_within, open_regular, with_folders_above
+from tracer.system.paths import folders_above, is_within, open_regular, with_folders_above
 from tracer.watch.fanotify import Place
 from tracer.watch.filesystems import FUSE_MAGIC, TMPFS_MAGIC, Filesystems
 
 _CHECKSUM_BYTES = 16 * limits.MIB
 _LINKS_IN_A_NAME = 3
+_HIDDEN = b"/(hidden)"
+_LOCK_ENDING = re.compile(rb"\.(lock|pid)$")
 _NOT_STORAGE = (b"/proc", b"/sys")
 
 
@@ -34,6 +38,7 @@ class Node:
     state: FileState | None = None  # None until it has been looked at
     paths: list[bytes] = field(default_factory=list)
     named_pid: int = 0  # the pid in it, if it is a pid file
+    is_private: bool = False  # a folder that the owner can't list
 
     @property
     def type(self) -> int:
@@ -45,7 +50,12 @@ class Node:
 class Index:
     """Every watched file, and a baseline of earlier states for each run under way."""
 
-    def __init__(self, filesystems: Filesystems, needs_no_alias: Callable[[bytes], bool]) -> None:
+    def __init__(
+        self,
+        filesystems: Filesystems,
+        is_exempt: Callable[[bytes], bool],
+        is_durable: Callable[[bytes], bool],
+    ) -> None:
         self.roots: dict[bytes, bytes] = {}  # each watched folder's path, and its name
         self.by_handle: dict[bytes, Node] = {}
         self.by_id: dict[FileId, Node] = {}
@@ -62,7 +72,8 @@ class Index:
         self.shareable: set[bytes] = set()  # paths that a contained run may have to share
         self.links_changed = False  # since their targets were last given marks
         self.link_changes = 0
-        self._filesystems, self._needs_no_alias = filesystems, needs_no_alias
+        self._filesystems, self._is_exempt, self._is_durable = filesystems, is_exempt, is_durable
+        self._has_private_folders = False
         self._names: dict[bytes, Names] = {}
         self._baselines: dict[int, dict[FileId, tuple[FileState | None, Names]]] = {}
 
@@ -91,29 +102,72 @@ class Index:
         if path not in self._names:
             if len(self._names) > len(self.by_path) + 1000:
                 self._names.clear()
-            own = self._spell(path, 0)
-            is_settled = not self.links_to or (own and self._needs_no_alias(own[0]))
-            names = own if is_settled else self._spell(path, _LINKS_IN_A_NAME)
-            self._names[path] = tuple(dict.fromkeys(names))
+            self._names[path] = self._make_names(path, self.hidden_depth(path))
         return self._names[path]
+
+    def names_in_copy(self, file: FileId, path: bytes) -> Names:
+        """As `names_at`, for a file that a contained run may have moved with its folder."""
+        node = self.by_id.get(file)
+        depth = self.hidden_depth(node.paths[0]) if node else 0
+        return self._make_names(path, depth) if depth else self.names_at(path)
+
+    def hidden_depth(self, path: bytes) -> int:
+        """How many of a path's last components the owner can't list."""
+        if not self._has_private_folders:
+            return 0
+        above = enumerate(map(self.by_path.get, folders_above(path)), 1)
+        return max((depth for depth, node in above if node and node.is_private), default=0)
+
+    def shown(self, path: bytes) -> bytes:
+        """A path as the owner may see it."""
+        depth = self.hidden_depth(path)
+        return path.rsplit(b"/", depth)[0] + _HIDDEN if depth else path
+
+    def set_private(self, folder: Node, is_private: bool) -> None:
+        if folder.is_private != is_private:
+            folder.is_private, self._has_private_folders = is_private, True
+            self.forget_names()
 
     def names_of(self, node: Node) -> Names:
         if len(node.paths) == 1:
             return self.names_at(node.paths[0])
         return tuple(name for path in node.paths for name in self.names_at(path))
 
-    def _spell(self, path: bytes, links: int) -> list[bytes]:
-        names = [name + path[len(at) :] for at, name in self.roots.items() if is_within(path, at)]
+    def _make_names(self, path: bytes, hidden: int) -> Names:
+        found = self._spell(path, hidden, 0)
+        own = next(iter(found), None)
+        if self.links_to and not (own and (self._is_exempt(own) or self._is_durable(own))):
+            found = self._spell(path, hidden, _LINKS_IN_A_NAME)
+        names = (self._stand_in(name, depth) if depth else name for name, depth in found.items())
+        return tuple(dict.fromkeys(filter(None, names)))
+
+    def _spell(self, path: bytes, hidden: int, links: int) -> dict[bytes, int]:
+        """Each full name of a path, and how many of its last components must be hidden."""
+        starts = [(at, name, 0) for at, name in self.roots.items() if is_within(path, at)]
         for top in with_folders_above(path) if links else ():
             for link in sorted(self.links_to.get(top, ())):
-                names += [name + path[len(top) :] for name in self._spell(link, links - 1)]
+                spellings = self._spell(link, self.hidden_depth(link), links - 1)
+                starts += [(top, name, depth) for name, depth in spellings.items()]
+        names = {}
+        for top, name, depth in starts:
+            below = path.count(b"/", len(top))
+            names[name + path[len(top) :]] = depth + below if depth else min(hidden, below)
         return names
+
+    def _stand_in(self, name: bytes, hidden: int) -> bytes | None:
+        """A name that is classified as the hidden one is. None if that could never count."""
+        lock = _LOCK_ENDING.search(name)
+        if self._is_exempt(name) or not (lock or self._is_durable(name)):
+            return None
+        return name.rsplit(b"/", hidden)[0] + _HIDDEN + (lock[0] if lock else b"")
 
     def new_node(self, handle: bytes, is_folder: bool) -> Node:
         return Node(self._filesystems.identify(handle), handle, set() if is_folder else None)
 
     def add(self, path: bytes, node: Node) -> None:
         self._remember(node)
+        if node.is_private:
+            self.forget_names()
         self.by_handle[node.handle] = self.by_id[node.id] = self.by_path[path] = node
         node.paths.append(path)
         self._siblings(path).add(path)
@@ -136,6 +190,8 @@ class Index:
                 self.departed.append(node)
             if node.children:
                 node.children.clear()
+            if node.is_private:
+                self.forget_names()
             if each in self.targets:
                 self.set_target(each, None)
         self._siblings(path).discard(path)

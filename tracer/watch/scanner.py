@@ -11,7 +11,7 @@ from tracer import limits
 from tracer.errors import Failure
 from tracer.events import FileId, LinkTarget, Names, Sight
 from tracer.system.owner import Owner
-from tracer.system.paths import folders_above, is_within, open_fd
+from tracer.system.paths import by_descriptor, folders_above, is_within, open_fd
 from tracer.text import plain
 from tracer.watch import fanotify as fan
 from tracer.watch.filesystems import Filesystem, Filesystems
@@ -108,6 +108,12 @@ class Scanner:
         is_followed = target and self._may_follow(link, target)
         self._index.set_target(link, target.path if target and is_followed else None)
 
+    def check_access(self, folder: Node, descriptor: int) -> None:
+        """Note whether the owner can list a folder, or could after a chmod."""
+        is_own = os.fstat(descriptor).st_uid == self._settings.owner.uid
+        is_listable = is_own or self._owner_may(by_descriptor(descriptor), os.R_OK | os.X_OK)
+        self._index.set_private(folder, not is_listable)
+
     def unmark_departed(self) -> None:
         """The kernel keeps a mark for as long as the file exists, wherever it has gone."""
         index = self._index
@@ -157,6 +163,8 @@ class Scanner:
             self.overtaken += index.remove(path)
             index.add(path, node)
         node.state = state
+        if is_folder:
+            self.check_access(node, descriptor)
         if self._settings.is_shareable(index.names_at(path), status.st_mode):
             index.shareable.add(path)
         if node.id.inode != status.st_ino:
@@ -179,14 +187,14 @@ class Scanner:
         return filesystem
 
     def _shown(self, path: bytes) -> str:
-        """A path as an error names it. Outside the watch, that includes the link that leads there."""
+        """A path as an error names it: outside the watch, with the link that leads there."""
         index = self._index
-        shown = plain(index.roots.get(path) or path)
+        shown = plain(index.roots.get(path) or index.shown(path))
         if index.is_inside(path):
             return shown
         ways = (to for to in index.links_to if is_within(path, to) or os.path.dirname(to) == path)
         links = [link for target in ways for link in index.links_to[target]]
-        return f"{shown}, where the link {plain(min(links))} leads" if links else shown
+        return f"{shown}, where the link {plain(index.shown(min(links)))} leads" if links else shown
 
     def _may_follow(self, link: bytes, target: LinkTarget) -> bool:
         index, path = self._index, target.path
@@ -239,9 +247,9 @@ class Scanner:
         if len(self._index.by_path) > limits.ENTRIES:
             cause = f"the watched folders hold over {limits.ENTRIES:,} entries"
         elif len(path) > limits.PATH_BYTES:
-            cause = f"{plain(path[:100])}... is over {limits.PATH_BYTES} bytes long"
+            cause = f"{self._shown(path)[:100]}... is over {limits.PATH_BYTES} bytes long"
         elif path.count(b"/") > limits.DEPTH and self._depth(path) > limits.DEPTH:
-            cause = f"{plain(path[:100])}... is over {limits.DEPTH} folders deep"
+            cause = f"{self._shown(path)[:100]}... is over {limits.DEPTH} folders deep"
         else:
             return True
         if self.is_exempt(path):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import NamedTuple
 
@@ -70,9 +70,7 @@ class Watcher:
         with ExitStack() as undo:
             self._group, self.filesystems = fan.MarkGroup(), Filesystems()
             undo.callback(self.close)
-            self.index = Index(
-                self.filesystems, lambda name: settings.is_exempt(name) or settings.is_durable(name)
-            )
+            self.index = Index(self.filesystems, settings.is_exempt, settings.is_durable)
             self.scanner = Scanner(
                 settings, self._group, self.filesystems, self.index, prepare_filesystem
             )
@@ -198,6 +196,10 @@ class Watcher:
             self._report(raw.pid, ops, node, index.names_of(node))
             if raw.mask & ~_READING:
                 index.stale.add(node)
+            if raw.mask & fan.ATTRIB and node.children is not None:
+                # By its handle, since it may have been moved meanwhile.
+                with suppress(OSError), self.filesystems.open_by_handle(handle) as descriptor:
+                    self.scanner.check_access(node, descriptor)
             if raw.mask & fan.MODIFY and is_pid_file(index.names_of(node)):
                 # A daemon that rewrites its own pid file leaves it the same.
                 node.named_pid = raw.pid if node.named_pid == raw.pid else UNKNOWN_PID
@@ -275,6 +277,7 @@ class Watcher:
             return
         if carried and (moved := index.by_path[new_path]).state is None:
             moved.state, moved.named_pid = carried[0][1].state, carried[0][1].named_pid
+            index.set_private(moved, carried[0][1].is_private)
         # Events still in the queue may concern what a moved folder holds.
         for path, node, _ in carried[1:]:
             path = new_path + path[len(carried[0][0]) :]
