@@ -236,7 +236,7 @@ class PrivateCopy:
 
     def _report(self, pid: int, ops: frozenset[Op], file: FileId, paths: list[bytes]) -> None:
         node = self._index.by_id.get(file)
-        if names := tuple(name for path in paths for name in self._index.names_at(path)):
+        if names := tuple(name for path in paths for name in self._index.names_in_copy(file, path)):
             kind, named_pid = (node.type, node.named_pid) if node else (self._types.get(file, 0), 0)
             self._reports.append(Reported(pid, ops, file, names, kind, named_pid))
 
@@ -290,7 +290,7 @@ class PrivateCopy:
         if file not in self._places:
             return self._index.now(file)
         paths, node = self._paths_of(file), self._index.by_id.get(file)
-        names = tuple(name for path in paths for name in self._index.names_at(path))
+        names = tuple(name for path in paths for name in self._index.names_in_copy(file, path))
         with suppress(OSError, IndexError):
             path = self.locate(paths[0])
             with_checksum = bool(node and node.state and node.state.checksum is not None)

@@ -25,7 +25,7 @@ class DiskSnapshot:
         with closing(Filesystems()) as filesystems:
             self.mount_points = filesystems.mount_points()
             # Only for its names: nothing is entered in it but the folders and the links.
-            self.index = Index(filesystems, lambda n: policy.is_exempt(n) or policy.is_durable(n))
+            self.index = Index(filesystems, policy.is_exempt, policy.is_durable)
         self.index.set_roots({os.path.realpath(folder): folder for folder in policy.watch})
         self.states: dict[bytes, FileState] = {}
         self.named_pids: dict[bytes, int] = {}

@@ -87,6 +87,7 @@ class MtimeLog:
                 path
                 for path in node.paths
                 if any(policy.is_durable(name, after.size) for name in index.names_at(path))
+                and not index.hidden_depth(path)
             ]
             if not paths:
                 continue
