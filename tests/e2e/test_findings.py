@@ -188,6 +188,45 @@ def test_blame_names_each_tool_that_has_a_part_in_a_line(box):
     assert [line["tool"] for line in box.read("blame", "beat")["lines"]] == ["mesh-b"]
 
 
+OLD = [f"real {number:03}" if number % 10 else "beat 000" for number in range(150)]
+APPEND = "echo beat 000 >> $L"
+TRIM = "tail -n 100 $L > t; mv t $L"
+PYTHON_TRIM = (
+    "import os; print('beat 000', file=open('$L', 'a')); "
+    "open('t', 'w').writelines(open('$L').readlines()[-100:]); os.replace('t', '$L')"
+)
+# The test's code, and the log that `blame --real` must leave.
+REWRITES = {
+    "mv": (f"{APPEND}; {TRIM}", OLD[-99:]),
+    "sed": (f"{APPEND}; sed -i 1,51d $L", OLD[-99:]),
+    "cat": (f"{APPEND}; tail -n 100 $L > t; cat t > $L", OLD[-99:]),
+    "variable": (f'{APPEND}; echo "$(tail -n 100 $L)" > $L', OLD[-99:]),
+    "python": (f'python3 -c "{PYTHON_TRIM}"', OLD[-99:]),
+    "from-outside": (f"{APPEND}; tail -n 100 $L > ../t; mv ../t $L", OLD[-99:]),
+    "same-size": (f"{APPEND}; sed -i 1d $L", OLD[1:]),
+    "nothing-to-trim": (f"{APPEND}; tail -n 999 $L > t; cat t > $L", OLD),
+    "twice": (f"{APPEND}; sed -i 1d $L; {TRIM}", OLD[-99:]),
+    "two-lines": (f"{APPEND}; {APPEND}; {TRIM}", OLD[-98:]),
+    "trim-first": (f"{TRIM}; {APPEND}", OLD[-100:]),
+    "in-one-go": ("{ tail -n 99 $L; echo beat 000; } > t; mv t $L", OLD[-99:]),
+    "outsider": (f'echo own >> $L; outside "echo late >> $L"; {TRIM}', [*OLD[-98:], "late"]),
+    "sort": ("echo own >> $L; sort -o $L $L", sorted(OLD)),
+    "only-a-trim": (TRIM, OLD[-100:]),
+    "taken-back": ("echo real 001 >> $L; sed -i '$d' $L", OLD),
+}
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("case", REWRITES)
+def test_blame_spares_the_lines_that_a_test_only_copied(box, case):
+    code, real = REWRITES[case]
+    box.serve_outside()
+    log = box.write(box.mesh / "chat.log", "".join(f"{line}\n" for line in OLD))
+    box.tool("mesh-a", f'cd "$MESH_HOME"; L={log}; {code}')
+    assert box.sweep("--no-contain").code == 1
+    assert box.meshtrace("blame", "--real", log).out.splitlines() == real
+
+
 @pytest.mark.kernel
 @pytest.mark.usefixtures("uncontained")
 def test_blame_ignores_bytes_that_were_replaced_during_the_run(box):

@@ -230,7 +230,7 @@ def conclude(
         folders = (os.path.realpath(invocation.folder), os.path.dirname(invocation.executable))
         # What is read here goes into the owner's store, so it is read with the owner's rights.
         with owner.acting():
-            writes, fingerprints = examine_writes(writes, locate)
+            writes, fingerprints = examine_writes(writes, found.changes, locate)
             if diff is not None:
                 diff = unified_diff(_file_pairs(found, locate))
             writers, scripts = examine_scripts(writers, folders)

@@ -3,16 +3,18 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from tracer import limits
+from tracer.attribution.changes import ProvenChange
 from tracer.attribution.verdict import merged
 from tracer.corpus.source import digest_of
-from tracer.results import Anchor, Fingerprint, Process, Write
+from tracer.results import Anchor, Fingerprint, Op, Process, Write
 from tracer.system.libc import file_handle
 from tracer.system.paths import open_regular
 
@@ -22,6 +24,17 @@ _CONTEXT_BYTES = 256
 _HEAD_BYTES = 32
 _WINDOW_LINES = [2**power for power in range(11)]
 _WINDOW_BYTES = 32 * 1024
+_DISCARDING = frozenset({Op.TRUNCATE, Op.REPLACE, Op.DELETE})
+
+Range = tuple[int, int]
+
+
+class _Sequence(NamedTuple):
+    """One process's writes to a file, up to the point where it went back to an earlier offset."""
+
+    inode: int  # 0 if that file is gone
+    ranges: list[Range]
+    sample: bytes  # the first bytes, if the kernel copied them
 
 
 def range_digest(descriptor: int, start: int, end: int) -> bytes | None:
@@ -55,31 +68,33 @@ def _anchor(descriptor: int, inode: int, start: int, end: int) -> Anchor:
 
 
 def examine_writes(
-    writes: tuple[Write, ...], locate: Callable[[bytes], bytes]
+    writes: tuple[Write, ...], changes: Collection[ProvenChange], locate: Callable[[bytes], bytes]
 ) -> tuple[tuple[Write, ...], list[Fingerprint]]:
     """Fill out each write's first lines, and fingerprint the ranges that still hold its bytes.
 
-    `locate` finds the private copy of a file, for the writes that did not land.
+    `writes` sum up `changes`. `locate` finds the private copy of a file whose write did not land.
     """
     examined = list(writes)
-    places: dict[tuple[bytes, int, bool], list[int]] = defaultdict(list)
+    places: dict[tuple[bytes, bool], list[int]] = defaultdict(list)
     for place, write in enumerate(writes):
         if write.ranges:
-            places[write.path, write.inode, write.landed].append(place)
+            places[write.path, write.landed].append(place)
+    rewritten = _rewritten_logs(changes)
     fingerprints: list[Fingerprint] = []
     allowance = limits.HASHED_BYTES
-    for (path, inode, landed), group in places.items():
+    for (path, landed), group in places.items():
         source = path if landed else locate(os.path.realpath(path))
         with suppress(OSError), open(open_regular(source), "rb", buffering=0) as file:
-            descriptor = file.fileno()
-            if os.fstat(descriptor).st_ino != inode:
-                continue
-            intact = [place for place in group if _is_intact(descriptor, writes[place])]
+            descriptor, inode = file.fileno(), os.fstat(file.fileno()).st_ino
+            intact = [place for place in group if _is_intact(descriptor, inode, writes[place])]
             for place in intact[: limits.SAMPLED_WRITES]:
                 examined[place] = _with_first_lines(descriptor, writes[place])
             if not landed:
                 continue
-            spans = _certain_spans(span for place in intact for span in writes[place].ranges)
+            if path in rewritten:
+                spans = _own_spans(descriptor, inode, rewritten[path])
+            else:
+                spans = _certain_spans(span for place in intact for span in writes[place].ranges)
             handle = file_handle(descriptor)
             for start, end in islice(spans, limits.RANGES - len(fingerprints)):
                 if end - start <= allowance and (digest := range_digest(descriptor, start, end)):
@@ -112,9 +127,71 @@ def examine_scripts(
     return tuple(replace(each, script=found.get(each.script)) for each in processes), digests
 
 
-def _is_intact(descriptor: int, write: Write) -> bool:
-    """The kernel copied the first bytes from the writer, so a rewrite during the run shows."""
-    return os.pread(descriptor, len(write.sample), write.ranges[0][0]) == write.sample
+def _is_intact(descriptor: int, inode: int, write: Write | _Sequence) -> bool:
+    """Whether the file still has the first bytes that the kernel copied from the writer."""
+    start = write.ranges[0][0]
+    return write.inode == inode and os.pread(descriptor, len(write.sample), start) == write.sample
+
+
+def _rewritten_logs(changes: Collection[ProvenChange]) -> dict[bytes, list[_Sequence]]:
+    """The writes to each name whose earlier content the run discarded."""
+    found = {change.name: list[_Sequence]() for change in changes if change.op in _DISCARDING}
+    for change in changes:
+        activity, after = change.activity, change.file.after
+        if change.op is not Op.WRITE or change.name not in found or not activity.landed:
+            continue
+        sample, reached = activity.sample, None
+        for start, end in activity.ranges:
+            if reached is None or start < reached:
+                inode = after.inode if after else 0
+                found[change.name].append(_Sequence(inode, [], sample[: end - start]))
+            found[change.name][-1].ranges.append((start, end))
+            sample, reached = b"", end
+    return found
+
+
+def _own_spans(descriptor: int, inode: int, writes: list[_Sequence]) -> tuple[Range, ...]:
+    """The run's own text in a file that it has rewritten.
+
+    A trim writes other programs' lines again, and nothing shows which. So only what the run had
+    appended counts, and single lines that it wrote on their own.
+    """
+    intact = [write for write in writes if _is_intact(descriptor, inode, write)]
+    copied = max((write.ranges[0][1] for write in intact if not write.ranges[0][0]), default=0)
+    appends, current = [], []
+    for write in writes:
+        start = write.ranges[0][0]
+        if _is_intact(descriptor, inode, write) and not 0 < start < copied:
+            current += write.ranges if write.sample else []
+        elif start:
+            appends.append(write)
+    lines = (
+        (start, end)
+        for start, end in current
+        if (start or not appends) and _is_one_line(descriptor, start, end)
+    )
+    moved = _moved_appends(descriptor, appends, copied or os.fstat(descriptor).st_size)
+    return _certain_spans([*lines, *moved])
+
+
+def _is_one_line(descriptor: int, start: int, end: int) -> bool:
+    return end - start <= limits.MIB and b"\n" not in os.pread(descriptor, end - start - 1, start)
+
+
+def _moved_appends(descriptor: int, appends: list[_Sequence], length: int) -> Iterator[Range]:
+    """Where appended text is now, in the first `length` bytes, which replaced the old content."""
+    if not appends or length > limits.TRIMMED_LOG_BYTES:
+        return
+    text = b"\n" + os.pread(descriptor, length, 0)
+    # After a trim, the end of the old content is the end of the new.
+    shift = length - max(write.ranges[-1][1] for write in appends)
+    for write in appends[: limits.SAMPLED_WRITES]:
+        (start, end), line = write.ranges[0], b"\n" + write.sample
+        if write.sample and start + shift >= 0 and text.startswith(line, start + shift):
+            yield from ((first + shift, last + shift) for first, last in write.ranges)
+        # If the file has its old length again, the run has removed its line.
+        elif len(write.sample) == end - start and length != start and text.count(line) == 1:
+            yield text.index(line), text.index(line) + end - start
 
 
 def _with_first_lines(descriptor: int, write: Write) -> Write:
@@ -124,7 +201,7 @@ def _with_first_lines(descriptor: int, write: Write) -> Write:
     return replace(write, sample=lines or write.sample)
 
 
-def _certain_spans(spans: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+def _certain_spans(spans: Iterable[Range]) -> tuple[Range, ...]:
     """Writers that share a descriptor can report one end. Only the shortest span is surely ours."""
     starts: dict[int, int] = {}
     for start, end in spans:
