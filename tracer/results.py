@@ -258,6 +258,7 @@ class Anchor(Struct, frozen=True, array_like=True):
     head: bytes  # its first bytes
     digest: bytes  # of its content alone
     windows: tuple[tuple[int, bytes], ...]  # length and digest of the 1, 2, 4, ... lines before it
+    mtime: int | None = None  # the file's, when the run ended
 
 
 class Fingerprint(Struct, frozen=True):

@@ -227,6 +227,15 @@ def test_blame_spares_the_lines_that_a_test_only_copied(box, case):
     assert box.meshtrace("blame", "--real", log).out.splitlines() == real
 
 
+def test_blame_spares_a_real_run_that_writes_the_same_text_again(box):
+    box.tool("mesh-a", 'echo ok > "$MESH_HOME/beat"')
+    box.sweep("--no-contain")
+    assert [line["text"] for line in box.read("blame", "beat")["lines"]] == ["ok"]
+    (box.mesh / "beat").write_text("ok\n")
+    result = box.meshtrace("blame", "--real", "beat")
+    assert (result.out, "not found" in result.err) == ("ok\n", True)
+
+
 @pytest.mark.kernel
 @pytest.mark.usefixtures("uncontained")
 def test_blame_ignores_bytes_that_were_replaced_during_the_run(box):

@@ -39,7 +39,7 @@ class SpanFinder:
         anchor = span.anchor
         if span.file == self.handle:
             is_intact = range_digest(self._descriptor, span.start, span.end) == span.digest
-            if is_intact and (anchor is None or self._has_widest_window(anchor, span.start)):
+            if is_intact and (anchor is None or self._is_original(span, anchor)):
                 return span
         elif anchor and self._was_rotated(span.file, anchor.inode):
             return None
@@ -47,7 +47,11 @@ class SpanFinder:
             return None
         return replace(span, start=start, end=start + span.end - span.start)
 
-    def _has_widest_window(self, anchor: Anchor, start: int) -> bool:
+    def _is_original(self, span: Span, anchor: Anchor) -> bool:
+        """Whether nothing suggests that the bytes at a span's old offset were written again."""
+        now, start = os.fstat(self._descriptor), span.start
+        if (start, span.end) == (0, now.st_size) and anchor.mtime not in (None, now.st_mtime_ns):
+            return False
         return all(
             short_digest(os.pread(self._descriptor, length, start - length)) == digest
             for length, digest in anchor.windows[-1:]

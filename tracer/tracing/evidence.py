@@ -53,7 +53,7 @@ def short_digest(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:8]
 
 
-def _anchor(descriptor: int, inode: int, start: int, end: int) -> Anchor:
+def _anchor(descriptor: int, start: int, end: int) -> Anchor:
     begin = max(0, start - _WINDOW_BYTES)
     data = os.pread(descriptor, end - begin, begin)
     before, content = data[: start - begin], data[start - begin :]
@@ -64,7 +64,8 @@ def _anchor(descriptor: int, inode: int, start: int, end: int) -> Anchor:
     for count in sorted({min(count, len(lines)) for count in _WINDOW_LINES} - {0}):
         window = b"\n".join([*lines[-count:], unfinished])
         windows.append((len(window), short_digest(window)))
-    return Anchor(inode, content[:_HEAD_BYTES], short_digest(content), tuple(windows))
+    status, head = os.fstat(descriptor), content[:_HEAD_BYTES]
+    return Anchor(status.st_ino, head, short_digest(content), tuple(windows), status.st_mtime_ns)
 
 
 def examine_writes(
@@ -100,7 +101,7 @@ def examine_writes(
                 if end - start <= allowance and (digest := range_digest(descriptor, start, end)):
                     allowance -= end - start
                     fits = len(fingerprints) < limits.ANCHORS and end - start <= limits.MIB
-                    anchor = _anchor(descriptor, inode, start, end) if fits else None
+                    anchor = _anchor(descriptor, start, end) if fits else None
                     fingerprints.append(Fingerprint(handle, path, start, end, digest, anchor))
     return (
         tuple(
