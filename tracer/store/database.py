@@ -77,7 +77,7 @@ def store_path(folder: bytes) -> bytes:
 
 def connect(path: bytes, query: str) -> sqlite3.Connection:
     connection = sqlite3.connect(
-        f"file:{quote(path)}?{query}", _BUSY_SECONDS, isolation_level=None, uri=True
+        f"file:{quote(path)}?{query}", timeout=_BUSY_SECONDS, isolation_level=None, uri=True
     )
     connection.executescript("PRAGMA trusted_schema = OFF; PRAGMA temp_store = MEMORY")
     return connection
