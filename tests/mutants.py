@@ -88,6 +88,26 @@ MUTANTS = {
         "e2e/test_skipped_probes.py::test_outsider_that_gets_a_members_pid_is_not_charged",
         ("../bpf/probes.bpf.c", "who && who->started == start_time(bpf_get_current_task())", "who"),
     ),
+    "compiled probes kept for other headers": (
+        "e2e/test_compilers.py::test_cache_is_used_until_the_compiler_its_flags_or_its_headers_change",
+        ("../bpf/compiler.py", "_FLAGS, headers, compiler", "_FLAGS, compiler"),
+    ),
+    "compiled probes kept for another compiler": (
+        "e2e/test_compilers.py::test_cache_is_used_until_the_compiler_its_flags_or_its_headers_change",
+        ("../bpf/compiler.py", ", *libraries)", ")"),
+    ),
+    "two subvolumes' files mixed up": (
+        "e2e/test_watching.py::test_link_to_files_with_the_same_ids_is_named_and_can_be_exempted",
+        ("watch/scanner.py", "if filesystem.can_be_mistaken_for(other):", "if False:"),
+    ),
+    "a moved private folder's names shown": (
+        "e2e/test_privilege.py::test_names_in_a_folder_of_roots_stay_hidden",
+        ("watch/watcher.py", "index.set_private(moved, carried[0][1].is_private)", "pass"),
+    ),
+    "a trim's lines blamed on the test": (
+        "e2e/test_findings.py::test_blame_spares_the_lines_that_a_test_only_copied",
+        ("tracing/evidence.py", "if path in rewritten:", "if False:"),
+    ),
     "no adoption after a skipped fork": (
         "e2e/test_skipped_probes.py",
         ("../bpf/probes.bpf.c", "step < MAX_ANCESTORS", "step < 1"),
