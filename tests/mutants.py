@@ -49,15 +49,19 @@ MUTANTS = {
     ),
     "a contained write named after an outsider's later move": (
         "tracer/test_session.py",
-        ("containment/copy.py", "if is_first and place and", "if False and"),
+        ("watch/branch.py", "if is_first and place and", "if False and"),
     ),
     "a contained write lost with the folder that an outsider removed": (
         "tracer/test_session.py",
-        ("containment/copy.py", "events += self._moved_folders(place, new_place)", "pass"),
+        ("containment/traced_copy.py", "events += self._moved_folders(place, new_place)", "pass"),
     ),
     "the control always reported": (
         "e2e/test_blindness.py::test_detached_source_is_blind_and_is_armed_again",
-        ("tracing/session.py", "        if missing:\n", "        if False:\n"),
+        (
+            "tracing/session.py",
+            "if missing := self._missing_control(supervisor):",
+            "if (missing := self._missing_control(supervisor)) and False:",
+        ),
     ),
     "the control never written": (
         "e2e/test_passes.py::test_truncated_pass_exits_4",
@@ -134,7 +138,7 @@ MUTANTS = {
     ),
     "a daemon spared with a log open": (
         "e2e/test_inconclusive.py",
-        ("tracing/monitor.py", "if durable.isdisjoint(held[pid])", ""),
+        ("tracing/engine.py", " if pid in foreign or durable.isdisjoint(held[pid])", ""),
     ),
     "a new file's other names ignored": (
         "e2e/test_hidden_writes.py::test_new_file_is_written_through_an_outside_link_before_it_has_a_mark",
@@ -154,11 +158,11 @@ MUTANTS = {
     ),
     "observed: a tree forgotten at its limit": (
         "e2e/test_observed_cases.py::test_run_past_its_limit_is_left_alone_and_can_still_be_accused",
-        ("tracing/observer.py", "if each.ending and each.ending.leaked:", "if False:"),
+        ("tracing/observer.py", "if run.root and run.ending and run.ending.leaked:", "if False:"),
     ),
     "a removal from the copy missed": (
         "e2e/test_contained_cases.py::test_net[ebpf-removes-empty-folder]",
-        ("containment/copy.py", " or self._removed_file(raw)", ""),
+        ("containment/traced_copy.py", " or removed", ""),
     ),
     "the test started outside its copy": (
         "e2e/test_containment.py::test_diff",
@@ -214,7 +218,7 @@ MUTANTS = {
     ),
     "contained: an outsider's tmux job charged to the test": (
         "e2e/test_containment.py::test_service_that_joins_the_tests_tmux_lives_and_is_not_blamed_on_it",
-        ("tracing/conclusion.py", "        _doubt_tmux_jobs(run)", "        pass"),
+        ("tracing/files.py", "        _doubt_tmux_jobs(run)", "        pass"),
     ),
     "contained: old bytes kept with the new": (
         "e2e/test_containment.py::test_what_is_new_in_the_copy_is_kept_for_the_owner_alone",
@@ -234,7 +238,11 @@ MUTANTS = {
     ),
     "contained: a late event taken for the closing control": (
         "e2e/test_blindness.py::test_detached_connector_clears_nobody",
-        ("runner/supervisor.py", "if not setup.control_folders:", "if True:"),
+        (
+            "runner/supervisor.py",
+            '            step = "start inotify"',
+            '            step = ""; from tracer.system import libc; libc.set_process_name(b"meshtrace-super")',
+        ),
     ),
     "marks never removed": (
         "e2e/test_watching.py::test_marks_and_memory_stay_flat_as_files_come_and_go",

@@ -180,7 +180,7 @@ def _control(options: Options) -> str:
     with open_session(
         launch.trace_settings(options), Policy(options.watch, options.exempt)
     ) as session:
-        return f"written as {options.owner.name}, and seen on the {session.backend.name} backend"
+        return f"written as {options.owner.name}, and seen on the {session.sources.name} backend"
 
 
 def _containment(options: Options) -> str:

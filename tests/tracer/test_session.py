@@ -10,12 +10,11 @@ from tests.support.box import PATIENCE, until
 from tests.support.world import sh
 from tracer import limits
 from tracer.attribution.policy import Policy
-from tracer.containment.container import ContainSettings
 from tracer.runner.protocol import Launch
 from tracer.system import libc
 from tracer.system.owner import find_owner
-from tracer.tracing import session
-from tracer.tracing.jobs import Job
+from tracer.tracing import session, sources
+from tracer.tracing.jobs import Job, TraceSettings
 from tracer.watch import fanotify
 
 # bcc warns of names that are given as text.
@@ -24,9 +23,8 @@ pytestmark = [pytest.mark.kernel, pytest.mark.filterwarnings("ignore:not a bytes
 
 def open_session(box, backend="fanotify"):
     watch = (os.fsencode(box.mesh),)
-    copies = ContainSettings(copy_dir=os.fsencode(box.world.copies))
     owner = find_owner(box.owner.pw_name)
-    settings = session.TraceSettings(owner, watch, backend=backend, containment=copies)
+    settings = TraceSettings(owner, watch, backend=backend, copy_dir=os.fsencode(box.world.copies))
     return session.open_session(settings, Policy(watch))
 
 
@@ -47,8 +45,8 @@ def compared_after_a_run(opened):
 @pytest.mark.parametrize("waiting", [0, 1])
 def test_rescan_between_runs_puts_the_uncompared_ones_in_doubt(box, monkeypatch, waiting):
     """A rescan reads every file anew, so no later comparison can find what those runs changed."""
-    monkeypatch.setattr(session, "_ALWAYS_COMPARED_ENTRIES", 0)
-    monkeypatch.setattr(session, "_COMPARISON_SHARE", math.ulp(0))
+    monkeypatch.setattr(sources, "_ALWAYS_COMPARED_ENTRIES", 0)
+    monkeypatch.setattr(sources, "_COMPARISON_SHARE", math.ulp(0))
     point = box.folder("mesh/disk")
     with open_session(box) as opened:
         assert compared_after_a_run(opened) == ()

@@ -58,7 +58,12 @@ class Root:
         return ops | report.ops & READING
 
     def add_doubts(self, run: RunHistory, sight: dict[int, Sight]) -> None:
-        """Where the probes can miss a change, the lack of a trace does not date a report."""
+        """Mark the files that hold its output, and those whose reports cannot be dated.
+
+        Where the probes can miss a change, the lack of a trace does not date a report.
+        """
+        for output in filter(None, map(run.files.get, self.outputs)):
+            output.conditions.add(Condition.REDIRECTED)
         for id, names in self.untraced.items():
             file = run.files.get(id)
             if file and sight.get(id.device) != Sight.ALL and id not in self.outputs:

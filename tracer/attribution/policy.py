@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -25,6 +26,7 @@ class Policy:
     own_logs: frozenset[bytes] = frozenset()  # names at the top of a watched folder
     rules: RuleSet = RuleSet.MESH
     durable: tuple[bytes, ...] = ()  # globs that no rule by name may exempt
+    pass_through: tuple[bytes, ...] = ()
 
     def inside(self, path: bytes) -> bytes | None:
         """The path below its watched folder."""
@@ -47,6 +49,13 @@ class Policy:
     def is_exempt(self, name: bytes) -> bool:
         """Whether the config exempts it."""
         return any(self.matches(name, glob) for glob in self.exempt)
+
+    def is_shared(self, names: tuple[bytes, ...], mode: int) -> bool:
+        """Whether a contained run gets the real file. A copy of a FIFO or socket leads nowhere."""
+        if stat.S_IFMT(mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+            return True
+        is_listed = any(self.matches(name, glob) for glob in self.pass_through for name in names)
+        return is_listed and not stat.S_ISLNK(mode)
 
     def is_durable(self, name: bytes, size: int = 0) -> bool:
         return self.category(name, is_more_than_a_lock=size > limits.LOCK_BYTES).durable

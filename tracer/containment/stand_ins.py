@@ -18,6 +18,7 @@ from tracer.system.owner import Owner
 from tracer.system.paths import folders_above
 from tracer.text import plain
 
+USE_ROOT = "run `sudo meshtrace check`"
 _WAYS_TO_ROOT = (b"sudo", b"su", b"doas", b"pkexec")
 _REFUSAL = b'#!/bin/sh\necho "$0 cannot work under meshtrace check without root" >&2\nexit 1\n'
 # Each file, the value with which it refuses, and the value with which it allows.
@@ -64,7 +65,7 @@ def namespace_refusal(words: str) -> Failure:
     )
 
 
-def mask_sudo(search_path: bytes, scratch: bytes) -> list[bytes]:
+def mask_sudo(search_path: bytes) -> list[bytes]:
     """Cover sudo and its like with a script that fails, as they would in a user namespace.
 
     Returns their paths. Only a run can open that script, so each attempt can be noticed.
@@ -73,7 +74,7 @@ def mask_sudo(search_path: bytes, scratch: bytes) -> list[bytes]:
     found = {os.path.realpath(p) for n in _WAYS_TO_ROOT if (p := shutil.which(n, path=folders))}
     programs = sorted(path for path in found if os.stat(path).st_mode & stat.S_ISUID)
     # In memory, since the folder of the copies may be mounted noexec.
-    with os_errors("sudo cannot be covered", "run `sudo meshtrace check`"), _tmpfs(scratch) as top:
+    with os_errors("sudo cannot be covered", USE_ROOT), _tmpfs() as top:
         with open(top + b"/refusal", "wb") as file:
             file.write(_REFUSAL)
         os.chmod(file.name, 0o555)
@@ -121,10 +122,10 @@ def _bind_entry(real: bytes, place: bytes) -> None:
 
 
 @contextmanager
-def _tmpfs(scratch: bytes) -> Iterator[bytes]:
-    top = tempfile.mkdtemp(dir=scratch)
-    libc.mount(b"meshtrace", top, b"tmpfs", 0, None)
+def _tmpfs() -> Iterator[bytes]:
+    """An empty tmpfs, for a moment. It covers a folder that always exists and holds no program."""
+    libc.mount(b"meshtrace", b"/proc", b"tmpfs", 0, None)
     try:
-        yield top
+        yield b"/proc"
     finally:
-        libc.umount2(top, DETACH)
+        libc.umount2(b"/proc", DETACH)

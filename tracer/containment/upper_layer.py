@@ -1,26 +1,43 @@
-"""One run's private copy, as an ordinary user sees it: the overlay's upper layer, and inotify.
+"""A private copy without root. Its events come from inotify and the overlay's upper layer.
 
-Only the run can reach the overlay. So only it can put something in the upper layer, and only its
-operations reach an inotify watch on the overlay's folders.
+A file is copied up as soon as it is opened for writing, with whatever outsiders have made of it by
+then. So a copy that differs from the snapshot proves something only if the real file has stayed as
+it was. Otherwise the proof must come from inotify, or from the run's system calls. Nothing says
+which process acted, so all goes to the first.
 """
 
 import errno
+import filecmp
 import os
 import stat
-from contextlib import ExitStack, suppress
+import time
+from collections.abc import Iterable
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from tracer import limits
-from tracer.containment.snapshot import DiskSnapshot, state_now
-from tracer.errors import Failure
-from tracer.events import FileState, LinkTarget
-from tracer.results import Op
+from tracer.attribution.history import RunHistory
+from tracer.containment.copy import Copy
+from tracer.containment.diff import common_length
+from tracer.containment.snapshot import DiskSnapshot, differs, state_now
+from tracer.events import (
+    Blind,
+    Condition,
+    Counted,
+    Event,
+    FileId,
+    FileState,
+    Lost,
+    Reported,
+    Reports,
+    Traced,
+)
+from tracer.results import Attempts, Ending, Op
 from tracer.runner.namespace import is_copied_up, is_whiteout
-from tracer.runner.protocol import Contain
+from tracer.runner.protocol import Contain, Supervisor
 from tracer.system import inotify
-from tracer.system.paths import MAX_LINKS, by_descriptor, with_folders_above
-from tracer.text import plain
-from tracer.watch.index import link_target, state_of
+from tracer.system.paths import open_regular, with_folders_above
+from tracer.watch.index import read_named_pid, state_of
 
 _NAME_OPS = {
     inotify.CREATE: Op.CREATE,
@@ -33,7 +50,7 @@ _MASK = sum(_NAME_OPS) | sum(_FILE_OPS) | inotify.ONLY_FOLDER | inotify.NOT_AFTE
 
 
 @dataclass(slots=True)
-class PathActivity:
+class _PathActivity:
     """What inotify reported at one path."""
 
     first: Op | None = None  # the first and the last time that the name was given or taken away
@@ -53,120 +70,226 @@ class PathActivity:
             self.first, self.last, self.on_new = self.first or op, op, set()
 
 
-class UpperLayer:
+class UpperLayer(Copy):
     """What a run without root has left in its overlays, and what inotify reported there."""
 
-    def __init__(self, plan: Contain, supervisor: int, snapshot: DiskSnapshot) -> None:
-        """The supervisor must have mounted the plan."""
-        self.plan, self._snapshot = plan, snapshot
-        self.activity: dict[bytes, PathActivity] = {}
-        self.lost = 0
-        # What `read` finds, by real path
-        self.states: dict[bytes, FileState] = {}
-        self.whiteouts: set[bytes] = set()
+    def __init__(self, plan: Contain, supervisor: Supervisor, snapshot: DiskSnapshot) -> None:
+        self._snapshot, self._pid, self._attempts = snapshot, 0, Attempts()
         self._watched: set[bytes] = set()
-        self._tops: dict[bytes, int] = {}
-        root = b"/proc/%d/root" % supervisor
-        with ExitStack() as self._undo:
-            try:
-                self.inotify = inotify.Inotify()
-                self._undo.callback(self.inotify.close)
-                for layer in plan.layers:
-                    self._tops[layer] = os.open(root + layer, os.O_PATH)
-                    self._undo.callback(os.close, self._tops[layer])
-                self._watch_folders(root)
-            except OSError as error:
-                raise Failure(
-                    f"inotify cannot watch the copy of {plain(plan.layers[0])} ({error.strerror})",
-                    "raise fs.inotify.max_user_watches and max_user_instances with sysctl, "
-                    "or run `sudo meshtrace check`",
-                ) from None
-            self._undo = self._undo.pop_all()
+        self._activity: dict[bytes, _PathActivity] = {}
+        # What the upper layer holds at the end, by real path. None is a whiteout.
+        self._upper: dict[bytes, FileState | None] = {}
+        self._made_folders: set[bytes] = set()
+        self._changed: set[bytes] = set()
+        self._unwatched: list[bytes] = []
+        self._paths: dict[FileId, list[bytes]] = {}
+        self._reports: list[Reported] = []
+        self._events: list[Event] = []
+        super().__init__(plan, supervisor, snapshot.index)
 
-    def close(self) -> None:
-        self._undo.close()
-
-    def _watch_folders(self, root: bytes) -> None:
+    def _watch(self) -> None:
+        self.inotify = self._undo.enter_context(closing(inotify.Inotify()))
         shared = set(self.plan.shared)
         for path, state in self._snapshot.states.items():
             # In a shared folder, outsiders' operations would be reported too.
             is_private = stat.S_ISDIR(state.mode) and shared.isdisjoint(with_folders_above(path))
             if is_private and self.plan.layer_of(path):
                 try:
-                    self.inotify.watch(root + path, _MASK, path)
+                    self.inotify.watch(self.locate(path), _MASK, path)
                     self._watched.add(path)
                 except OSError as error:
                     if error.errno in (errno.ENOSPC, errno.ENOMEM):
                         raise
 
-    def drain(self) -> bool:
-        """Take one batch of events, and say whether there was any."""
-        notices = list(self.inotify.read())
-        for path, mask in notices:
-            if mask & inotify.OVERFLOW or len(self.activity) > limits.CHANGED_FILES:
-                self.lost += 1
+    def write_control(self) -> None:
+        self._events += self.drain()  # or the run's own chmod could be taken for the control
+        super().write_control()
+
+    def drain(self) -> list[Event]:
+        """Only losses. What a notice means depends on what the upper layer holds at the end."""
+        events: list[Event] = []
+        for path, mask in self.inotify.read():
+            if mask & inotify.OVERFLOW or len(self._activity) > limits.CHANGED_FILES:
+                events.append(Lost("inotify", 1, self._tree))
+            elif path in self.missing_controls:
+                self.missing_controls.remove(path)
             else:
-                self.activity.setdefault(path, PathActivity()).note(mask)
-        return bool(notices)
+                self._activity.setdefault(path, _PathActivity()).note(mask)
+        return events
 
-    def control_comes_back(self) -> bool:
-        """Set each top folder's mode to what it is, and see that reported. Nothing may run."""
-        while self.drain():
-            pass
-        expected = self._watched.intersection(self._tops)
-        for layer in list(expected):
-            top = by_descriptor(self._tops[layer])
-            if os.statvfs(top).f_flag & os.ST_RDONLY:
-                expected.remove(layer)
-            else:
-                os.chmod(top, stat.S_IMODE(os.stat(top).st_mode))
-        return expected <= {notice.path for notice in self.inotify.read()}
+    def paths_of(self, file: FileId) -> list[bytes] | None:
+        return self._paths.get(file)
 
-    # ---- After the run ----
+    def last_events(self, run: RunHistory, ending: Ending) -> list[Event]:
+        self._pid = ending.pid or run.parent
+        self._attempts = ending.containment.attempts or Attempts()
+        try:
+            self._read_upper()
+        except OSError as error:
+            self._events.append(Blind(f"its copy could not be read to the end ({error.strerror})"))
+        # In this order a folder comes before what is in it.
+        for path in sorted({*self._upper, *self._activity}):
+            self._report_path(path)
+        self._index.open_baseline(self._tree)  # Outsiders' new files count as they are now.
+        return [Reports(0, time.monotonic_ns(), self._reports, self._tree), *self._events]
 
-    def read(self) -> None:
-        """Look at everything in the upper layer. Raises OSError."""
+    def amend(self, run: RunHistory) -> None:
+        for file in run.files.values():
+            if node := self._index.by_id.get(file.id):
+                file.names |= dict.fromkeys(self._snapshot.names_of(node.paths[0]))
+            for activity in file.own.values():
+                activity.in_copy = activity.in_upper_layer = True
+
+    def note_blind_spots(self, run: RunHistory, ending: Ending, began: float) -> None:
+        super().note_blind_spots(run, ending, began)
+        snapshot, names_at = self._snapshot, self._index.names_at
+        for path in self._unwatched:
+            run.add_condition(Condition.UNWATCHED, names_at(path))
+        for path, state in snapshot.changed_outside(self.plan):
+            # Its type and size decide whether its names count.
+            file = run.add_condition(Condition.BYPASSED, snapshot.names_of(path))
+            file.before, file.type = state, stat.S_IFDIR if stat.S_ISDIR(state.mode) else file.type
+        unmapped = set(snapshot.unmapped(self.plan, self._attempts.writable - self._changed))
+        for path in sorted(unmapped):
+            run.add_condition(Condition.UNMAPPED, snapshot.names_of(path))
+        for path in sorted(ending.containment.opened.keys() - self._upper.keys()):
+            if not unmapped.isdisjoint((path, os.path.dirname(path))):
+                refused = run.add_condition(Condition.REFUSED, names_at(path))
+                refused.conditions.add(Condition.UNMAPPED)
+
+    def _read_upper(self) -> None:
         waiting = [layer for layer in self.plan.layers if layer not in self.plan.shared]
         while waiting:
-            path = waiting.pop()
-            upper = self.plan.upper_of(path)
+            upper = self.plan.upper_of(path := waiting.pop())
             status = os.lstat(upper)
-            if is_whiteout(status):
-                self.whiteouts.add(path)
-                continue
-            self.states[path] = state_of(upper, status)
+            self._upper[path] = None if is_whiteout(status) else state_of(upper, status)
             if stat.S_ISDIR(status.st_mode):
                 waiting += [path + b"/" + name for name in os.listdir(upper)]
 
-    def is_copy(self, path: bytes) -> bool:
+    def _report_path(self, path: bytes) -> None:
+        folder, seen = os.path.dirname(path), self._activity.get(path) or _PathActivity()
+        before, after = self._snapshot.states.get(path), self._upper.get(path)
+        is_watched = path in self.plan.layers or self._was_watched(folder)
+        added: Op | None = None
+        removed: Op | None = None
+        if seen.first in (Op.DELETE, Op.MOVE_OUT):
+            removed = seen.first
+        elif seen.first is Op.MOVE_IN and before:
+            removed = Op.REPLACE
+        elif path in self._upper and not after and not seen.first:
+            removed = Op.DELETE
+        if after and (seen.first or folder in self._made_folders):
+            added = Op.MOVE_IN if seen.last is Op.MOVE_IN else Op.CREATE
+        elif after and not is_watched and not self._is_copy(path) and not os.path.lexists(path):
+            added = Op.CREATE
+        if added and after and stat.S_ISDIR(after.mode):
+            self._made_folders.add(path)
+        if seen.temporary:
+            ops = [Op.CREATE, *seen.on_temporary & {Op.WRITE}, Op.DELETE]
+            self._report(self._snapshot.new_id(), path, ops, seen.temporary)
+        if added and removed and before and after and self._is_back(path, before, after, seen):
+            self._report_real(path, [removed, added])
+            return
+        if removed:
+            self._report_real(path, [*seen.on_old, removed])
+            if self._index.by_path[path].type == stat.S_IFDIR and not self._was_watched(path):
+                self._unwatched.append(path)
+        if added and after:
+            self._report_added(path, after, added, seen)
+        elif after:
+            self._report_copied(path, after, seen, is_watched)
+
+    def _report_added(self, path: bytes, after: FileState, how: Op, seen: _PathActivity) -> None:
+        is_regular = stat.S_ISREG(after.mode)
+        is_only_opened = is_regular and not after.size and not seen.on_new
+        is_outsiders = path in self._snapshot.states or os.path.lexists(path)
+        # The run only opened it for append, at a moment when an outsider had removed it.
+        if is_only_opened and is_outsiders and seen.first is seen.last is Op.CREATE:
+            return
+        file = self._snapshot.new_id()
+        is_filled = how is Op.CREATE and is_regular and after.size and not self._is_copy(path)
+        self._report(file, path, [how, *seen.on_new, *([Op.WRITE] if is_filled else [])])
+        if is_filled:
+            self._count(file, 0, after.size)
+
+    def _report_copied(
+        self, path: bytes, after: FileState, seen: _PathActivity, is_watched: bool
+    ) -> None:
+        ops, is_timed = set(seen.on_old), path in self._attempts.timed
+        if not stat.S_ISREG(after.mode):
+            self._report_real(path, ops)
+            return
+        before, is_busy = self._snapshot.states.get(path), self._snapshot.has_changed(path)
+        if is_busy and is_timed and Op.METADATA in ops:
+            ops.add(Op.TOUCH)
+        elif before and not is_busy and Op.WRITE not in ops and differs(before, after):
+            ops.add(Op.TOUCH if is_timed and before.size == after.size else Op.WRITE)
+        file = self._report_real(path, ops)
+        if is_busy and not is_watched and not ops & {Op.WRITE, Op.TOUCH}:
+            real = state_now(path)
+            if not real or differs(real, after) or real.mode != after.mode:
+                self._unwatched.append(path)
+        is_grown = before and not is_busy and Op.WRITE in ops and after.size > before.size
+        if before and is_grown and _starts_with(self.locate(path), path):
+            self._count(file, before.size, after.size)
+
+    def _is_back(
+        self, path: bytes, before: FileState, after: FileState, seen: _PathActivity
+    ) -> bool:
+        """Whether a name that the run took away and gave again holds what it did at first."""
+        if before.mode != after.mode or Op.WRITE in seen.on_old:
+            return False
+        if not stat.S_ISREG(after.mode):
+            return not stat.S_ISLNK(after.mode)  # Links are compared by where they lead.
+        if self._snapshot.has_changed(path):
+            is_moved_back = (seen.first, seen.last) == (Op.MOVE_OUT, Op.MOVE_IN)
+            return is_moved_back and not seen.on_new and self._is_copy(path)
+        with suppress(OSError):
+            return not differs(before, after) and filecmp.cmp(path, self.locate(path), False)
+        return False
+
+    def _report_real(self, path: bytes, ops: Iterable[Op]) -> FileId:
+        """Report on a file that the real folder has, or had, and on any outsider's change to it."""
+        node = self._snapshot.node_at(path)
+        named_pid = (path.endswith(b".pid") and read_named_pid(path)) or node.named_pid
+        self._report(node.id, path, ops, node.type, named_pid)
+        if node.type in (stat.S_IFREG, 0) and self._snapshot.has_changed(path):
+            by_outsider = Reported(0, frozenset({Op.WRITE}), node.id, ())
+            self._events.append(Reports(0, 0, [by_outsider]))
+            may_write = self._attempts.may_write_any or path in self._attempts.writable
+            if may_write and self._paths[node.id]:
+                self._events.append(Traced(self._tree, self._pid, Op.POSSIBLE_WRITE, node.id))
+        return node.id
+
+    def _report(
+        self, file: FileId, path: bytes, ops: Iterable[Op], kind: int = 0, named_pid: int = 0
+    ) -> None:
+        """`ops` are in order, so the last says whether the file still has the name."""
+        self._paths[file], names = [path], self._index.names_at(path)
+        for op in ops:
+            self._reports.append(Reported(self._pid, frozenset({op}), file, names, kind, named_pid))
+            self._paths[file] = [] if op in (Op.DELETE, Op.MOVE_OUT, Op.REPLACE) else [path]
+            if op is not Op.METADATA:
+                self._changed.add(path)
+
+    def _count(self, file: FileId, start: int, end: int) -> None:
+        first = Traced(self._tree, self._pid, Op.WRITE, file)
+        self._events.append(Counted(first, end - start, ((start, end),)))
+
+    def _is_copy(self, path: bytes) -> bool:
         return is_copied_up(self.plan.upper_of(path))
 
-    def was_watched(self, folder: bytes) -> bool:
+    def _was_watched(self, folder: bytes) -> bool:
         """False too if an outsider has replaced the real folder, since the watch stayed behind."""
         now = state_now(folder) if folder in self._watched else None
         return now is not None and now.inode == self._snapshot.states[folder].inode
 
-    def locate(self, path: bytes) -> bytes:
-        """Where to read what the run saw last at a real path. Empty if it has removed that."""
-        if path in self.states:
-            return self.plan.upper_of(path)
-        is_removed = any(
-            each in self.whiteouts or (each in self.activity and self.activity[each].first)
-            for each in with_folders_above(path)
-        )
-        return b"" if is_removed else path
 
-    def link_at(self, path: bytes) -> LinkTarget | None:
-        """The link that the run has left at a real path, followed as the run would follow it."""
-        if not (link := link_target(self.locate(path))):
-            return None
-        here, remaining, links = os.path.dirname(path), link.text.split(b"/")[::-1], 0
-        here = b"/" if link.text.startswith(b"/") else here
-        while remaining and links < MAX_LINKS:
-            here = os.path.normpath(os.path.join(here, remaining.pop()))
-            with suppress(OSError):
-                text, links = os.readlink(self.locate(here)), links + 1
-                here = b"/" if text.startswith(b"/") else os.path.dirname(here)
-                remaining += text.split(b"/")[::-1]
-        seen = self.locate(here)
-        return LinkTarget(link.text, here, os.path.isfile(seen) or os.path.isdir(seen))
+def _starts_with(path: bytes, other: bytes) -> bool:
+    with (
+        suppress(OSError),
+        open(open_regular(path), "rb") as whole,
+        open(open_regular(other), "rb") as start,
+    ):
+        return common_length(whole, start) == os.fstat(start.fileno()).st_size
+    return False

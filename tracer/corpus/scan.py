@@ -250,6 +250,7 @@ def policy_for(options: Options, corpus: Corpus) -> Policy:
         frozenset(corpus.own_logs),
         options.rules,
         options.durable,
+        options.pass_through,
     )
 
 

@@ -21,8 +21,8 @@ from tracer.results import Reason, Run, SentSignal
 from tracer.sweep.launch import trace_settings
 from tracer.system.stop import Stop
 from tracer.text import span
-from tracer.tracing.jobs import Job
-from tracer.tracing.session import EventSink, open_session
+from tracer.tracing.jobs import EventSink, Job
+from tracer.tracing.session import open_session
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ def _trace(
 ) -> Run:
     settings = trace_settings(options)._replace(sink=EventSink(recording.add, ignored))
     with open_session(settings, policy_for(options, corpus)) as session:
-        recording.has_effects = session.backend.tracker.reports_effects
+        recording.has_effects = session.sources.reports_effects
         return session.trace_alone(job, stop)
 
 

@@ -87,9 +87,7 @@ class ToolIndex:
         if not source or not any(args[: len(way)] == way for way in ways):
             return None
         invocation = self._invocation(name, source.digest, started, (script, *args))
-        return DryRun(
-            invocation, self._options.of_tool(name).talks_to, source.digest == tool.digest
-        )
+        return DryRun(invocation, source.digest == tool.digest)
 
     def _invocation(
         self, name: bytes, digest: str, started: Started, argv: tuple[bytes, ...]
@@ -100,7 +98,9 @@ class ToolIndex:
         limit = float(own.timeout or usual)
         repeat = (*repeat_command(options, b"run", limit), b"--", *argv)
         ok_exit = options.ok_exit + own.ok_exit
-        return Invocation(name, digest, started.program, argv, started.cwd, limit, ok_exit, repeat)
+        return Invocation(
+            name, digest, started.program, argv, started.cwd, limit, ok_exit, repeat, own.talks_to
+        )
 
     def _tools_named_by(self, script: bytes) -> Iterator[tuple[bytes, bool]]:
         """The tools that this could be, the likeliest first, and whether it is that tool's file."""

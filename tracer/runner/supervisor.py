@@ -17,7 +17,6 @@ from msgspec.structs import replace
 from tracer.results import Containment, Ending, Outcome, ProcessInfo
 from tracer.runner.output import Output
 from tracer.runner.protocol import (
-    SUPERVISOR_NAME,
     Contain,
     Done,
     Ended,
@@ -30,7 +29,7 @@ from tracer.runner.protocol import (
 )
 from tracer.runner.spawn import spawn, write_control
 from tracer.runner.tree import Tree, described
-from tracer.system.libc import become_subreaper, set_process_name
+from tracer.system.libc import become_subreaper
 from tracer.system.paths import first_line
 from tracer.system.processes import ProcessStat
 from tracer.text import plain
@@ -230,9 +229,6 @@ def main() -> None:
                 contained = None
             send(channel, Done(write_control(setup)))
         elif isinstance(message, Contain):
-            # Without root no control sets the name, and an observer would then judge this run too.
-            if not setup.control_folders:
-                set_process_name(SUPERVISOR_NAME)
             # Imported here, since an uncontained run can start sooner without them.
             from tracer.runner.contained import ContainedRun
             from tracer.runner.follow import RealFolders
@@ -251,6 +247,8 @@ def main() -> None:
         elif isinstance(message, Launch):
             ended = Supervision(message, setup, channel, wakeup, contained).run()
             if contained:
+                # Without root there is no way back out of the namespace.
+                ended = replace(ended, last=ended.last or not contained.namespace.is_privileged)
                 contained.close()
                 contained = None
             write_control(setup)

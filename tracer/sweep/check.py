@@ -1,7 +1,7 @@
 """`check`: the dry runs of scripts that lie anywhere, contained, with or without root."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -9,7 +9,6 @@ from functools import cache
 
 from msgspec import structs
 
-from tracer.attribution.policy import Policy
 from tracer.config.options import CHECK_KEYS, Options, Values, repeat_command
 from tracer.containment import stand_ins
 from tracer.containment.storage import copies_folder, remove_abandoned_copies
@@ -25,7 +24,6 @@ from tracer.corpus.scan import (
 from tracer.corpus.staged import Repository
 from tracer.errors import Failure, Status, UsageError, os_errors
 from tracer.results import Reason, Run
-from tracer.runner.protocol import Setup
 from tracer.sweep import launch
 from tracer.system.owner import find_owner
 from tracer.system.paths import absolute_path, is_within
@@ -33,7 +31,6 @@ from tracer.system.stop import Stop
 from tracer.text import plain
 from tracer.tracing.jobs import Job
 from tracer.tracing.session import open_session
-from tracer.tracing.without_root import BACKEND, RootlessSession
 
 
 @dataclass
@@ -209,10 +206,15 @@ class Checker:
             stand_ins.supply_folder(folder, options.owner, self._scratch())
         launch.check_folders(options)
         notes = [f"{plain(each)} does not exist, so it was an empty folder" for each in missing]
-        trace = self._open_session(policy)
+        settings = launch.trace_settings(options)
+        if not self._is_root:
+            path = self._context.environment.get(b"PATH", b"")
+            settings = settings._replace(masked=tuple(stand_ins.mask_sudo(path)))
+        session = self._undo.enter_context(open_session(settings, policy))
+        result.backend = session.sources.name
         for job in jobs:
             if not stop.requested:
-                run = self._with_repository_paths(trace(job, stop))
+                run = self._with_repository_paths(session.trace_alone(job, stop))
                 result.runs.append(structs.replace(run, notes=(*run.notes, *notes)))
         result.is_truncated = stop.requested
 
@@ -234,17 +236,6 @@ class Checker:
             ),
             scripts={moved(path): digest for path, digest in run.scripts.items()},
         )
-
-    def _open_session(self, policy: Policy) -> Callable[[Job, Stop], Run]:
-        options = self._options
-        if self._is_root:
-            session = self._undo.enter_context(open_session(launch.trace_settings(options), policy))
-            self._result.backend = session.backend.name
-            return session.trace_alone
-        self._result.backend, scratch = BACKEND, self._scratch()
-        masked = stand_ins.mask_sudo(self._context.environment.get(b"PATH", b""), scratch)
-        setup = Setup(options.owner, (), options.spare)
-        return RootlessSession(setup, policy, options.pass_through, scratch, masked).trace_alone
 
 
 def _absolute(path: bytes) -> bytes:

@@ -76,7 +76,7 @@ def run_sweep(request: Request) -> SweepResult:
                 session.check_containment()
             if request.prepare_store:
                 request.prepare_store(store, corpus)
-            result = _Driver(request, corpus, store, session.backend.name).run(session)
+            result = _Driver(request, corpus, store, session.sources.name).run(session)
         for listener in request.listeners:
             listener.closed(result)
     return result
@@ -166,7 +166,7 @@ class _Driver:
                 finished, heartbeat_at = [], now.elapsed + min(pause, _HEARTBEAT_MAX_SECONDS)
             if isinstance(step, Close):
                 if self._uncompared:
-                    doubts = session.compare()
+                    doubts = session.sources.compare() or ()
                     with self._store.transaction():
                         self._apply_comparison(doubts)
                 return self._close(step.truncated)

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tracer.config.options import Options, Values, repeat_command, resolve
-from tracer.containment.container import ContainSettings
 from tracer.corpus.scan import Corpus, Script, policy_for, refusal_to_run, reread, scan
 from tracer.corpus.source import read_source
 from tracer.errors import Failure, UsageError, os_errors
@@ -17,8 +16,8 @@ from tracer.system.owner import Owner
 from tracer.system.paths import is_within
 from tracer.system.processes import proc_is_ours
 from tracer.system.stop import Stop
-from tracer.tracing.jobs import Job
-from tracer.tracing.session import TraceSettings, open_session
+from tracer.tracing.jobs import Job, TraceSettings
+from tracer.tracing.session import open_session
 
 SANDBOX = b"MESH_TEST_SANDBOX"
 # What `git rev-parse --local-env-vars` prints.
@@ -117,14 +116,13 @@ def context_of(pid: int, owner: Owner) -> ExecContext:
 
 
 def trace_settings(options: Options) -> TraceSettings:
-    containment = ContainSettings(options.copy_dir, options.pass_through)
     return TraceSettings(
         options.owner,
         options.watch,
         options.control_dir,
         options.backend,
         options.spare,
-        containment,
+        options.copy_dir,
     )
 
 

@@ -1,9 +1,40 @@
-"""What is to be run, and what was run."""
+"""What is to be run, and with which settings."""
 
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tracer.runner.protocol import Launch
+from tracer.events import Event, FileId
+from tracer.results import BackendName
+from tracer.runner.protocol import Launch, Setup
+from tracer.system.owner import Owner
+
+
+class EventSink(NamedTuple):
+    """Gets every event of a session, effects included."""
+
+    add: Callable[[list[Event]], None]
+    ignored: FileId  # a file whose changes are no effects
+
+
+class TraceSettings(NamedTuple):
+    """What holds for all the runs of one command."""
+
+    owner: Owner
+    watch: tuple[bytes, ...]
+    control_dir: bytes | None = None
+    backend: BackendName = "auto"
+    spare: tuple[bytes, ...] = ()
+    copy_dir: bytes = b"/var/tmp"
+    sink: EventSink | None = None
+    masked: tuple[bytes, ...] = ()  # without root: sudo and its like, which are covered
+
+    @property
+    def setup(self) -> Setup:
+        """Without root nothing watches the real folders, so they get no control."""
+        folders = (self.control_dir,) if self.control_dir else self.watch
+        return Setup(self.owner, () if os.geteuid() else folders, self.spare)
 
 
 class Invocation(NamedTuple):
@@ -17,6 +48,8 @@ class Invocation(NamedTuple):
     limit: float
     ok_exit: tuple[int, ...]
     repeat: tuple[bytes, ...]  # the command that traces it again
+    talks_to: tuple[bytes, ...] = ()  # globs of the daemons whose writes leave no doubt
+    with_diff: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,7 +63,7 @@ class Job:
     repeat: tuple[bytes, ...]
     contain: bool = False
     diff: bool = False
-    talks_to: tuple[bytes, ...] = ()  # globs of the daemons whose writes leave no doubt
+    talks_to: tuple[bytes, ...] = ()
 
     @property
     def invocation(self) -> Invocation:
@@ -44,4 +77,6 @@ class Job:
             launch.limit,
             self.ok_exit,
             self.repeat,
+            self.talks_to,
+            self.diff,
         )

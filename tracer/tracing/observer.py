@@ -17,23 +17,20 @@ from typing import NamedTuple
 from bpf import Unavailable
 from tracer import limits
 from tracer.attribution.exec_boundary import Root, split_at_exec
-from tracer.attribution.history import RunHistory
 from tracer.attribution.policy import Policy
-from tracer.backends.backend import Backend
 from tracer.backends.starts import ObservingEbpf, TreeStart
 from tracer.errors import Failure
-from tracer.events import Blind, Condition, Event, Exited, Lost, Reports, Traced
+from tracer.events import Blind, Event, Exited, Lost, Reports, Traced
 from tracer.results import Ending, MtimeChange, Outcome, ProcessInfo, RunSource, Verdict
 from tracer.runner.spawn import write_control
 from tracer.runner.tree import described, is_spared
 from tracer.system import processes
-from tracer.tracing.conclusion import RunResult, conclude, describe_files
-from tracer.tracing.jobs import Invocation
-from tracer.tracing.monitor import Monitor
+from tracer.tracing.conclusion import RunResult
+from tracer.tracing.engine import Checkpoint, Engine
+from tracer.tracing.jobs import Invocation, TraceSettings
+from tracer.tracing.live_run import LiveRun
 from tracer.tracing.mtimes import MtimeLog
-from tracer.tracing.relays import Relays
-from tracer.tracing.session import TraceSettings
-from tracer.watch.scanner import WatchSettings
+from tracer.tracing.sources import KernelSources
 
 _SHORTEST_WAIT, _BUSY_WAIT, _LONGEST_WAIT = 0.02, 0.05, 1.4
 # With no run under way, the queue is read this share of the time, or once in the longest wait.
@@ -59,7 +56,6 @@ class DryRun(NamedTuple):
     """How to judge a process that has been recognised as a dry run."""
 
     invocation: Invocation
-    talks_to: tuple[bytes, ...] = ()
     is_the_tool: bool = True  # False for a script that only has a tool's name
 
 
@@ -71,33 +67,20 @@ class Observed(NamedTuple):
     sees: bool  # False if a dry run or a change may have been missed
 
 
-class _Checkpoint(NamedTuple):
-    at: int
-    baseline: int  # in the index
-    position: int  # in the recorder
-
-
 @dataclass(eq=False)
 class _Followed:
     """A tree that is a dry run."""
 
     start: TreeStart
-    tool: bytes
     dry_run: DryRun | None  # None for a sweep's, which that sweep judges
-    root: Root
-    caller: ProcessInfo | None
-    history: RunHistory
+    run: LiveRun
     due: float  # when its history ends at the latest
     is_overrun: bool = False
     exit_code: int | None = None
-    ending: Ending | None = None
-    relays: Relays | None = None  # once it has ended
 
+    @property
     def is_ready(self) -> bool:
-        """Whether it has ended, and the daemons that it talked to have had their time to act."""
-        if self.ending and self.dry_run and not self.relays:
-            self.relays = Relays(self.history, self.dry_run.talks_to)
-        return bool(self.ending) and (not self.relays or self.relays.wait_until <= time.monotonic())
+        return self.run.is_ready if self.dry_run else self.run.ending is not None
 
 
 Recognise = Callable[[Started], DryRun | None]
@@ -117,24 +100,16 @@ class Observer:
     """Follows the dry runs that the probes find, and judges each when it ends."""
 
     def __init__(self, settings: TraceSettings, policy: Policy, recognise: Recognise) -> None:
-        owner, watch, control_dir = settings.owner, settings.watch, settings.control_dir
-        self._settings, self._policy, self._recognise = settings, policy, recognise
-        watched = WatchSettings(
-            owner,
-            watch,
-            control_dir,
-            lambda name: self._policy.is_exempt(name),
-            lambda name: self._policy.is_durable(name),
-        )
+        self._settings, self._recognise = settings, recognise
         try:
             self._tracker = ObservingEbpf(self._accept)
-            self.backend = Backend(self._tracker, watched)
+            self._sources = KernelSources(settings, policy, self._tracker)
         except Unavailable as error:
             raise Failure(f"observing needs eBPF: {error.cause}", error.hint) from None
-        self._watcher, self._index = self.backend.watcher, self.backend.watcher.index
+        self._engine = Engine(settings, self._sources, self._record)
+        self._watcher, self._index = self._sources.watcher, self._sources.index
         self._watcher.supervisors.add(os.getpid())
-        self._monitor = Monitor(self.backend, policy, self._record)
-        self._recorder, self._mtimes = self._monitor.recorder, MtimeLog(self._index)
+        self._recorder, self._mtimes = self._engine.recorder, MtimeLog(self._index)
         self._followed: dict[int, _Followed] = {}
         self._by_root: dict[int, _Followed] = {}
         self._roots: dict[int, Root] = {}
@@ -142,7 +117,7 @@ class Observer:
         self._earlier: dict[int, float] = {}
         self._has_words = False  # whether the probes knew every word since the last drain
         self._words: Set[bytes] = frozenset()
-        self._checkpoints: deque[_Checkpoint] = deque()
+        self._checkpoints: deque[Checkpoint] = deque()
         self._baselines = itertools.count(-1, -1)
         self._changes: list[MtimeChange] = []
         self._has_missed = False
@@ -151,7 +126,7 @@ class Observer:
         self._checkpoint()
 
     def close(self) -> None:
-        self.backend.close()
+        self._sources.close()
 
     def set_words(self, words: Set[bytes]) -> None:
         """Only a process with one of these among its first arguments can be a dry run."""
@@ -166,11 +141,11 @@ class Observer:
                     )
         if added:
             self._has_words = False
-            self._monitor.drain()
+            self._sources.drain()
             self._has_words = True
 
     def set_policy(self, policy: Policy) -> None:
-        self._policy = self._monitor.policy = policy
+        self._sources.policy = policy
         self._index.forget_names()
 
     def wait(self) -> Observed:
@@ -178,9 +153,9 @@ class Observer:
         self._sleep()
         began = time.process_time()
         gone = self._gone() if time.monotonic() >= self._scan_at else None
-        self._monitor.drain()
+        self._sources.drain()
         self._note_endings(gone)
-        ended = [each for each in self._followed.values() if each.is_ready()]
+        ended = [each for each in self._followed.values() if each.is_ready]
         runs = []
         if ended and time.monotonic() >= self._compare_at:
             runs = self._judge(ended, time.monotonic() + _JUDGING_SECONDS)
@@ -192,17 +167,18 @@ class Observer:
 
     def finish(self) -> Observed:
         """Judge what has ended. Of the runs still under way, only forgeries are returned."""
-        self._monitor.drain()
+        self._sources.drain()
         self._note_endings(set())
         for each in self._followed.values():
-            if not each.is_ready():
-                each.ending, each.is_overrun = self._ending(each, Outcome.INTERRUPTED), True
+            if not each.is_ready:
+                self._end(each, Outcome.INTERRUPTED)
+                each.is_overrun = True
         runs = self._judge(list(self._followed.values()), float("inf"))
         return self._observed(runs, is_last=True)
 
     def check_sight(self) -> str | None:
         """Write a control, after marking the folders again if need be. Returns what is wrong."""
-        self._monitor.check_folders()
+        self._sources.check_folders()
         problem = self._control()
         if problem or self._blindness or not self._watcher.trusted:
             # No run that is under way now may be called clean.
@@ -222,11 +198,11 @@ class Observer:
         def write() -> str | None:
             return write_control(self._settings.setup, processes.comm_of(os.getpid()) or b"")
 
-        self._monitor.controls.clear()
+        self._sources.controls.clear()
         if error := write():
-            self._monitor.drain()
+            self._sources.drain()
             return error
-        source = self._monitor.missing_control(os.getpid(), write)
+        source = self._sources.missing_control(os.getpid(), write)
         return source and f"{source} missed the control"
 
     def _sleep(self) -> None:
@@ -234,7 +210,7 @@ class Observer:
         time.sleep(max(0, self._drained + _SHORTEST_WAIT - time.monotonic()))
         starts = self._tracker.wake_on()
         if any(each.dry_run and not each.is_overrun for each in self._followed.values()):
-            is_behind = any(each.is_ready() for each in self._followed.values())
+            is_behind = any(each.is_ready for each in self._followed.values())
             select.select(starts, [], [], 0 if is_behind else _BUSY_WAIT)
             return
         pause = min(self._cost / _IDLE_SHARE, _LONGEST_WAIT)
@@ -250,24 +226,23 @@ class Observer:
             return False
         earlier = (each for each in reversed(self._checkpoints) if each.at <= start.at)
         checkpoint = next(earlier, self._checkpoints[0])
-        history = self._recorder.open(start.tree, start.callers[0][0], checkpoint.position)
-        if checkpoint.at > start.at:
-            history.lost["ring"] += 1
-        self._index.share_baseline(start.tree, checkpoint.baseline)
-        root = self._roots[start.pid] = Root(start.tree, start.at, start.outputs)
         tool = dry_run.invocation.tool if dry_run else os.path.basename(start.program)
+        unknown = Invocation(
+            tool, None, start.program, start.argv, start.cwd, _OVERRUN_SECONDS, (), ()
+        )
+        invocation = dry_run.invocation if dry_run else unknown
+        run = self._engine.begin(invocation, start.tree, start.callers[0][0], since=checkpoint)
+        run.began -= (time.monotonic_ns() - start.at) / 1e9
+        run.source, run.caller = RunSource.OBSERVED, _caller(start)
+        run.root = self._roots[start.pid] = Root(start.tree, start.at, start.outputs)
+        if checkpoint.at > start.at:
+            run.history.lost["ring"] += 1
         wrappers = itertools.takewhile(lambda caller: caller[1] in _WRAPPERS, start.callers)
         openers = [start.pid, *(pid for pid, _ in wrappers)]
         for output in start.outputs:
             self._mtimes.add_redirect(output, openers, tool)
         self._followed[start.tree] = self._by_root[start.pid] = _Followed(
-            start,
-            tool,
-            None if start.is_supervised else dry_run,
-            root,
-            _caller(start),
-            history,
-            start.at / 1e9 + (dry_run.invocation.limit if dry_run else _OVERRUN_SECONDS),
+            start, None if start.is_supervised else dry_run, run, start.at / 1e9 + invocation.limit
         )
         return True
 
@@ -296,15 +271,18 @@ class Observer:
             for report in event.reports:
                 tree, *others = self._recorder.trees_of(report, event)
                 followed = self._followed.get(tree or 0)
+                tool = followed.run.invocation.tool if followed else None
                 is_certain = not others and (followed is not None or is_real(report.pid))
-                self._mtimes.add(report, followed.tool if followed else None, is_certain)
+                self._mtimes.add(report, tool, is_certain)
 
     def _checkpoint(self, is_last: bool = False) -> None:
         baseline, checkpoints = next(self._baselines), self._checkpoints
         self._index.open_baseline(baseline)
         if checkpoints:
-            self._changes += self._mtimes.take(checkpoints[-1].baseline, self._policy, is_last)
-        checkpoints.append(_Checkpoint(time.monotonic_ns(), baseline, self._recorder.position))
+            self._changes += self._mtimes.take(
+                checkpoints[-1].baseline, self._sources.policy, is_last
+            )
+        checkpoints.append(Checkpoint(time.monotonic_ns(), baseline, self._recorder.position))
         # A start that the last drain did not give is later than the checkpoint before that drain.
         while len(checkpoints) > 3:
             self._index.close_baseline(checkpoints.popleft().baseline)
@@ -324,109 +302,77 @@ class Observer:
         self._scan_at = time.monotonic() + _PROC_SCAN_SECONDS
         if not self._followed:
             return set()
-        members = (self._recorder.living(each.history) for each in self._followed.values())
+        members = (self._recorder.living(each.run.history) for each in self._followed.values())
         return set().union(*members) - set(processes.all_pids())
 
     def _note_endings(self, gone: set[int] | None) -> None:
         """`gone` is given now and then, for the checks that cost more."""
         for each in self._followed.values():
-            if each.ending:
+            if each.run.ending:
                 continue
             # The kernel may have skipped an exit, or had no room for it.
-            living = self._recorder.living(each.history) - (gone or set())
+            living = self._recorder.living(each.run.history) - (gone or set())
             if not living:
-                each.ending = self._ending(each, Outcome.ENDED)
-            elif gone is not None and each.exit_code is not None and self._may_spare(living):
-                each.ending = self._ending(each, Outcome.ENDED, spared=_described(living))
+                self._end(each, Outcome.ENDED)
+            elif gone is not None and each.exit_code is not None and self._may_spare(each, living):
+                self._end(each, Outcome.ENDED, spared=_described(living))
             elif time.monotonic() >= each.due:
                 outcome = Outcome.TIMEOUT if each.exit_code is None else Outcome.LEAKED
-                each.ending = self._ending(each, outcome, leaked=_described(living))
+                self._end(each, outcome, leaked=_described(living))
 
-    def _ending(
+    def _end(
         self,
         each: _Followed,
         outcome: Outcome,
         leaked: tuple[ProcessInfo, ...] = (),
         spared: tuple[ProcessInfo, ...] = (),
-    ) -> Ending:
+    ) -> None:
         seconds = (time.monotonic_ns() - each.start.at) / 1e9
-        return Ending(outcome, seconds, each.start.pid, each.exit_code, None, leaked, spared)
+        each.run.end(Ending(outcome, seconds, each.start.pid, each.exit_code, None, leaked, spared))
 
-    def _may_spare(self, living: set[int]) -> bool:
-        """Whether only shared daemons and their children are left, holding no durable file."""
+    def _may_spare(self, each: _Followed, living: set[int]) -> bool:
+        """Whether only shared daemons and their children are left, and all may stay."""
         entries = [processes.stat_of(pid) for pid in living]
         return all(
             entry and (entry.parent in living or is_spared(entry, self._settings.spare))
             for entry in entries
-        ) and len(self._monitor.holding_nothing_durable(living)) == len(living)
+        ) and len(self._engine.may_spare(each.run, living)) == len(living)
 
     def _judge(self, ended: list[_Followed], deadline: float) -> list[tuple[DryRun, RunResult]]:
         has_control = self.check_sight() is None
         if any(each.dry_run for each in ended):
             began = time.monotonic()
-            self._monitor.compare()
-            self._monitor.check_links()
+            self._sources.compare()
             pause = min((time.monotonic() - began) / _COMPARISON_SHARE, _COMPARISON_SECONDS)
             self._compare_at = began + pause
         runs = []
         for each in ended:
-            if (result := self._conclude(each, has_control)) and each.dry_run:
-                runs.append((each.dry_run, result))
+            if not each.dry_run:
+                self._tracker.settle(each.start.tree)
+            else:
+                self._recorder.catch_up(each.run.history)
+                each.run.has_control = has_control and not each.run.history.blind
+                result = self._engine.judge(each.run)
+                if not each.is_overrun or result.run.verdict is Verdict.FORGERY:
+                    # MtimeLog gives the changes instead, since it also knows of the real writers.
+                    runs.append((each.dry_run, result._replace(compared=(), changes=[])))
             self._release_or_renew(each)
             if time.monotonic() > deadline:
                 break
         return runs
 
-    def _conclude(self, each: _Followed, has_control: bool) -> RunResult | None:
-        history, start, dry_run = each.history, each.start, each.dry_run
-        settlement = self._tracker.settle(start.tree)
-        if not dry_run or not each.ending:
-            return None
-        self._recorder.record(self.backend.joined(settlement.events))
-        self._recorder.catch_up(history)
-        for file in filter(None, map(history.files.get, start.outputs)):
-            file.conditions.add(Condition.REDIRECTED)
-        each.root.add_doubts(history, settlement.sight)
-        if each.relays:
-            each.relays.note_changes(self._tracker.birth_of)
-        describe_files(history, self._index, settlement, None)
-        self._monitor.find_other_writers(history)
-        began = time.time() - (time.monotonic_ns() - start.at) / 1e9
-        result = conclude(
-            dry_run.invocation,
-            history,
-            began,
-            each.ending,
-            self._policy,
-            self._settings.owner,
-            None,
-            backend=self.backend.name,
-            control=has_control and not history.blind,
-            control_dir=self._settings.control_dir,
-            notes=(*history.blind, *settlement.notes),
-            source=RunSource.OBSERVED,
-            caller=each.caller,
-        )
-        if each.is_overrun and result.run.verdict is not Verdict.FORGERY:
-            return None
-        # MtimeLog gives the changes instead, since it also knows of the real writers.
-        return result._replace(compared=(), changes=[])
-
     def _release_or_renew(self, each: _Followed) -> None:
         """Forget a tree that has ended, or begin a new history for one that has not."""
-        tree, pid = each.start.tree, each.start.pid
-        self._index.close_baseline(tree)
-        if each.ending and each.ending.leaked:
-            each.history = self._recorder.renew(each.history, self._checkpoints[0].at)
-            self._index.open_baseline(tree)
-            each.root.untraced.clear()
-            each.ending, each.relays, each.is_overrun = None, None, True
-            each.due = time.monotonic() + _OVERRUN_SECONDS
+        tree, pid, run = each.start.tree, each.start.pid, each.run
+        if run.root and run.ending and run.ending.leaked:
+            self._engine.renew(run, self._checkpoints[0])
+            run.root.untraced.clear()
+            each.is_overrun, each.due = True, time.monotonic() + _OVERRUN_SECONDS
             return
-        self._recorder.close(each.history)
+        self._engine.release(run)
         self._tracker.release(tree)
         del self._followed[tree]
-        if self._roots.get(pid) is each.root:
+        if self._roots.get(pid) is run.root:
             del self._roots[pid]
         if self._by_root.get(pid) is each:
             del self._by_root[pid]
