@@ -8,17 +8,23 @@ import json
 import re
 import socket
 import sys
-import tarfile
 from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support import world as worlds
 from tests.support.box import Box, finish
+from tests.support.observing import judged, shell, start_observer, stop_observer
 
 HERE = Path(__file__).parent
 # Where the recorded store was written. A tmpfs covers it, in the tests' mount namespace only.
 SRV = Path("/srv")
 READINGS = (("status",), ("dump", "--runs", "9"), ("dump", "--by-writer"), ("blame", "chat.log"))
+# Only for a release with an observer. The age is the longest allowed, so that the answers last.
+OBSERVED_READINGS = (
+    ("liveness", "dead.log", "live.log", "unseen.log"),
+    ("liveness", "--max-age", "3650d", "dead.log", "live.log", "unseen.log"),
+    ("blame", "dead.log"),
+)
 _CLONE_NEWUTS = 0x4000000
 
 
@@ -98,11 +104,25 @@ def outcomes_of(box):
         "drop-in --tool mesh-a",
     ):
         name, *words = call.split()
-        program = [box.root / name] if name == "drop-in" else [box.world.meshtrace, name]
-        result = finish(box.spawn(*program, "--json", *words))
+        if name == "drop-in":
+            result = finish(box.spawn(box.root / name, "--json", *words))
+        else:
+            result = box.meshtrace(name, "--json", *words)
         keys = keys_of(result.json) if result.out else ()
         found[call] = {"exit": result.code, "keys": " ".join(sorted(keys))}
     return found
+
+
+def observe(box):
+    """A test writes three logs: a new one, one after a real run, and one after an unseen change."""
+    box.write(box.mesh / "unseen.log", "old\n")
+    logs = '"$MESH_HOME"/{dead,live,unseen}.log'
+    box.tool("mesh-e", f'for log in {logs}; do date "+%F %T.%N" >> "$log"; done')
+    observer = start_observer(box)
+    shell(box, "echo real >> $MESH_HOME/live.log")
+    judged(box, "mesh-e")
+    judged(box, "mesh-e")
+    stop_observer(observer)
 
 
 def write_store(box):
@@ -130,11 +150,18 @@ def record(release, name):
         with Box(world) as box:
             promises = {"flags": flags_of(box), "calls": outcomes_of(box)}
         with box_in_srv(world) as box:
+            readings = READINGS
+            if "observe" in promises["flags"]:
+                observe(box)
+                readings += OBSERVED_READINGS
             write_store(box)
-            promises["readings"] = {" ".join(words): box.read(*words) for words in READINGS}
-            with tarfile.open(HERE / f"{name}.tar.gz", "w:gz") as archive:
-                for folder in ("bin", "mesh", "state"):
-                    archive.add(SRV / folder, folder)
+            promises["readings"] = {
+                " ".join(words): box.meshtrace(*words, "--json", user=worlds.OWNER).json
+                for words in readings
+            }
+            # This format keeps the nanoseconds of each mtime, which `liveness` compares.
+            archive = HERE / f"{name}.tar.gz"
+            worlds.sh("tar", "--format=posix", "-czf", archive, "-C", SRV, "bin", "mesh", "state")
     (HERE / f"{name}.json").write_text(json.dumps(promises, indent=1) + "\n")
 
 
