@@ -278,7 +278,7 @@ MUTANTS = {
     ),
     "blame without verifying": (
         "e2e/test_findings.py::test_blame_among_other_writers_and_after_rotation",
-        ("report/spans.py", "if is_intact and (", "if True or ("),
+        ("ledger/spans.py", "if is_intact and (", "if True or ("),
     ),
     "a header-only WAL read without its index": (
         "e2e/test_crashes.py::test_kill_at_each_call",
@@ -370,11 +370,11 @@ MUTANTS = {
     ),
     "a real line blamed after a trim": (
         "e2e/test_liveness.py::test_blame_follows_trims_and_spares_real_lines_with_the_same_text",
-        ("report/spans.py", "start if is_unique else None", "start"),
+        ("ledger/spans.py", "start if is_unique else None", "start"),
     ),
     "the first of two matches blamed after a trim": (
         "e2e/test_liveness.py::test_blame_names_nothing_where_a_trimmed_log_repeats_itself",
-        ("report/spans.py", "self._matches(span, anchor), 2)", "self._matches(span, anchor), 1)"),
+        ("ledger/spans.py", "self._matches(span, anchor), 2)", "self._matches(span, anchor), 1)"),
     ),
     "coverage: an edit goes unmarked": (
         "report/test_three_weeks.py",

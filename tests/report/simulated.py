@@ -12,7 +12,7 @@ from scheduler.steps import Claimed, Finished, Start, apply, next_step
 from tracer.config.options import ToolOptions, resolve
 from tracer.config.parsing import Accepted
 from tracer.corpus.scan import Corpus, Omission, Script
-from tracer.report.liveness import judge_file
+from tracer.ledger.liveness import judge_file
 from tracer.report.overview import ObserverView, build_overview
 from tracer.results import Category, Op, Process, Reason, Run, Verdict, Write
 from tracer.store.entries import (

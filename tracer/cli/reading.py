@@ -15,13 +15,9 @@ from tracer.config.parsing import TIME
 from tracer.corpus.scan import Corpus, scan, tool_names
 from tracer.errors import Failure, Status, UsageError, os_errors
 from tracer.findings import by_cause
+from tracer.ledger.liveness import ages_asked_for, liveness_of, liveness_status
 from tracer.report.concerns import edit_lines
-from tracer.report.liveness import (
-    ages_asked_for,
-    liveness_document,
-    liveness_lines,
-    liveness_status,
-)
+from tracer.report.liveness import liveness_document, liveness_lines
 from tracer.report.runs import cause_document, cause_lines, dump_lines, run_document
 from tracer.report.status import change_lines, status_document, status_lines
 from tracer.report.store_view import StoreView, open_store
@@ -124,7 +120,8 @@ def blame(
       meshtrace blame ~/.mesh/chat.log.1 --json
       meshtrace blame --real chat.log | tail
     """
-    from tracer.report.blame import blame_document, blame_file, blame_lines, open_log, real_lines
+    from tracer.ledger.blame import blame_file, open_log, real_lines
+    from tracer.report.blame import blame_document, blame_lines
 
     with ExitStack() as undo:
         with open_store(flags, os.environ) as stored:
@@ -171,7 +168,9 @@ def liveness(
     with open_store(flags, os.environ) as stored:
         named = [_in_watch(file, stored.options) for file in files or ()]
         asked = ages_asked_for(named, age, stored.options)
-        found = [stored.liveness(*each, may_wait=True) for each in asked]
+        found = [
+            liveness_of(stored.reader, stored.options.owner, *each, may_wait=True) for each in asked
+        ]
     document = {"files": [liveness_document(each) for each in found]}
     show_either(stored.options.json, document, liveness_lines(found, time.time()))
     return liveness_status(found)

@@ -15,8 +15,8 @@ from scheduler.state import Ledger, Moment, PassSettings, ToolRecord
 from scheduler.steps import swept_in_lap
 from tracer.config.options import Options
 from tracer.corpus.scan import Corpus, acceptance
+from tracer.ledger.liveness import Freshness, Liveness
 from tracer.report.coverage import BlindSpot, Coverage, ToolRow, blind_spots, coverage_of
-from tracer.report.liveness import Freshness, Liveness
 from tracer.results import Reason, Run
 from tracer.store.entries import Finding, Gap, GapCause, Pass, Snapshot, ToolStatus
 from tracer.store.folder import Lock, lock_holder

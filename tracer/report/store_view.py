@@ -10,18 +10,16 @@ from dataclasses import dataclass, replace
 from tracer.config.options import Options, Values, resolve
 from tracer.corpus.scan import Corpus, scan
 from tracer.errors import Failure
-from tracer.report.liveness import Freshness, Liveness, declared_ages, judge_file
+from tracer.ledger.liveness import declared_ages, liveness_of
 from tracer.report.overview import Overview, build_overview
 from tracer.results import Run
 from tracer.store.database import store_path
-from tracer.store.entries import MtimeRecord, Snapshot
+from tracer.store.entries import Snapshot
 from tracer.store.folder import check_binding
 from tracer.store.reader import Reader, open_reader
 from tracer.system.owner import find_owner
 
 log = logging.getLogger(__name__)
-
-_STORING_SECONDS = 4.0
 
 
 @dataclass(frozen=True)
@@ -29,49 +27,28 @@ class StoreView:
     """The store, if there is one, with the options that its corpus was swept under."""
 
     options: Options
-    _store: Reader | None
+    reader: Reader | None
 
     @property
     def store(self) -> Reader:
-        if self._store is None:
+        if self.reader is None:
             raise Failure(
                 f"there is no store in {os.fsdecode(self.options.state)}",
                 "run `sudo meshtrace sweep` first, or name the store with --state or --user",
             )
-        return self._store
+        return self.reader
 
     def overview(self, corpus: Corpus | None = None) -> Overview:
-        snapshot = self._store.snapshot() if self._store else Snapshot()
+        snapshot = self.reader.snapshot() if self.reader else Snapshot()
         view = build_overview(self.options, corpus or scan(self.options), snapshot, time.time())
         ages = declared_ages(view.corpus).items()
-        files = [self.liveness(path, age) for path, age in ages if age]
+        files = [
+            liveness_of(self.reader, self.options.owner, path, age) for path, age in ages if age
+        ]
         return replace(view, files=files, load_run=self.load_run)
 
-    def liveness(self, path: bytes, max_age: float | None, may_wait: bool = False) -> Liveness:
-        # The mtime is read first, so that the record is at least as recent.
-        real, mtime, problem = os.path.realpath(path), None, None
-        try:
-            with self.options.owner.acting():
-                mtime = os.stat(path).st_mtime_ns
-        except (FileNotFoundError, NotADirectoryError):
-            pass
-        except OSError as error:
-            problem = error.strerror
-        record = self._store.mtime_record(real) if self._store else MtimeRecord()
-        found = judge_file(path, mtime, record, max_age, time.time(), problem)
-        if not (may_wait and mtime and found.state is Freshness.UNKNOWN and self._store):
-            return found
-        observer = self._store.observer()
-        if not observer or observer.stopped:
-            return found
-        # The observer may have yet to store this change.
-        while (record.mtime or 0) < mtime and 0 <= time.time() - mtime / 1e9 < _STORING_SECONDS:
-            time.sleep(0.05)
-            record = self._store.mtime_record(real)
-        return judge_file(path, max(mtime, record.mtime or 0), record, max_age, time.time())
-
     def load_run(self, run_id: int) -> Run | None:
-        return self._store.run(run_id) if self._store else None
+        return self.reader.run(run_id) if self.reader else None
 
 
 @contextmanager

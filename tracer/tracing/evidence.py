@@ -1,6 +1,5 @@
 """What is read from disk when a run ends: the lines it wrote, their hashes, and its scripts."""
 
-import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -14,16 +13,12 @@ from tracer import limits
 from tracer.attribution.changes import ProvenChange
 from tracer.attribution.verdict import merged
 from tracer.corpus.source import digest_of
-from tracer.results import Anchor, Fingerprint, Op, Process, Write
+from tracer.ledger.spans import anchor_of, range_digest
+from tracer.results import Fingerprint, Op, Process, Write
 from tracer.system.libc import file_handle
 from tracer.system.paths import open_regular
 
 _FIRST_LINES_BYTES = 512
-# What precedes a range is hashed with it, since logs repeat the same lines after a rewrite.
-_CONTEXT_BYTES = 256
-_HEAD_BYTES = 32
-_WINDOW_LINES = [2**power for power in range(11)]
-_WINDOW_BYTES = 32 * 1024
 _DISCARDING = frozenset({Op.TRUNCATE, Op.REPLACE, Op.DELETE})
 
 Range = tuple[int, int]
@@ -35,37 +30,6 @@ class _Sequence(NamedTuple):
     inode: int  # 0 if that file is gone
     ranges: list[Range]
     sample: bytes  # the first bytes, if the kernel copied them
-
-
-def range_digest(descriptor: int, start: int, end: int) -> bytes | None:
-    """None if the file no longer reaches that far."""
-    digest, at = hashlib.sha256(), max(0, start - _CONTEXT_BYTES)
-    while at < end:
-        chunk = os.pread(descriptor, min(end - at, limits.MIB), at)
-        if not chunk:
-            return None
-        digest.update(chunk)
-        at += len(chunk)
-    return digest.digest()[:16]
-
-
-def short_digest(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()[:8]
-
-
-def _anchor(descriptor: int, start: int, end: int) -> Anchor:
-    begin = max(0, start - _WINDOW_BYTES)
-    data = os.pread(descriptor, end - begin, begin)
-    before, content = data[: start - begin], data[start - begin :]
-    *lines, unfinished = before.split(b"\n")
-    if begin:
-        del lines[:1]  # the read began somewhere inside it
-    windows = []
-    for count in sorted({min(count, len(lines)) for count in _WINDOW_LINES} - {0}):
-        window = b"\n".join([*lines[-count:], unfinished])
-        windows.append((len(window), short_digest(window)))
-    status, head = os.fstat(descriptor), content[:_HEAD_BYTES]
-    return Anchor(status.st_ino, head, short_digest(content), tuple(windows), status.st_mtime_ns)
 
 
 def examine_writes(
@@ -101,7 +65,7 @@ def examine_writes(
                 if end - start <= allowance and (digest := range_digest(descriptor, start, end)):
                     allowance -= end - start
                     fits = len(fingerprints) < limits.ANCHORS and end - start <= limits.MIB
-                    anchor = _anchor(descriptor, start, end) if fits else None
+                    anchor = anchor_of(descriptor, start, end) if fits else None
                     fingerprints.append(Fingerprint(handle, path, start, end, digest, anchor))
     return (
         tuple(

@@ -13,12 +13,12 @@ from markupsafe import Markup
 
 from scheduler.forecast import PROVISIONAL_DAYS
 from tracer.findings import Cause, by_cause
+from tracer.ledger.liveness import Freshness
 from tracer.report import forecast as forecasting
 from tracer.report.concerns import FINDINGS, QUARANTINED, concerns, tool_reason
 from tracer.report.coverage import Coverage, ToolRow
 from tracer.report.findings import closing_sentence, state_words
 from tracer.report.forecast_words import advice, explanation, seconds_words
-from tracer.report.liveness import Freshness
 from tracer.report.overview import Overview
 from tracer.report.page.charts import cost_chart, draw_windows, range_chart
 from tracer.report.runs import chain_words, change_words, dump_lines

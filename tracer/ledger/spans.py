@@ -1,9 +1,10 @@
-"""Finding the bytes that a run wrote in a log as it is now, also after its start was cut off.
+"""Hashing the bytes that a run wrote to a log, and finding them again, also after a trim.
 
 A real run may write the same text, so a span is placed only where the text before it is the same
 too, and is unlikely to have been written twice.
 """
 
+import hashlib
 import os
 import re
 from collections import defaultdict
@@ -19,10 +20,45 @@ from tracer.results import Anchor
 from tracer.store.entries import Span
 from tracer.system.libc import file_handle
 from tracer.system.paths import open_regular
-from tracer.tracing.evidence import range_digest, short_digest
 
+# What precedes a range is hashed with it, since logs repeat the same lines after a rewrite.
+_CONTEXT_BYTES = 256
+_HEAD_BYTES = 32
+_WINDOW_LINES = [2**power for power in range(11)]
+_WINDOW_BYTES = 32 * 1024
 _DISTINCT_LINES = 4
 _TIMESTAMP = re.compile(rb"\d[T ]\d\d:\d\d:\d\d|\b[12]\d{9}")
+
+
+def range_digest(descriptor: int, start: int, end: int) -> bytes | None:
+    """None if the file no longer reaches that far."""
+    digest, at = hashlib.sha256(), max(0, start - _CONTEXT_BYTES)
+    while at < end:
+        chunk = os.pread(descriptor, min(end - at, limits.MIB), at)
+        if not chunk:
+            return None
+        digest.update(chunk)
+        at += len(chunk)
+    return digest.digest()[:16]
+
+
+def _short_digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:8]
+
+
+def anchor_of(descriptor: int, start: int, end: int) -> Anchor:
+    begin = max(0, start - _WINDOW_BYTES)
+    data = os.pread(descriptor, end - begin, begin)
+    before, content = data[: start - begin], data[start - begin :]
+    *lines, unfinished = before.split(b"\n")
+    if begin:
+        del lines[:1]  # the read began somewhere inside it
+    windows = []
+    for count in sorted({min(count, len(lines)) for count in _WINDOW_LINES} - {0}):
+        window = b"\n".join([*lines[-count:], unfinished])
+        windows.append((len(window), _short_digest(window)))
+    status, head = os.fstat(descriptor), content[:_HEAD_BYTES]
+    return Anchor(status.st_ino, head, _short_digest(content), tuple(windows), status.st_mtime_ns)
 
 
 class SpanFinder:
@@ -53,7 +89,7 @@ class SpanFinder:
         if (start, span.end) == (0, now.st_size) and anchor.mtime not in (None, now.st_mtime_ns):
             return False
         return all(
-            short_digest(os.pread(self._descriptor, length, start - length)) == digest
+            _short_digest(os.pread(self._descriptor, length, start - length)) == digest
             for length, digest in anchor.windows[-1:]
         )
 
@@ -89,7 +125,7 @@ class SpanFinder:
     def _matches(self, span: Span, anchor: Anchor) -> Iterator[tuple[int, bytes]]:
         """Each offset where every window that fits is the same, with the widest one's text."""
         if not anchor.windows:
-            if span.start == 0 and short_digest(self._data[: span.end]) == anchor.digest:
+            if span.start == 0 and _short_digest(self._data[: span.end]) == anchor.digest:
                 yield 0, b""
             return
         for start in self._candidates(anchor, span.end - span.start):
@@ -98,7 +134,7 @@ class SpanFinder:
             length, digest = max(window for window in anchor.windows if window[0] <= start)
             before = self._lines_before(start, length)
             self._allowance -= length
-            if before and short_digest(before) == digest:
+            if before and _short_digest(before) == digest:
                 yield start, before
 
     def _candidates(self, anchor: Anchor, size: int) -> list[int]:
@@ -115,9 +151,9 @@ class SpanFinder:
                 self._allowance -= size + length
                 if self._allowance <= 0:
                     return []
-                if short_digest(self._data[start : start + size]) == anchor.digest:
+                if _short_digest(self._data[start : start + size]) == anchor.digest:
                     before = self._lines_before(start, length)
-                    places[before and short_digest(before)].append(start)
+                    places[before and _short_digest(before)].append(start)
         return places.get(digest, [])
 
     def _lines_before(self, start: int, length: int) -> bytes | None:

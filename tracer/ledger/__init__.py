@@ -1,0 +1,1 @@
+"""The ledger: who changed each file, and the two queries on it, `liveness` and `blame`."""
