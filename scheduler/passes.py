@@ -43,25 +43,14 @@ class PassSample:
     wrapped: bool = False
     jobs: int = 1
     budget: float = math.inf
-    ending: PassEnding | None = None  # KILLED until the pass stores another. None in old stores.
+    ending: PassEnding = PassEnding.KILLED  # until the pass stores another
     unfinished: tuple[Unfinished, ...] = ()
     reruns: tuple[Reruns, ...] = ()
 
     @property
-    def ended_by(self) -> PassEnding:
-        """The stored ending, or else the one that the pass's length suggests."""
-        if self.ending:
-            return self.ending
-        if self.wrapped:
-            return PassEnding.FINISHED
-        # A window closes by itself up to one tool short of its budget.
-        slack = max(0.1 * self.budget, 2 * (self.mean_cost or 0.0))
-        return PassEnding.BUDGET if self.seconds >= self.budget - slack else PassEnding.KILLED
-
-    @property
     def window(self) -> float:
         """The time that it got. One that ended by itself gives no reason to doubt its budget."""
-        return self.seconds if self.ended_by.is_early else self.budget
+        return self.seconds if self.ending.is_early else self.budget
 
     @property
     def lost_seconds(self) -> float:
@@ -107,7 +96,7 @@ def since_schedule_change(samples: Sequence[PassSample]) -> list[PassSample]:
     by_hand = (
         place
         for place, sample in enumerate(passes[:begins])
-        if not sample.ended_by.is_early
+        if not sample.ending.is_early
         and sizes[place] * (1 - _LEAST_CHANGE_OF_SCHEDULE) > (present or 0.0)
     )
     return passes[max(by_hand, default=-1) + 1 :]
@@ -146,10 +135,10 @@ class RecentPasses(NamedTuple):
 def summarise_passes(samples: Sequence[PassSample]) -> RecentPasses | None:
     if not (recent := recent_passes(samples)):
         return None
-    early = [sample for sample in recent if sample.ended_by.is_early]
+    early = [sample for sample in recent if sample.ending.is_early]
     return RecentPasses(
         passes=len(recent),
-        endings=dict(Counter(sample.ended_by for sample in recent).most_common()),
+        endings=dict(Counter(sample.ending for sample in recent).most_common()),
         stopped_after=median_high(s.seconds for s in early) if early else None,
         lost_seconds=fmean(s.lost_seconds for s in early) if early else 0.0,
         budget=median_high(sample.budget for sample in recent),

@@ -126,7 +126,7 @@ MUTANTS = {
     ),
     "an mtime accounted for before its report": (
         "e2e/test_liveness.py::test_change_that_is_traced_before_it_is_reported_is_forged",
-        ("tracing/mtimes.py", " or actors.awaits_report(after)", ""),
+        ("tracing/mtimes.py", "return self.is_traced and", "return False and"),
     ),
     "earlier runs left clean after a late comparison": (
         "e2e/test_hidden_writes.py::test_late_comparison_takes_back_the_clean_verdicts_since_the_last",
@@ -286,7 +286,7 @@ MUTANTS = {
     ),
     "a stored field renamed": (
         "compat/test_releases.py::test_store_opens_whole_and_the_next_pass_goes_on",
-        ("store/entries.py", 'name="untold"', 'name="unsent"'),
+        ("store/migration.py", 'pop("untold", [])', 'pop("unsent", [])'),
     ),
     "a JSON key renamed": (
         "compat/test_releases.py::test_exit_statuses_and_json_keys",
@@ -366,7 +366,7 @@ MUTANTS = {
     ),
     "an observed file called forged after an unseen change": (
         "e2e/test_liveness.py::test_observer_tells_a_dead_service_from_a_live_one",
-        ("store/entries.py", "unknown = change.before", "pass"),
+        ("ledger/entries.py", "[*known, *_unseen(new, known)]", "known"),
     ),
     "a real line blamed after a trim": (
         "e2e/test_liveness.py::test_blame_follows_trims_and_spares_real_lines_with_the_same_text",

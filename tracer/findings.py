@@ -85,7 +85,7 @@ def _not_seen(
 
     if run.is_copy and finding.copy != kind.copy:
         return finding
-    unedited = [seen for seen in finding.seen_by if not is_edited(seen)]
+    unedited = [seen for seen in finding.sightings if not is_edited(seen)]
     if left := tuple(seen for seen in unedited if seen.kind != kind):
         return replace(finding, sightings=left)
     if not unedited and exempt is not Category.CONFIG:
@@ -150,7 +150,7 @@ def close_for_removed_tools(
     """`observable` tools may be left out of passes, and still be run by other programs."""
     for finding in known:
         is_observed = finding.tool in observable and any(
-            seen.kind.source is RunSource.OBSERVED for seen in finding.seen_by
+            seen.kind.source is RunSource.OBSERVED for seen in finding.sightings
         )
         if finding.is_open and finding.tool not in present and not is_observed:
             yield replace(finding, state=FindingState.GONE, closed_at=now)
@@ -162,7 +162,7 @@ def _seen(
     assert run.id is not None
     chain = run.chain(write)
     scripts = {step.script: run.scripts[step.script] for step in chain if step.script}
-    kind, earlier = RunKind.of(run), before.seen_by if before and before.is_open else ()
+    kind, earlier = RunKind.of(run), before.sightings if before and before.is_open else ()
     others = [seen for seen in earlier if seen.kind != kind and seen.kind.copy is None]
     code = {each: code[each] for each in (run.digest or "", *scripts.values()) if each in code}
     finding = Finding(

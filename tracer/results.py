@@ -183,7 +183,7 @@ class Write(Struct, frozen=True, omit_defaults=True):
     ranges: tuple[tuple[int, int], ...] = ()
     ranges_clipped: bool = False
     sample: bytes = b""
-    evidence: str | None = None  # the rule that proved it; None in runs stored without one
+    evidence: str = "unrecorded"  # the rule that proved it
     landed: bool = True  # it reached the real file
     hint: str | None = None  # the likely cause and its fix, where the change is easy to misread
     stack: tuple[Frame, ...] = ()  # innermost first; only from `explain`
@@ -272,15 +272,41 @@ class Fingerprint(Struct, frozen=True):
     anchor: Anchor | None = None
 
 
-class MtimeChange(Struct, frozen=True):
-    """A real file's mtime moved, and who was seen at the file meanwhile. Times are nanoseconds."""
+class Actor(StrEnum):
+    """Who changed a file."""
+
+    DRY_RUN = "dry-run"
+    REAL_RUN = "real-run"
+    UNKNOWN = "unknown"
+
+
+class FileEffect(StrEnum):
+    """What a change did to the file at a path. The first three go by its size."""
+
+    EXTENDED = "extended"  # or created
+    SHORTENED = "shortened"
+    REWRITTEN = "rewritten"
+    TOUCHED = "touched"
+    RENAMED = "renamed"  # an older file was moved or linked there
+    REMOVED = "removed"  # or moved away, or replaced
+
+
+class LedgerEntry(Struct, frozen=True, array_like=True):
+    """One change to one file. Times are nanoseconds by the wall clock."""
 
     path: bytes  # with every link resolved
-    before: int | None  # None for a new file
-    after: int
-    tools: tuple[bytes, ...] = ()  # those whose dry runs changed it
-    real_at: int | None = None  # when a process that is known to be no dry run changed it
-    is_uncertain: bool = False  # somebody else changed it, who may or may not have been a dry run
+    at: int  # the file's ctime, which no program can set
+    actor: Actor
+    program: bytes  # a dry run's tool, or a real run's process name; empty if that is not known
+    effect: FileEffect
+    mtime_before: int | None  # None for a new file
+    mtime: int
+    landed: bool = True
+
+    @property
+    def sets_mtime(self) -> bool:
+        """Whether it gave the real file its mtime. A new name for an old file does not."""
+        return self.landed and self.effect not in (FileEffect.RENAMED, FileEffect.REMOVED)
 
 
 class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -306,8 +332,7 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     processes: tuple[Process, ...] = ()
     scripts: dict[bytes, str] = {}  # the hash of each script in a writer's chain
     writes: tuple[Write, ...] = ()
-    unexplained: tuple[bytes, ...] = ()
-    doubts: tuple[Doubt, ...] = ()  # why each of those paths is in doubt
+    doubts: tuple[Doubt, ...] = ()
     others: tuple[OutsideWriter, ...] = ()
     others_unlisted: int = 0
     leaked: tuple[ProcessInfo, ...] = ()
@@ -346,7 +371,6 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
             self,
             verdict=Verdict.INCONCLUSIVE if is_clean else self.verdict,
             shortfall=self.shortfall or Reason.UNEXPLAINED,
-            unexplained=(*self.unexplained, *(doubt.path for doubt in doubts)),
             doubts=(*self.doubts, *doubts),
         )
 

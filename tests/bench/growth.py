@@ -12,10 +12,10 @@ from scheduler.state import DAY
 from tests.bench.measure import fresh_sweep, ratio, rounds, timed
 from tests.support.box import Box, finish
 from tests.support.sabotage import borrowed_descriptor
-from tests.support.samples import sample_run
+from tests.support.samples import sample_entry, sample_run
 from tests.support.world import sh
 from tracer import limits
-from tracer.results import MtimeChange
+from tracer.ledger.entries import add_entries
 from tracer.store.entries import Pass
 from tracer.store.writer import open_writer
 from tracer.system.owner import find_owner
@@ -87,8 +87,8 @@ def liveness(box):
     fresh_sweep(box)
     add_a_year(box)
     with open_writer(bytes(box.state), find_owner(box.owner.pw_name)) as store, store.transaction():
-        paths = (b"%s/%d.log" % (bytes(box.mesh), n) for n in range(limits.STORED_MTIMES))
-        store.add_changes((MtimeChange(path, 1, 2, real_at=2) for path in paths), time.time())
+        paths = (b"%s/%d.log" % (bytes(box.mesh), n) for n in range(limits.LEDGER_FILES))
+        add_entries(store, (sample_entry(path, 2) for path in paths))
     log, program = box.mesh / "chat.log", box.world.meshtrace
     for age in (["--max-age", "1h"], []):
         seconds = rounds(

@@ -13,12 +13,13 @@ UNSTABLE = {
     "status": ("warnings", "stale_after", "blind_spots"),
     "blame chat.log": ("lines", "lines_without_record", "unverified_writes"),
 }
+PROSE = ("why", "advice")
 
 
 def cut_to(old, new):
-    """The new value without the keys that were added since. A `why` is prose, and may change."""
+    """The new value without the keys that were added since. Prose may change."""
     if isinstance(old, dict):
-        return {key: item if key == "why" else cut_to(item, new[key]) for key, item in old.items()}
+        return {key: item if key in PROSE else cut_to(item, new[key]) for key, item in old.items()}
     if isinstance(old, list):
         return [cut_to(*pair) for pair in zip(old, new, strict=True)]
     return new

@@ -36,7 +36,7 @@ def test_observer_tells_a_dead_service_from_a_live_one(box):
     metrics = box.root / "metrics.prom"
     observer = start_observer(box, "--textfile", metrics)
     shell(box, f"echo real >> {live}")
-    until(lambda: stored(box, lambda store: store.mtime_record(bytes(live)).last_real), "the write")
+    until(lambda: stored(box, lambda store: store.ledger_entries(bytes(live))), "the write")
     judged(box, "mesh-a")
     stop_observer(observer)
 
@@ -71,7 +71,7 @@ def test_new_names_are_no_sign_of_life_and_a_fresh_change_is_waited_for(box):
     box.write(box.bin / "mesh-p", f"#!/usr/bin/python3\n'--test'; open('{python}', 'w')", 0o755)
     start_observer(box)
     judged(box, "mesh-a")
-    until(lambda: stored(box, lambda store: store.mtime_record(bytes(moved)).mtime), "the touch")
+    until(lambda: stored(box, lambda store: store.ledger_entries(bytes(moved))), "the touch")
     shell(box, f"ln {linked} {linked}.2; mv {moved} {moved}.2; mv {moved}.2 {moved}")
     shell(box, f"python3 -W ignore {box.bin}/mesh-p --test")
     assert states(box, "--max-age", "1h", python, linked, moved) == (1, ["forged"] * 3)

@@ -6,9 +6,10 @@ from dataclasses import replace
 import msgspec
 
 from scheduler.opening import open_pass
-from scheduler.passes import PassSample
+from scheduler.passes import PassEnding, PassSample
 from scheduler.state import DAY, Moment, PassSettings, ToolRecord
 from scheduler.steps import Claimed, Finished, Start, apply, next_step
+from tests.support.samples import sample_entry
 from tracer.config.options import ToolOptions, resolve
 from tracer.config.parsing import Accepted
 from tracer.corpus.scan import Corpus, Omission, Script
@@ -20,8 +21,9 @@ from tracer.store.entries import (
     FindingState,
     Gap,
     GapCause,
-    MtimeRecord,
     Pass,
+    RunKind,
+    Sighting,
     Snapshot,
     ToolStatus,
 )
@@ -64,8 +66,10 @@ def began(days_ago):
 
 
 def a_pass(days_ago, first, last, wrapped=False, cost=1.0, **fields):
-    sample = PassSample(began(days_ago), 60, 60, 3, 10, cost, wrapped, budget=72000)
     fields = {"closed": True, "backend": "ebpf"} | fields
+    closing = PassEnding.SIGNAL if fields.get("truncated") else PassEnding.FINISHED
+    ending = closing if fields["closed"] else PassEnding.KILLED
+    sample = PassSample(began(days_ago), 60, 60, 3, 10, cost, wrapped, budget=72000, ending=ending)
     return Pass(sample=sample, pid=1, first=first, last=last, **fields)
 
 
@@ -96,6 +100,7 @@ def _sweep(snapshot, tools, costs, wall, is_killed):
             if cost > 300
             else ToolStatus(Verdict.CLEAN, None, Verdict.CLEAN, now.wall, now.wall)
         )
+    closing = PassEnding.FINISHED if state.wrapped else PassEnding.BUDGET
     sample = PassSample(
         started=wall,
         seconds=now.elapsed,
@@ -105,6 +110,7 @@ def _sweep(snapshot, tools, costs, wall, is_killed):
         mean_cost=state.costs.mean,
         wrapped=state.wrapped,
         budget=settings.budget,
+        ending=PassEnding.KILLED if is_killed else closing,
     )
     snapshot.ledger, snapshot.records = state.ledger, dict(state.records)
     ending = {"closed": not is_killed, "truncated": not is_killed and not state.wrapped}
@@ -157,6 +163,7 @@ def forge(snapshot, runs, tool, files, helper=None, line=b"alive", state=Finding
         author=scripts[-1],
         digest=None,
         scripts={},
+        sightings=(Sighting(RunKind(), None, {}),),
         run=number,
         first_seen=began(20),
         last_seen=began(2),
@@ -192,9 +199,8 @@ def observed(view, name, forger):
     gap = Gap(GapCause.KILLED, NOW - 7500, NOW - 7200)
     observer = ObserverView("observing", 4242, NOW - 7200, NOW, True, (gap,))
     mtime = int(NOW - 60) * 10**9
-    file = judge_file(
-        MESH + b"/" + name, mtime, MtimeRecord(mtime, forged={forger: mtime}), 900, NOW
-    )
+    path = MESH + b"/" + name
+    file = judge_file(path, mtime, [sample_entry(path, mtime, forger)], 900, NOW)
     return replace(view, observer=observer, files=[file])
 
 

@@ -10,7 +10,7 @@ import pytest
 from scheduler import forecast as module
 from scheduler.capacity import ToolCost, family, tool_costs
 from scheduler.forecast import WhatIf, forecast
-from scheduler.passes import PassSample, real_window
+from scheduler.passes import PassEnding, PassSample, real_window
 from scheduler.state import DAY
 from tests.scheduler import backtest
 from tests.scheduler.box import Box
@@ -18,7 +18,9 @@ from tests.scheduler.box import Box
 BUDGET = 72000
 COSTS = {b"mesh-%d" % index: ToolCost(20.0) for index in range(675)}  # five windows of 2,700 s
 KILLED = PassSample(0, 2700, 2700, 135, 675, 20.0, False, 1, BUDGET)
-WRAPPED = replace(KILLED, seconds=13500, rotation_seconds=13500, wrapped=True)
+WRAPPED = replace(
+    KILLED, seconds=13500, rotation_seconds=13500, wrapped=True, ending=PassEnding.FINISHED
+)
 
 
 def daily(sample=KILLED, days=range(28)):
@@ -34,7 +36,8 @@ def test_the_real_window_is_where_passes_usually_end():
     assert real_window([*daily(), power_cut], BUDGET) == 2700
     assert real_window(daily(), 1000) == 1000
     assert real_window([], BUDGET) == real_window(daily(WRAPPED), BUDGET) == BUDGET
-    assert real_window(daily(replace(KILLED, seconds=2690, budget=2700)), BUDGET) == 2700
+    closed = replace(KILLED, seconds=2690, budget=2700, ending=PassEnding.BUDGET)
+    assert real_window(daily(closed), BUDGET) == 2700
     assert real_window(daily() + daily(WRAPPED, range(28, 38)), BUDGET) == BUDGET
 
 

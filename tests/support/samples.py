@@ -1,6 +1,17 @@
 """Made-up results, for tests and benchmarks that need a history and no kernel."""
 
-from tracer.results import Category, Op, Process, Reason, Run, Verdict, Write
+from tracer.results import (
+    Actor,
+    Category,
+    FileEffect,
+    LedgerEntry,
+    Op,
+    Process,
+    Reason,
+    Run,
+    Verdict,
+    Write,
+)
 
 
 def sample_run(tool=b"mesh-a", forges=False, fails=False, started=0.0):
@@ -21,3 +32,9 @@ def sample_run(tool=b"mesh-a", forges=False, fails=False, started=0.0):
         processes=(Process(1, b"sh", (b"sh",)),),
         writes=(Write(b"/mesh/chat.log", Op.WRITE, Category.LOG, 6, 0),) * forges,
     )
+
+
+def sample_entry(path, at, tool=None):
+    """An append by that tool's dry run, or else by a real run."""
+    actor = Actor.DRY_RUN if tool else Actor.REAL_RUN
+    return LedgerEntry(path, at, actor, tool or b"sh", FileEffect.EXTENDED, None, at)

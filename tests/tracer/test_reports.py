@@ -44,13 +44,12 @@ def test_exempt_write_says_why(shown, category):
 
 
 def test_doubts(shown):
-    old = replace(sample_run(fails=True), shortfall=Reason.UNEXPLAINED, unexplained=(b"/mesh/a",))
-    text, document = shown(replace(old, doubts=(Doubt(b"/mesh/a", "held-open", "It was open."),)))
+    run = replace(sample_run(fails=True), shortfall=Reason.UNEXPLAINED)
+    text, document = shown(replace(run, doubts=(Doubt(b"/mesh/a", "held-open", "It was open."),)))
     assert "/mesh/a  It was open." in text
     assert document["doubts"] == [
         {"path": "/mesh/a", "rule": "held-open", "text": "It was open.", "daemon": None}
     ]
-    assert "/mesh/a  It changed while" in shown(old)[0]
 
 
 @pytest.mark.parametrize(

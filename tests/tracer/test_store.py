@@ -11,19 +11,20 @@ from msgspec.structs import replace
 
 from scheduler.passes import PassSample
 from scheduler.state import DAY, ToolRecord
-from tests.support.samples import sample_run
+from tests.support.samples import sample_entry, sample_run
 from tracer import limits
 from tracer.corpus.scan import Corpus, Script
 from tracer.errors import Failure
 from tracer.findings import after_run, close_for_removed_tools
 from tracer.install.plans import expect_no_observer
+from tracer.ledger.entries import add_entries
 from tracer.observe import results
 from tracer.report.overview import build_overview
 from tracer.report.store_view import StoreView
-from tracer.results import Anchor, Doubt, Fingerprint, MtimeChange, Process, RunSource
+from tracer.results import Anchor, Doubt, Fingerprint, Process, RunSource
 from tracer.store import folder
-from tracer.store.database import STEPS
-from tracer.store.entries import MtimeRecord, Pass, Snapshot, ToolStatus
+from tracer.store.entries import Pass, Snapshot, ToolStatus
+from tracer.store.migration import FORMAT
 from tracer.store.reader import open_reader
 from tracer.store.writer import open_writer
 
@@ -74,15 +75,23 @@ def test_hourly_runs_push_neither_forgeries_nor_sweeps_out_of_the_history(store)
     assert kept == [*clean, ("observed", "forgery"), ("sweep", "clean")]
 
 
-def test_mtimes_and_anchors_are_bounded(store, monkeypatch):
-    monkeypatch.setattr(limits, "STORED_MTIMES", 3)
+def test_ledger_and_spans_are_bounded(store, monkeypatch):
+    monkeypatch.setattr(limits, "LEDGER_FILES", 3)
     monkeypatch.setattr(limits, "STORED_RANGES", 3)
     for number in range(9):
-        store.add_changes([MtimeChange(b"/%d" % number, None, 1, real_at=1)], number)
+        add_entries(store, [sample_entry(b"/%d" % number, number)])
         store.add_run(observed(), [Fingerprint(b"f", b"/f", 0, 1, b"", Anchor(1, b"", b"", ()))])
     store.prune(9)
-    assert [n for n in range(9) if store.mtime_record(b"/%d" % n).last_real] == [6, 7, 8]
-    assert store._rows("SELECT count(*) FROM anchors") == [(3,)]
+    assert [n for n in range(9) if store.ledger_entries(b"/%d" % n)] == [6, 7, 8]
+    assert len(store.spans(b"f", b"/f")) == 3
+
+
+def test_no_number_of_dry_runs_pushes_a_real_change_out_of_the_ledger(store):
+    add_entries(store, [sample_entry(b"/log", 1)])
+    for number in range(2, 3 * limits.LEDGER_PROGRAMS):
+        add_entries(store, [sample_entry(b"/log", number, b"mesh-%d" % number)])
+    *forged, real = store.ledger_entries(b"/log")
+    assert (len(forged), real.actor, real.mtime) == (limits.LEDGER_PROGRAMS, "real-run", 1)
 
 
 SWEPT, SEEN, FAST = sample_run(), observed(), observed(b"--test-fast")
@@ -185,7 +194,7 @@ def test_finding_that_comes_and_goes_is_news_once(store):
     ]
 
 
-@pytest.mark.parametrize("version", range(1, len(STEPS) + 1))
+@pytest.mark.parametrize("version", range(1, FORMAT))
 def test_store_of_each_released_format_opens_whole(options_with, version):
     options = options_with()
     folder.prepare(options.state, options.owner)
@@ -193,7 +202,7 @@ def test_store_of_each_released_format_opens_whole(options_with, version):
         connection.executescript(Path(__file__).with_name(f"store-{version}.sql").read_text())
     with open_reader(options.state) as reader:
         snapshot, (run,) = reader.snapshot(), reader.runs_of(b"mesh-a", 5)
-        assert reader.mtime_record(b"/srv/mesh/other") == MtimeRecord()
+        assert reader.ledger_entries(b"/srv/mesh/other") == []
         assert len(reader.spans(b"", run.writes[-1].path)) == 1
         assert (snapshot.ledger.cursor, reader.binding().match) == (b"mesh-b", b"mesh-*")
     assert (run.writes[-1].size, snapshot.findings[0].run, snapshot.passes[0].sample.swept) == (
@@ -205,9 +214,9 @@ def test_store_of_each_released_format_opens_whole(options_with, version):
     with open_writer(options.state, options.owner) as writer:
         assert writer.snapshot() == snapshot
         with writer.transaction():
-            writer.add_changes([MtimeChange(b"/new", None, 5, real_at=5)], 0)
+            add_entries(writer, [sample_entry(b"/new", 5)])
             record(writer, observed())
-        assert writer.mtime_record(b"/new").last_real == 5
+        assert writer.ledger_entries(b"/new") == [sample_entry(b"/new", 5)]
         assert writer.runs_of(b"mesh-a", 5)[1:] == [run]
 
 

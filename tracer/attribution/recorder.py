@@ -243,7 +243,7 @@ class Recorder:
         if run and batch.tree in (None, run.tree) and (file := _file(run, report.file)):
             file.type = file.type or report.type
             if activity := _activity(run, file, candidates[0]):
-                _enter_report(file, activity, report, in_copy=batch.tree is not None)
+                enter_report(file, activity, report, in_copy=batch.tree is not None)
         if batch.tree is None:
             self._append(_ByOthers(report, trees))
             if self._runs and not run and not report.ops <= READING:
@@ -320,7 +320,7 @@ def _activity(run: RunHistory, file: FileHistory, lifetime: PidLifetime) -> File
     return file.own.get(lifetime)
 
 
-def _enter_report(
+def enter_report(
     file: FileHistory, activity: FileActivity, report: ev.Reported, in_copy: bool
 ) -> None:
     activity.in_copy |= in_copy

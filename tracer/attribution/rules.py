@@ -493,6 +493,10 @@ def depends_on_unreported_change(file: FileHistory) -> bool:
     return _changes(file) <= {Op.METADATA}
 
 
-def _changes(file: FileHistory) -> set[Op]:
+def proofs(file: FileHistory) -> Proofs:
     """All that is proved of the file, whether or not it counts."""
-    return {proof.op for rule in RULES if rule.prove for proof in rule.prove(file)}
+    return (proof for rule in RULES if rule.prove for proof in rule.prove(file))
+
+
+def _changes(file: FileHistory) -> set[Op]:
+    return {proof.op for proof in proofs(file)}

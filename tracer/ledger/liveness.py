@@ -12,7 +12,7 @@ from tracer.config.options import Options
 from tracer.config.parsing import duration
 from tracer.corpus.scan import Corpus, scan
 from tracer.errors import Failure, Status
-from tracer.store.entries import MtimeRecord
+from tracer.results import Actor, LedgerEntry
 from tracer.store.reader import Reader
 from tracer.system.owner import Owner
 
@@ -43,57 +43,60 @@ class Liveness(NamedTuple):
 
 
 def judge_file(
-    path: bytes,
-    mtime: int | None,
-    record: MtimeRecord,
-    max_age: float | None,
-    now: float,
-    problem: str | None = None,
+    path: bytes, mtime: int, entries: list[LedgerEntry], max_age: float | None, now: float
 ) -> Liveness:
-    """Without an age, only the file's last change is judged."""
-    if mtime is None:
-        state = Freshness.UNKNOWN if problem else Freshness.STALE
-        return Liveness(path, state, max_age, None, record.last_real, [], problem)
+    """`entries` are the latest first. Without an age, only the file's last change is judged."""
     oldest = mtime if max_age is None else int((now - max_age) * 1e9)
-    forgers = [tool for tool, at in record.forged.items() if at >= oldest]
-    may_be_real = record.mtime != mtime or (record.last_unknown or 0) >= oldest
+    recent, last_real = [each for each in entries if each.mtime >= oldest], _last_real(entries)
+    forgers = [each.program for each in recent if each.actor is Actor.DRY_RUN]
+    is_unseen = not entries or entries[0].mtime != mtime
     if mtime < oldest:
         state = Freshness.STALE
-    elif record.last_real is not None and record.last_real >= oldest:
+    elif last_real is not None and last_real >= oldest:
         state = Freshness.ALIVE
-    elif may_be_real:
+    elif is_unseen or any(each.actor is Actor.UNKNOWN for each in recent):
         state = Freshness.UNKNOWN
     elif forgers:
         state = Freshness.FORGED
     else:  # A real run set this mtime, but to a later time than that of the change.
         state = Freshness.ALIVE if max_age is None else Freshness.UNKNOWN
-    return Liveness(path, state, max_age, mtime, record.last_real, forgers)
+    return Liveness(path, state, max_age, mtime, last_real, list(dict.fromkeys(forgers)))
+
+
+def _last_real(entries: list[LedgerEntry]) -> int | None:
+    real = (min(each.at, each.mtime) for each in entries if each.actor is Actor.REAL_RUN)
+    return next(real, None)
 
 
 def liveness_of(
     store: Reader | None, owner: Owner, path: bytes, max_age: float | None, may_wait: bool = False
 ) -> Liveness:
-    # The mtime is read first, so that the record is at least as recent.
-    real, mtime, problem = os.path.realpath(path), None, None
+    """Judge a file as it is now. `may_wait` gives a running observer time to store a change."""
+
+    def read() -> list[LedgerEntry]:
+        entries = store.ledger_entries(os.path.realpath(path)) if store else []
+        return [each for each in entries if each.sets_mtime]
+
+    # The mtime is read first, so that the entries are at least as recent.
     try:
         with owner.acting():
             mtime = os.stat(path).st_mtime_ns
     except (FileNotFoundError, NotADirectoryError):
-        pass
+        return Liveness(path, Freshness.STALE, max_age, None, _last_real(read()), [])
     except OSError as error:
-        problem = error.strerror
-    record = store.mtime_record(real) if store else MtimeRecord()
-    found = judge_file(path, mtime, record, max_age, time.time(), problem)
-    if not (may_wait and mtime and found.state is Freshness.UNKNOWN and store):
+        last_real = _last_real(read())
+        return Liveness(path, Freshness.UNKNOWN, max_age, None, last_real, [], error.strerror)
+    found = judge_file(path, mtime, read(), max_age, time.time())
+    observer = store.observer() if store and may_wait else None
+    if found.state is not Freshness.UNKNOWN or not observer or observer.stopped:
         return found
-    observer = store.observer()
-    if not observer or observer.stopped:
-        return found
-    # The observer may have yet to store this change.
-    while (record.mtime or 0) < mtime and 0 <= time.time() - mtime / 1e9 < _STORING_SECONDS:
+    while True:
+        entries = read()
+        if entries and entries[0].mtime >= mtime:
+            return judge_file(path, entries[0].mtime, entries, max_age, time.time())
+        if not 0 <= time.time() - mtime / 1e9 < _STORING_SECONDS:
+            return judge_file(path, mtime, entries, max_age, time.time())
         time.sleep(0.05)
-        record = store.mtime_record(real)
-    return judge_file(path, max(mtime, record.mtime or 0), record, max_age, time.time())
 
 
 def declared_ages(corpus: Corpus) -> dict[bytes, float | None]:

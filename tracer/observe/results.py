@@ -14,7 +14,8 @@ from tracer.config.options import Options
 from tracer.corpus.scan import Corpus
 from tracer.errors import Failure
 from tracer.findings import close_for_removed_tools, record_run
-from tracer.results import Fingerprint, MtimeChange, Run
+from tracer.ledger.entries import add_entries
+from tracer.results import Fingerprint, LedgerEntry, Run
 from tracer.store.database import Busy
 from tracer.store.entries import GapCause, ObserverRecord
 from tracer.store.writer import Writer
@@ -36,7 +37,7 @@ class ResultQueue:
         self._store, self._options = store, options
         self._runs: list[bytes] = []  # encoded with their fingerprints, so that they have a size
         self._run_bytes = 0
-        self._changes: list[MtimeChange] = []
+        self._changes: list[LedgerEntry] = []
         self._absent: set[bytes] = set()
         self._committed_at = self._pruned_at = time.monotonic()
         self._next_try = -math.inf
@@ -51,7 +52,7 @@ class ResultQueue:
             store.prune(now)
 
     def add(
-        self, runs: Iterable[tuple[Run, list[Fingerprint]]], changes: list[MtimeChange], sees: bool
+        self, runs: Iterable[tuple[Run, list[Fingerprint]]], changes: list[LedgerEntry], sees: bool
     ) -> None:
         for result in runs:
             if self._run_bytes < limits.UNSTORED_BYTES:
@@ -109,7 +110,7 @@ class ResultQueue:
             for encoded in batch:
                 run, fingerprints = decode(encoded, type=tuple[Run, list[Fingerprint]])
                 record_run(store, run, fingerprints, self._options)
-            store.add_changes(self._changes, now)
+            add_entries(store, self._changes)
             store.save_observer(record)
             if prune_for:
                 self._prune(prune_for, now)

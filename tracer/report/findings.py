@@ -51,7 +51,7 @@ def finding_document(finding: Finding, options: Options) -> Document:
         "not_reproduced": finding.not_reproduced,
         "why_closed": closing_sentence(finding),
         "accepted": acceptance(options, finding.tool, finding.path),
-        "sources": sorted({seen.kind.source for seen in finding.seen_by}),
+        "sources": sorted({seen.kind.source for seen in finding.sightings}),
         "landed": finding.landed,
         "op": finding.op,
         "script": finding.author,

@@ -252,7 +252,7 @@ def advice(forecast: Forecast, explain: Explainer) -> str:
 
 
 def _early_endings_matter(recent: RecentPasses) -> bool:
-    return recent.last.ended_by.is_early or recent.early > _TOO_OFTEN * recent.passes
+    return recent.last.ending.is_early or recent.early > _TOO_OFTEN * recent.passes
 
 
 def _missed_passes(delivery: Delivery, fit: Capacity, period: str) -> str | None:
@@ -269,7 +269,7 @@ def _missed_passes(delivery: Delivery, fit: Capacity, period: str) -> str | None
 
 
 def _if_stopped(recent: RecentPasses) -> str:
-    if recent.last.ended_by.is_early or recent.last.seconds <= (recent.stopped_after or 0):
+    if recent.last.ending.is_early or recent.last.seconds <= (recent.stopped_after or 0):
         return ""
     return (
         f" The last pass did run for {span(recent.last.seconds)}. If the cause is gone, "

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import median_high
 from typing import Literal, NamedTuple
@@ -107,8 +107,7 @@ class Overview:
     @property
     def samples(self) -> list[PassSample]:
         """Without the running pass, which would read as a short one."""
-        ended = (entry for entry in self.passes if entry is not self.running)
-        return [replace(entry.sample, ending=entry.ending) for entry in ended]
+        return [entry.sample for entry in self.passes if entry is not self.running]
 
     @property
     def in_lap(self) -> int:

@@ -303,7 +303,7 @@ def _draw(branch: _Branch, depth: int, run: Run, options: Options) -> Iterator[s
 
 
 def _evidence_words(writes: list[Write]) -> str:
-    rules = ", ".join(dict.fromkeys(write.evidence for write in writes if write.evidence))
+    rules = ", ".join(dict.fromkeys(write.evidence for write in writes))
     return faint(f"  [rule {plain(rules)}]") if rules else ""
 
 
@@ -333,11 +333,7 @@ def _shortened(text: str) -> str:
 
 
 def doubt_rows(run: Run, most: int = _LIST_LINES) -> list[tuple[str, str]]:
-    # Older releases stored only the paths.
-    texts = dict.fromkeys(
-        run.unexplained, "It changed while the test could have written it unseen."
-    )
-    texts |= {doubt.path: plain(doubt.text) for doubt in run.doubts}
+    texts = {doubt.path: plain(doubt.text) for doubt in run.doubts}
     return [(label, texts[paths[0]]) for label, paths in by_folder(texts, most)]
 
 
@@ -396,7 +392,7 @@ def run_document(run: Run, options: Options) -> Document:
         "events_lost": sum(run.lost.values()),
         "events_lost_by_stage": run.lost,
         "writes": [_write_document(run, write, options) for write in run.writes],
-        "unexplained": run.unexplained,
+        "unexplained": [doubt.path for doubt in run.doubts],
         "doubts": [_doubt_document(doubt) for doubt in run.doubts],
         "others": [
             {"path": o.path, "op": o.op, "pid": o.pid or None, "comm": o.comm} for o in run.others

@@ -1,4 +1,4 @@
-"""The SQLite file: its tables and migrations, connecting to it, and its errors as failures."""
+"""The SQLite file: connecting to it, and its errors as failures."""
 
 import os
 import sqlite3
@@ -12,36 +12,6 @@ import msgspec
 
 from tracer.errors import Failure
 
-APPLICATION_ID = 0x4D545243
-# Append only: a store from any release must reach the last step.
-STEPS = (
-    """
-    CREATE TABLE facts (key TEXT PRIMARY KEY, body BLOB NOT NULL) WITHOUT ROWID;
-    CREATE TABLE tools (name BLOB PRIMARY KEY, record BLOB, standing BLOB) WITHOUT ROWID;
-    CREATE TABLE passes (id INTEGER PRIMARY KEY, body BLOB NOT NULL);
-    CREATE TABLE runs (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        tool BLOB NOT NULL, started REAL NOT NULL, body BLOB NOT NULL
-    );
-    CREATE INDEX runs_by_tool ON runs (tool, id, started);
-    CREATE TABLE findings (
-        tool BLOB NOT NULL, path BLOB NOT NULL, run INTEGER NOT NULL, closed_at REAL,
-        body BLOB NOT NULL, PRIMARY KEY (tool, path)
-    );
-    CREATE TABLE spans (
-        id INTEGER PRIMARY KEY,
-        file BLOB NOT NULL, path BLOB NOT NULL, start INTEGER NOT NULL, end INTEGER NOT NULL,
-        digest BLOB NOT NULL, tool BLOB NOT NULL, run INTEGER NOT NULL, at REAL NOT NULL
-    );
-    """,
-    # A pass of the release before may still be running, and its statements must go on working.
-    """
-    ALTER TABLE runs ADD COLUMN quota INTEGER NOT NULL DEFAULT 0;
-    CREATE INDEX runs_by_quota ON runs (tool, quota, id);
-    CREATE TABLE anchors (id INTEGER PRIMARY KEY, body BLOB NOT NULL);
-    CREATE TABLE mtimes (path BLOB PRIMARY KEY, at REAL NOT NULL, body BLOB NOT NULL) WITHOUT ROWID;
-    """,
-)
 _BUSY_SECONDS = 60
 _SNAPSHOT_TRIES = 100
 _WAL_HEADER_BYTES = 32
@@ -50,25 +20,6 @@ _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 class Busy(Failure):
     """Another writer has held the store for longer than we would wait."""
-
-
-def version_of(connection: sqlite3.Connection) -> int:
-    """0 for a file that is not a store."""
-    if connection.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
-        return 0
-    return int(connection.execute("PRAGMA user_version").fetchone()[0])
-
-
-def migrate(connection: sqlite3.Connection) -> None:
-    if version_of(connection) == len(STEPS):
-        return
-    with connection:
-        # The version is read again under the lock: a pass and an observer may start together.
-        connection.execute("BEGIN IMMEDIATE")
-        for statement in "".join(STEPS[version_of(connection) :]).split(";"):
-            connection.execute(statement)
-        connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-        connection.execute(f"PRAGMA user_version = {len(STEPS)}")
 
 
 def store_path(folder: bytes) -> bytes:
@@ -112,17 +63,6 @@ def begin(connection: sqlite3.Connection, kind: str) -> None:
             if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_READONLY or not tries_left:
                 raise
             time.sleep(0.01)
-
-
-def check_version(connection: sqlite3.Connection, path: bytes) -> None:
-    version = version_of(connection)
-    if version == 0:
-        raise damaged(path, "it is empty, or another program's")
-    if version > len(STEPS):
-        raise Failure(
-            f"the store {os.fsdecode(path)} has format {version}, from a newer meshtrace",
-            "upgrade meshtrace, or name another store with --state",
-        )
 
 
 def check_pages(connection: sqlite3.Connection, path: bytes) -> None:

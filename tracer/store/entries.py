@@ -1,14 +1,12 @@
 """What the store holds besides runs.
 
-Entries are stored by field name, so a new field needs a default, and a renamed one its old `name`.
+These are stored by field name, so a new field needs a default, and a renamed one a migration.
 """
 
 import zlib
 from dataclasses import dataclass, field
 from enum import StrEnum
-from itertools import islice
 
-import msgspec
 from msgspec import Struct
 from msgspec.msgpack import decode, encode
 from msgspec.structs import replace
@@ -16,7 +14,7 @@ from msgspec.structs import replace
 from scheduler.passes import PassEnding, PassSample
 from scheduler.state import Ledger, ToolRecord
 from tracer import limits
-from tracer.results import Anchor, Category, MtimeChange, Op, Reason, Run, RunSource, Verdict
+from tracer.results import Category, Fingerprint, Op, Reason, Run, RunSource, Verdict
 
 
 class VerdictChange(Struct, frozen=True, array_like=True):
@@ -104,14 +102,7 @@ class Pass(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def ending(self) -> PassEnding:
-        """What ended it. Old stores do not say, but it follows from how the pass closed."""
-        if self.sample.ending:
-            return self.sample.ending
-        if not self.closed:
-            return PassEnding.KILLED
-        if not self.truncated:
-            return PassEnding.FINISHED
-        return PassEnding.SIGNAL if self.sample.ended_by.is_early else PassEnding.BUDGET
+        return self.sample.ending
 
 
 class FindingState(StrEnum):
@@ -166,7 +157,7 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     tool: bytes
     path: bytes
-    state: FindingState = msgspec.field(name="life")
+    state: FindingState
     rule: Category
     op: Op
     created: bool = False  # the run made the file
@@ -182,17 +173,13 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     not_reproduced: NotReproduced | None = None
     reopened_at: float | None = None
     reannounced_at: float | None = None
-    unsent: frozenset[Channel] = msgspec.field(default=frozenset(), name="untold")
-    sightings: tuple[Sighting, ...] = ()  # format 1 has none
-
-    @property
-    def seen_by(self) -> tuple[Sighting, ...]:
-        return self.sightings or (Sighting(RunKind(), self.digest, self.scripts),)
+    unsent: frozenset[Channel] = frozenset()
+    sightings: tuple[Sighting, ...]
 
     @property
     def copy(self) -> bytes | None:
         """The script that was run, if it only has the tool's name. The tool is then not accused."""
-        return self.seen_by[0].kind.copy
+        return self.sightings[0].kind.copy
 
     @property
     def opened_at(self) -> float:
@@ -204,37 +191,12 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.state in (FindingState.OPEN, FindingState.REOPENED)
 
 
-class Span(Struct, frozen=True):
-    """Bytes of a file that a run wrote."""
+class Span(Fingerprint, frozen=True, kw_only=True):
+    """Bytes of a file that a stored run wrote."""
 
-    file: bytes
-    start: int
-    end: int
-    digest: bytes
     tool: bytes
     run: int
     at: float
-    anchor: Anchor | None = None
-
-
-class MtimeRecord(Struct, frozen=True, omit_defaults=True):
-    """Who has moved a file's mtime. Times are nanoseconds."""
-
-    mtime: int | None = None  # the last that these fields account for
-    last_real: int | None = None
-    last_unknown: int | None = None  # the latest mtime that nobody was seen to set
-    forged: dict[bytes, int] = {}  # by tool, the latest first
-
-    def after(self, change: MtimeChange) -> "MtimeRecord":
-        unknown = self.last_unknown
-        if change.before is not None and (self.mtime is None or change.before > self.mtime):
-            unknown = change.before
-        if change.is_uncertain or not (change.tools or change.real_at):
-            unknown = change.after
-        forged = dict.fromkeys(change.tools, change.after)
-        forged |= {tool: at for tool, at in self.forged.items() if tool not in forged}
-        kept = dict(islice(forged.items(), limits.FORGERS_OF_A_FILE))
-        return MtimeRecord(change.after, change.real_at or self.last_real, unknown, kept)
 
 
 class GapCause(StrEnum):

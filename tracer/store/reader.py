@@ -3,7 +3,7 @@
 import os
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,19 +12,17 @@ from msgspec.structs import replace
 
 from scheduler.state import Ledger, ToolRecord
 from tracer.config.options import Binding
-from tracer.results import Anchor, Run
+from tracer.results import Anchor, LedgerEntry, Run
 from tracer.store.database import (
     begin,
     check_pages,
-    check_version,
+    connect,
     connect_reader,
     store_errors,
     store_path,
-    version_of,
 )
 from tracer.store.entries import (
     Finding,
-    MtimeRecord,
     ObserverRecord,
     Pass,
     Snapshot,
@@ -32,6 +30,7 @@ from tracer.store.entries import (
     ToolStatus,
     unpack_run,
 )
+from tracer.store.migration import FORMAT, check_format, migrate
 from tracer.system.paths import as_controller
 
 Stored = TypeVar("Stored")
@@ -58,65 +57,40 @@ class Reader:
             check_pages(self._db, self._path)
 
     def binding(self) -> Binding | None:
-        return next(
-            iter(self._decoded(Binding, "SELECT body FROM facts WHERE key = 'binding'")), None
-        )
+        return self._one(Binding, "SELECT body FROM facts WHERE key = 'binding'")
 
     def has_fact(self, key: str) -> bool:
         return bool(self._rows("SELECT 1 FROM facts WHERE key = ?", key))
 
     def snapshot(self) -> Snapshot:
         with self._transaction():
-            ledgers = self._decoded(Ledger, "SELECT body FROM facts WHERE key = 'ledger'")
+            ledger = self._one(Ledger, "SELECT body FROM facts WHERE key = 'ledger'")
             tools = self._rows("SELECT name, record, standing FROM tools")
             passes = self._rows("SELECT id, body FROM passes ORDER BY id")
             return Snapshot(
-                ledger=ledgers[0] if ledgers else Ledger(),
+                ledger=ledger or Ledger(),
                 records={name: decode(body, type=ToolRecord) for name, body, _ in tools if body},
-                statuses={name: self._status(name, body) for name, _, body in tools if body},
+                statuses={name: decode(body, type=ToolStatus) for name, _, body in tools if body},
                 passes=[replace(decode(body, type=Pass), id=number) for number, body in passes],
                 findings=self.findings(),
                 observer=self.observer(),
             )
 
     def observer(self) -> ObserverRecord | None:
-        found = self._decoded(ObserverRecord, "SELECT body FROM facts WHERE key = 'observer'")
-        return found[0] if found else None
+        return self._one(ObserverRecord, "SELECT body FROM facts WHERE key = 'observer'")
 
-    def mtime_record(self, real_path: bytes) -> MtimeRecord:
-        query = "SELECT body FROM mtimes WHERE path = ?"
-        with self._transaction():
-            found = [] if self._is_format_1() else self._decoded(MtimeRecord, query, real_path)
-        return found[0] if found else MtimeRecord()
-
-    def _is_format_1(self) -> bool:
-        """Only a writer migrates a store, so a reader may meet one without the later tables."""
-        return version_of(self._db) == 1
+    def ledger_entries(self, real_path: bytes) -> list[LedgerEntry]:
+        """The latest first."""
+        return (
+            self._one(list[LedgerEntry], "SELECT body FROM ledger WHERE path = ?", real_path) or []
+        )
 
     def tool_record(self, tool: bytes) -> ToolRecord | None:
-        found = self._decoded(ToolRecord, "SELECT record FROM tools WHERE name = ?", tool)
-        return found[0] if found else None
+        return self._one(ToolRecord, "SELECT record FROM tools WHERE name = ?", tool)
 
     def tool_status(self, tool: bytes) -> ToolStatus:
-        rows = self._rows("SELECT standing FROM tools WHERE name = ? AND standing NOT NULL", tool)
-        with self._transaction():
-            return self._status(tool, rows[0][0]) if rows else ToolStatus()
-
-    def _status(self, tool: bytes, body: bytes) -> ToolStatus:
-        """Earlier releases stored no hashes in a status, so those are taken from its runs."""
-        status = decode(body, type=ToolStatus)
-        if status.run is not None or status.verdict is None:
-            return status
-        for run in self.own_runs(tool):
-            if status.run is None:
-                status = replace(status, run=run.id, digest=run.digest, contained=run.contained)
-            if status.conclusive_at is None:
-                break
-            # If the conclusive run has been pruned, the oldest that is left is the nearest to it.
-            status = replace(status, conclusive_digest=run.digest, conclusive_source=run.source)
-            if run.started == status.conclusive_at:
-                break
-        return status
+        query = "SELECT standing FROM tools WHERE name = ?"
+        return self._one(ToolStatus, query, tool) or ToolStatus()
 
     def findings(self, tool: bytes | None = None) -> list[Finding]:
         where, values = ("", ()) if tool is None else ("WHERE tool = ?", (tool,))
@@ -144,20 +118,24 @@ class Reader:
 
     def spans(self, file: bytes, path: bytes) -> list[Span]:
         """What was written to that file, or to any file under that path. The latest first."""
+        query = """SELECT file, path, start, end, digest, anchor, tool, run, at
+                   FROM spans WHERE file = ? OR path = ? ORDER BY id DESC"""
         with self._transaction():
-            anchor = "(SELECT body FROM anchors WHERE anchors.id = spans.id)"
-            query = f"""SELECT file, start, end, digest, tool, run, at,
-                        {"NULL" if self._is_format_1() else anchor}
-                        FROM spans WHERE file = ? OR path = ? ORDER BY id DESC"""
             return [
-                replace(Span(*row), anchor=decode(body, type=Anchor) if body else None)
-                for *row, body in self._rows(query, file, path)
+                replace(
+                    Span(*place, tool=tool, run=run, at=at),
+                    anchor=anchor and decode(anchor, type=Anchor),
+                )
+                for *place, anchor, tool, run, at in self._rows(query, file, path)
             ]
 
     def _runs(self, condition: str, *values: object) -> list[Run]:
         with self._transaction():
             rows = self._rows(f"SELECT id, body FROM runs WHERE {condition}", *values)
             return [unpack_run(body, number) for number, body in rows]
+
+    def _one(self, kind: type[Stored], query: str, *values: object) -> Stored | None:
+        return next(iter(self._decoded(kind, query, *values)), None)
 
     def _decoded(self, kind: type[Stored], query: str, *values: object) -> list[Stored]:
         with self._transaction():
@@ -170,21 +148,22 @@ class Reader:
 
 @contextmanager
 def open_reader(folder: bytes) -> Iterator[Reader | None]:
-    """None if nothing has been stored there."""
+    """None if nothing has been stored there. An old format is migrated in memory."""
     path = store_path(folder)
     rights = partial(as_controller, path)
-    connection = None
-    try:
+    with ExitStack() as undo:
+        connection = None
         with store_errors(path), rights():
             if _exists(path):
-                connection = connect_reader(path)
+                connection = undo.enter_context(closing(connect_reader(path)))
                 with connection:
                     begin(connection, "DEFERRED")
-                    check_version(connection, path)
+                    if check_format(connection, path) < FORMAT:
+                        copy = undo.enter_context(closing(connect(b"copy", "mode=memory")))
+                        connection.backup(copy)
+                        migrate(copy)
+                        connection = copy
         yield Reader(connection, path, rights) if connection else None
-    finally:
-        if connection:
-            connection.close()
 
 
 def _exists(path: bytes) -> bool:

@@ -6,22 +6,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from enum import IntEnum
 
-from msgspec.msgpack import decode, encode
+from msgspec.msgpack import encode
 from msgspec.structs import replace
 
 from scheduler.state import DAY, Ledger, ToolRecord
 from tracer import limits
 from tracer.errors import Failure, os_errors
-from tracer.results import Fingerprint, MtimeChange, Run, RunSource, Verdict
-from tracer.store.database import (
-    check_pages,
-    check_version,
-    connect,
-    migrate,
-    store_errors,
-    store_path,
-)
-from tracer.store.entries import Finding, MtimeRecord, ObserverRecord, Pass, ToolStatus, pack_run
+from tracer.results import Fingerprint, LedgerEntry, Run, RunSource, Verdict
+from tracer.store.database import check_pages, connect, store_errors, store_path
+from tracer.store.entries import Finding, ObserverRecord, Pass, ToolStatus, pack_run
+from tracer.store.migration import FORMAT, check_format, migrate, refuse_old_writers
 from tracer.store.reader import Reader, Rights
 from tracer.system.owner import Owner
 from tracer.system.paths import open_regular
@@ -125,15 +119,13 @@ class Writer(Reader):
         run = replace(run, id=self._db.execute(query, values).lastrowid)
         self._save_tool(run.tool, "standing", status if run.is_copy else status.after(run))
         for f in fingerprints:
-            span = self._db.execute(
-                "INSERT INTO spans VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
-                (f.file, f.path, f.start, f.end, f.digest, run.tool, run.id, run.started),
-            ).lastrowid
-            if f.anchor:
-                self._db.execute("INSERT INTO anchors VALUES (?, ?)", (span, encode(f.anchor)))
+            place = (f.file, f.path, f.start, f.end, f.digest)
+            self._db.execute(
+                "INSERT INTO spans VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (*place, run.tool, run.id, run.started, f.anchor and encode(f.anchor)),
+            )
         if fingerprints:
             self._keep_newest("spans", limits.STORED_RANGES)
-            self._db.execute("DELETE FROM anchors WHERE id < (SELECT min(id) FROM spans)")
         return run
 
     def replace_run(self, run: Run, before: ToolStatus) -> None:
@@ -147,18 +139,10 @@ class Writer(Reader):
             ((f.tool, f.path, f.run, f.closed_at, encode(f)) for f in findings),
         )
 
-    def add_changes(self, changes: Iterable[MtimeChange], now: float) -> None:
-        records: dict[bytes, MtimeRecord] = {}
-        query = "SELECT body FROM mtimes WHERE path = ?"
-        for change in changes:
-            if (record := records.get(change.path)) is None:
-                row = self._db.execute(query, (change.path,)).fetchone()
-                record = decode(row[0], type=MtimeRecord) if row else MtimeRecord()
-            records[change.path] = record.after(change)
-        self._db.executemany(
-            "REPLACE INTO mtimes VALUES (?, ?, ?)",
-            ((path, now, encode(record)) for path, record in records.items()),
-        )
+    def save_ledger_entries(self, path: bytes, entries: list[LedgerEntry]) -> None:
+        """Replace a file's entries. They are pruned together, since a part would mislead."""
+        at = max((entry.at for entry in entries if entry.sets_mtime), default=0) / 1e9
+        self._db.execute("REPLACE INTO ledger VALUES (?, ?, ?)", (path, at, encode(entries)))
 
     def save_observer(self, record: ObserverRecord) -> None:
         self.save_fact("observer", record)
@@ -192,9 +176,9 @@ class Writer(Reader):
             (limits.CLOSED_FINDINGS,),
         )
         self._db.execute(
-            """DELETE FROM mtimes WHERE path IN
-               (SELECT path FROM mtimes ORDER BY at DESC LIMIT -1 OFFSET ?)""",
-            (limits.STORED_MTIMES,),
+            """DELETE FROM ledger WHERE path IN
+               (SELECT path FROM ledger ORDER BY at DESC LIMIT -1 OFFSET ?)""",
+            (limits.LEDGER_FILES,),
         )
 
     def _keep_newest(self, table: str, count: int) -> None:
@@ -220,7 +204,6 @@ def _bounded(run: Run) -> bytes:
             run,
             writes=tuple(replace(write, ranges=(), ranges_clipped=True) for write in kept),
             processes=tuple(replace(process, argv=None) for process in needed),
-            unexplained=run.unexplained[:_WRITES_KEPT_OF_A_HUGE_RUN],
             doubts=run.doubts[:_WRITES_KEPT_OF_A_HUGE_RUN],
             notes=(
                 *run.notes,
@@ -241,11 +224,13 @@ def open_writer(folder: bytes, owner: Owner) -> Iterator[Writer]:
             # The last connection to close removes the side files, unless it is read-only. They
             # must stay: without them a reader could not take part in locking without writing.
             read_only = undo.enter_context(closing(connect(path, "mode=ro")))
-            check_version(read_only, path)
+            is_old = check_format(read_only, path) < FORMAT
             check_pages(read_only, path)
             connection = undo.enter_context(closing(connect(path, "mode=rw")))
             connection.execute("PRAGMA synchronous = FULL")
-            migrate(connection)
+            if is_old:
+                refuse_old_writers(connection, folder)
+                migrate(connection)
         yield Writer(connection, path, owner.acting)
         # Leaves the main file whole for backups. If a reader is in the way, the log still has it.
         with suppress(sqlite3.Error), owner.acting():

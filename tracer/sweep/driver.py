@@ -20,6 +20,7 @@ from tracer.config.options import Options
 from tracer.corpus.scan import Corpus, policy_for, scan
 from tracer.errors import Failure, as_failure
 from tracer.findings import close_for_removed_tools, record_run
+from tracer.ledger.entries import add_entries
 from tracer.results import Doubt, Reason, Run
 from tracer.store import folder
 from tracer.store.entries import Pass, Snapshot, ToolStatus, pack_run, unpack_run
@@ -324,9 +325,10 @@ class _Driver:
             self._apply_comparison(traced.compared)
         run = record_run(store, traced.run, traced.fingerprints, self._options)
         self._runs.append((pack_run(run), run.id))
-        # An observer sees the same changes, and knows more of who else made them.
-        if traced.changes and folder.lock_holder(self._options.state, folder.Lock.OBSERVER) is None:
-            store.add_changes(traced.changes, time.time())
+        if traced.changes:
+            # An observer enters the changes that landed, and knows more of who else made them.
+            is_alone = folder.lock_holder(self._options.state, folder.Lock.OBSERVER) is None
+            add_entries(store, (each for each in traced.changes if is_alone or not each.landed))
         return run
 
     def _apply_comparison(self, doubts: tuple[Doubt, ...]) -> None:

@@ -13,12 +13,13 @@ from tracer.attribution.verdict import judge, list_others, list_writes
 from tracer.containment.diff import FilePair, unified_diff
 from tracer.containment.kept import keep
 from tracer.corpus.syntax import has_syntax_error
+from tracer.ledger.entries import run_entries
 from tracer.results import (
     Category,
     Doubt,
     Ending,
     Fingerprint,
-    MtimeChange,
+    LedgerEntry,
     Op,
     Outcome,
     Reason,
@@ -29,7 +30,6 @@ from tracer.system.owner import Owner
 from tracer.tracing.evidence import examine_scripts, examine_writes
 from tracer.tracing.jobs import Invocation, TraceSettings
 from tracer.tracing.live_run import LiveRun
-from tracer.tracing.mtimes import landed_changes
 
 _WITHOUT_EFFECT = (Category.TRANSIENT, Category.CHECKPOINT)
 _NOT_APPLICABLE = 2  # the exit status with which a mesh tool says that it cannot run here
@@ -43,7 +43,7 @@ class RunResult(NamedTuple):
     # None if the watched files were not compared with the disk after this run. Otherwise what that
     # comparison found, which bears on every run since the comparison before.
     compared: tuple[Doubt, ...] | None
-    changes: list[MtimeChange]
+    changes: list[LedgerEntry]
 
 
 def _file_pairs(found: Attribution, locate: Callable[[bytes], bytes]) -> list[FilePair]:
@@ -129,7 +129,6 @@ def conclude(
         processes=writers,
         scripts=scripts,
         writes=writes,
-        unexplained=tuple(doubt.path for doubt in found.doubts),
         doubts=tuple(found.doubts),
         others=others,
         others_unlisted=others_unlisted,
@@ -148,4 +147,4 @@ def conclude(
     )
     if copy:
         run = _with_kept(run, copy.plan.folder, ending.containment.sizes)
-    return RunResult(run, fingerprints, None, landed_changes(invocation.tool, found.changes))
+    return RunResult(run, fingerprints, None, list(run_entries(invocation.tool, found.changes)))

@@ -1,138 +1,154 @@
-"""Who moved each durable file's mtime: a dry run, a real process, or somebody unknown."""
+"""The observer's ledger entries: the rules, applied to each file's reports between two checkpoints.
 
-import os
+A real run has no history and no verdict, and a dry run's verdict may be minutes away. So all real
+runs are judged as if they were one tree, and so are all dry runs, and all unknown processes.
+"""
+
 import stat
 import time
+from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from tracer.attribution.changes import ProvenChange
-from tracer.attribution.history import ADDING, READING
+from tracer.attribution.history import READING, FileActivity, FileHistory
+from tracer.attribution.lineage import PidLifetime, Program
 from tracer.attribution.policy import Policy
-from tracer.events import FileId, FileState, Reported
-from tracer.results import MtimeChange, Op
+from tracer.attribution.recorder import enter_report
+from tracer.attribution.rules import proofs
+from tracer.events import FileId, FileState, Names, Reported
+from tracer.ledger.entries import file_entries
+from tracer.results import Actor, LedgerEntry, Op
+from tracer.system.processes import comm_of
 from tracer.watch.index import Index
 
-_CHANGING = ADDING | {Op.WRITE}
 # A shell creates or empties a redirected file before the exec that shows it to be a dry run's.
 _REDIRECT_NANOSECONDS = 300_000_000
+_MOVES_MTIME = (Op.WRITE, Op.TOUCH, Op.CREATE)
+
+_Reports = set[tuple[Reported, Actor, bytes]]  # each with its dry run's tool, if any
 
 
 @dataclass(slots=True)
-class _Actors:
-    """What each kind of process did to one file."""
+class _Pending:
+    """What has happened to one file since its last entries."""
 
-    dry: dict[bytes, set[Op]] = field(default_factory=dict)  # by tool
-    real: dict[int, set[Op]] = field(default_factory=dict)  # by pid
-    unknown: set[Op] = field(default_factory=set)
+    reports: _Reports = field(default_factory=set)
     is_traced: bool = False
-    held_since: int | None = None
-    before: FileState | None = None
-    replaced: FileState | None = None  # what had its name before, if another file
+    since: int = field(default_factory=time.monotonic_ns)
+    file: FileHistory | None = None  # its states and names, from the first checkpoint on
+    earlier: dict[bytes, FileState | None] = field(default_factory=dict)  # what had its names
 
-    def awaits_report(self, after: FileState) -> bool:
-        """Whether the probes saw a change that has moved the mtime, and fanotify has yet to."""
-        reported = self.unknown.union(*self.dry.values(), *self.real.values())
-        has_moved = self.before is not None and self.before.mtime != after.mtime
-        return self.is_traced and has_moved and reported <= READING
+    def must_wait(self, file: FileHistory, is_last: bool) -> bool:
+        """Whether a report or an exec that is still to come may say who changed the file."""
+        if not self.reports:
+            return self.is_traced and file.before is not None and _has_new_mtime(file)
+        has_grown = file.before and file.after and file.after.size > file.before.size
+        if has_grown or is_last or time.monotonic_ns() - self.since > _REDIRECT_NANOSECONDS:
+            return False
+        return any(actor is Actor.REAL_RUN for _, actor, _ in self.reports)
 
 
 class MtimeLog:
-    """The reports that have not yet been turned into changes."""
+    """The reports that have not yet been turned into entries."""
 
     def __init__(self, index: Index) -> None:
         self._index = index
-        self._files: dict[FileId, _Actors] = {}
+        self._files: dict[FileId, _Pending] = defaultdict(_Pending)
         self._redirects: list[tuple[FileId, Collection[int], bytes]] = []
 
     def add(self, report: Reported, tool: bytes | None, is_certain: bool) -> None:
         """`tool` is None for a process outside every dry run."""
-        if (actors := self._files.get(report.file)) is None:
-            actors = self._files[report.file] = _Actors()
+        pending = self._files[report.file]
+        if report.ops <= READING:
+            return
         if not is_certain:
-            actors.unknown |= report.ops
-        elif tool is None:
-            actors.real.setdefault(report.pid, set()).update(report.ops)
+            pending.reports.add((report, Actor.UNKNOWN, b""))
         else:
-            actors.dry.setdefault(tool, set()).update(report.ops)
+            pending.reports.add((report, Actor.DRY_RUN if tool else Actor.REAL_RUN, tool or b""))
 
     def add_trace(self, file: FileId) -> None:
         """The index now reads this file's new mtime, perhaps before the report that explains it."""
-        self._files.setdefault(file, _Actors()).is_traced = True
+        self._files[file].is_traced = True
 
     def add_loss(self) -> None:
         """Reports are missing, so anybody may have changed these files too."""
-        for actors in self._files.values():
-            actors.unknown.add(Op.WRITE)
+        for file in self._files:
+            self.add(Reported(0, frozenset({Op.WRITE}), file, ()), None, is_certain=False)
 
     def add_redirect(self, file: FileId, pids: Collection[int], tool: bytes) -> None:
         """What these processes have just done to the file was to set up a dry run's output."""
         self._redirects.append((file, pids, tool))
 
-    def take(self, baseline: int, policy: Policy, is_last: bool = False) -> list[MtimeChange]:
-        """The changes since that baseline. The index must have been refreshed."""
-        for file, pids, tool in self._redirects:
-            actors = self._files.get(file, _Actors())
-            for pid in actors.real.keys() & pids:
-                actors.dry.setdefault(tool, set()).update(actors.real.pop(pid))
-        index, files, self._files, self._redirects = self._index, self._files, {}, []
-        earlier = {file: index.at_start(baseline, file) for file in files}
-        by_name = {name: state for state, names in earlier.values() for name in names}
-        changes, now = [], time.monotonic_ns()
-        for file, actors in files.items():
-            node = index.by_id.get(file)
-            if not node or not (after := node.state) or node.type != stat.S_IFREG:
-                continue
-            paths = [
-                path
-                for path in node.paths
-                if any(policy.is_durable(name, after.size) for name in index.names_at(path))
-                and not index.hidden_depth(path)
-            ]
-            if not paths:
-                continue
-            if actors.held_since is None:
-                actors.held_since, actors.before = now, earlier[file][0]
-                actors.replaced = by_name.get(index.names_at(paths[0])[0])
-            has_grown = actors.before and after.size > actors.before.size
-            is_recent = now - actors.held_since < _REDIRECT_NANOSECONDS and not is_last
-            may_be_redirect = actors.real and is_recent and not has_grown
-            if may_be_redirect or actors.awaits_report(after):
-                self._files[file] = actors
-            else:
-                changes += _changes(paths, after, actors)
-        return changes
+    def take(self, baseline: int, policy: Policy, is_last: bool = False) -> list[LedgerEntry]:
+        """The entries since that baseline. The index must have been refreshed."""
+        for id, pids, tool in self._redirects:
+            reports = self._files.get(id, _Pending()).reports
+            for report, actor, name in list(reports):
+                if actor is Actor.REAL_RUN and report.pid in pids:
+                    reports.remove((report, actor, name))
+                    reports.add((report, Actor.DRY_RUN, tool))
+        files, self._files, self._redirects = self._files, defaultdict(_Pending), []
+        starts = {id: self._index.at_start(baseline, id) for id in files}
+        earlier = {name: state for state, names in starts.values() for name in names}
+        entries: list[LedgerEntry] = []
+        for id, pending in files.items():
+            after, names = _durable(*self._index.now(id), policy)
+            if (file := pending.file) is None:
+                file = pending.file = FileHistory(id, stat.S_IFREG)
+                file.before, file.names_before = _durable(*starts[id], policy)
+                pending.earlier = {name: earlier.get(name) for name in names}
+            file.after, file.names_after = after, names
+            if names and pending.must_wait(file, is_last):
+                self._files[id] = pending
+            elif names or file.names_before:
+                for op, actor, program in _judge(file, pending.reports):
+                    entries += file_entries(file, op, actor, program, pending.earlier)
+        return entries
 
 
-def _changes(paths: list[bytes], after: FileState, actors: _Actors) -> list[MtimeChange]:
-    real = set[Op]().union(*actors.real.values())
-    has_moved = actors.before is None or actors.before.mtime != after.mtime
-    # A new name for an old file leaves its mtime to whoever set it before.
-    changing = _CHANGING if has_moved else frozenset({Op.WRITE})
-    is_unexplained = has_moved and not real & changing
-    counted = changing | {Op.METADATA, Op.OPEN_WRITABLE} if is_unexplained else changing
-    tools = tuple(tool for tool, ops in actors.dry.items() if ops & counted)
-    # fanotify reports touch just as it does chmod, but touch sets the atime too.
-    may_be_touched = has_moved and Op.METADATA in real
-    is_touched = may_be_touched and after.atime == after.mtime and not (tools or actors.unknown)
-    is_real = bool(real & changing) or is_touched
-    is_uncertain = bool(actors.unknown & counted) or (may_be_touched and not is_real)
-    if not (tools or is_real or is_uncertain):
-        return []
-    before = actors.replaced or actors.before
-    real_at = min(time.time_ns(), after.mtime) if is_real else None
-    times = (before.mtime if before else None, after.mtime)
-    return [MtimeChange(path, *times, tools, real_at, is_uncertain) for path in paths]
+def _durable(
+    state: FileState | None, names: Names, policy: Policy
+) -> tuple[FileState | None, Names]:
+    if not state or not stat.S_ISREG(state.mode):
+        return state, ()
+    return state, tuple(name for name in names if policy.is_durable(name, state.size))
 
 
-def landed_changes(tool: bytes, changes: list[ProvenChange]) -> list[MtimeChange]:
-    """What a swept run did to real files. A sweep can't tell if other writers are dry runs too."""
-    found = {}
-    landed = (each.file for each in changes if each.category.durable and each.activity.landed)
-    for file in dict.fromkeys(landed):
-        if file.after and file.is_regular:
-            is_shared = bool(file.outside_ops - READING)
-            times = (file.before.mtime if file.before else None, file.after.mtime)
-            for path in map(os.path.realpath, file.names_after):
-                found[path] = MtimeChange(path, *times, (tool,), is_uncertain=is_shared)
-    return list(found.values())
+def _has_new_mtime(file: FileHistory) -> bool:
+    return bool(file.after and (not file.before or file.before.mtime != file.after.mtime))
+
+
+def _judge(file: FileHistory, reports: _Reports) -> set[tuple[Op, Actor, bytes]]:
+    """Who did what to the file."""
+    actors = {actor for _, actor, _ in reports}
+    histories = {actor: _history(file, reports, actor) for actor in actors}
+    found = {
+        (proof.op, actor, proof.activity.program.comm)
+        for actor, history in histories.items()
+        for proof in proofs(history)
+    }
+    is_explained = any(actor is Actor.REAL_RUN and op in _MOVES_MTIME for op, actor, _ in found)
+    if is_explained or not _has_new_mtime(file):
+        return found
+    # fanotify reports a touch as it does chmod, and of a write through a mapping only the close.
+    for report, actor, tool in reports:
+        if Op.METADATA in report.ops:
+            found.add((Op.TOUCH, Actor.UNKNOWN if actor is Actor.REAL_RUN else actor, tool))
+        elif Op.OPEN_WRITABLE in report.ops and actor is not Actor.REAL_RUN:
+            found.add((Op.WRITE, actor, tool))
+    return found
+
+
+def _history(states: FileHistory, reports: _Reports, actor: Actor) -> FileHistory:
+    """The file's history with this actor as the tree, and a member for each of its programs."""
+    file, members = replace(states, names={}, own={}, outside={}), {}
+    for report, reporter, tool in reports:
+        if reporter is not actor:
+            file.outside.setdefault(report.pid, set()).update(report.ops)
+            continue
+        program = (comm_of(report.pid) or b"") if actor is Actor.REAL_RUN else tool
+        if program not in members:
+            members[program] = FileActivity(Program(report.pid, program, None, None))
+            file.own[PidLifetime(None, 0)] = members[program]
+        enter_report(file, members[program], report, in_copy=False)
+    return file

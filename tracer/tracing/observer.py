@@ -21,7 +21,7 @@ from tracer.attribution.policy import Policy
 from tracer.backends.starts import ObservingEbpf, TreeStart
 from tracer.errors import Failure
 from tracer.events import Blind, Event, Exited, Lost, Reports, Traced
-from tracer.results import Ending, MtimeChange, Outcome, ProcessInfo, RunSource, Verdict
+from tracer.results import Ending, LedgerEntry, Outcome, ProcessInfo, RunSource, Verdict
 from tracer.runner.spawn import write_control
 from tracer.runner.tree import described, is_spared
 from tracer.system import processes
@@ -63,7 +63,7 @@ class Observed(NamedTuple):
     """What has happened since the last wait."""
 
     runs: list[tuple[DryRun, RunResult]]
-    changes: list[MtimeChange]
+    changes: list[LedgerEntry]
     sees: bool  # False if a dry run or a change may have been missed
 
 
@@ -119,7 +119,7 @@ class Observer:
         self._words: Set[bytes] = frozenset()
         self._checkpoints: deque[Checkpoint] = deque()
         self._baselines = itertools.count(-1, -1)
-        self._changes: list[MtimeChange] = []
+        self._changes: list[LedgerEntry] = []
         self._has_missed = False
         self._blindness: str | None = None
         self._drained = self._cost = self._control_at = self._scan_at = self._compare_at = 0.0
