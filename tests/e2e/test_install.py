@@ -138,15 +138,12 @@ def test_doctor_notices_an_overwritten_drop_in(box):
     assert health() == "fail"
 
 
-@pytest.mark.parametrize("reinstall", [False, True])
-def test_backup_of_an_earlier_release_is_still_found(box, reinstall):
+def test_a_second_backup_keeps_the_first(box):
     script = box.bin / "mesh-test-forgery"
-    box.meshtrace("install", "--drop-in")
-    box.write(box.bin / "mesh-test-forgery.pre-meshtrace.bak", "old", 0o755)
-    box.write(box.bin / "mesh-test-forgery.pre-meshtrace.1.bak", "older", 0o755)
-    if reinstall:
+    for content in ("older", "old"):
+        box.write(script, content, 0o755)
         box.meshtrace("install", "--drop-in")
-        assert list(box.bin.glob("mesh-*")) == [script]
+    assert list(box.bin.glob("mesh-*")) == [script]
     box.meshtrace("uninstall")
     assert script.read_text() == "old"
     assert sorted(path.read_text() for path in box.bin.iterdir()) == ["old", "older"]

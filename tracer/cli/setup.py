@@ -90,15 +90,7 @@ def install(
 
 
 @command()
-def uninstall(
-    flags: Values,
-    dry_run: _DryRunFlag = False,
-    root: _RootFlag = None,
-    # Accepted so that an install command can be undone by changing its verb.
-    cron: Annotated[bool, Option("--cron", hidden=True)] = False,
-    drop_in: Annotated[bool, Option("--drop-in", hidden=True)] = False,
-    observe: Annotated[bool, Option("--observe", hidden=True)] = False,
-) -> Status:
+def uninstall(flags: Values, dry_run: _DryRunFlag = False, root: _RootFlag = None) -> Status:
     """Remove the schedule, the observer's service and the drop-in. The store stays.
 
     Examples:

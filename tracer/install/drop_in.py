@@ -3,13 +3,12 @@
 import os
 from collections.abc import Iterator
 from importlib.resources import files
-from itertools import count, filterfalse, takewhile
+from itertools import count, filterfalse
 
 from tracer.config.options import Options
 from tracer.install.changes import FileChange, content_of, exists, is_ours
 
 NAME = b"mesh-test-forgery"
-_BACKUP = b".pre-meshtrace"
 
 
 def script() -> bytes:
@@ -27,20 +26,18 @@ def installed_path(options: Options) -> bytes:
 
 
 def place_drop_in(path: bytes) -> Iterator[FileChange]:
-    """Whatever is kept goes to a backup name. The latest script gets the one without a number."""
-    kept = [path] if exists(path) and not is_ours(path) else []
-    kept += [name for name in (_backup(path), _legacy_backup(path)) if exists(name)]
-    kept += takewhile(exists, (_legacy_backup(path, number) for number in count(1)))
-    free = filterfalse(exists, (_backup(path, number) for number in count(1)))
-    yield from (FileChange("move", older, next(free)) for older in kept[1:])
-    if kept and kept[0] != _backup(path):
-        yield FileChange("move", kept[0], _backup(path))
+    """Back up another script that is there, and write ours. An earlier backup gets a number."""
+    if exists(path) and not is_ours(path):
+        if exists(_backup(path)):
+            numbered = (_backup(path, b".%d" % number) for number in count(1))
+            yield FileChange("move", _backup(path), next(filterfalse(exists, numbered)))
+        yield FileChange("move", path, _backup(path))
     yield FileChange("write", path, script(), 0o755)
 
 
 def restore_old_script(path: bytes) -> Iterator[FileChange]:
-    if (backup := _latest_backup(path)) and (is_ours(path) or not exists(path)):
-        yield FileChange("move", backup, path)
+    if exists(_backup(path)) and (is_ours(path) or not exists(path)):
+        yield FileChange("move", _backup(path), path)
     elif is_ours(path):
         yield FileChange("remove", path)
 
@@ -48,21 +45,11 @@ def restore_old_script(path: bytes) -> Iterator[FileChange]:
 def was_overwritten(options: Options) -> bool:
     path = installed_path(options)
     receipt = content_of(receipt_path(options))
-    was_placed = receipt == os.path.dirname(path) or bool(_latest_backup(path))
+    was_placed = receipt == os.path.dirname(path) or exists(_backup(path))
     # A deployer may link to its own copy of our script, which is as good.
     return was_placed and content_of(os.path.realpath(path)) != script()
 
 
-def _backup(path: bytes, number: int = 0) -> bytes:
-    """Hidden, since the owner's other jobs run whatever matches `mesh-*`."""
-    folder, name = os.path.split(_legacy_backup(path, number))
-    return os.path.join(folder, b"." + name)
-
-
-def _legacy_backup(path: bytes, number: int = 0) -> bytes:
-    """The name that earlier releases gave it."""
-    return path + _BACKUP + (b".%d" % number if number else b"") + b".bak"
-
-
-def _latest_backup(path: bytes) -> bytes | None:
-    return next(filter(exists, (_backup(path), _legacy_backup(path))), None)
+def _backup(path: bytes, suffix: bytes = b"") -> bytes:
+    """The backup's path. It is hidden, since the owner's other jobs run all of `mesh-*`."""
+    return os.path.join(os.path.dirname(path), b".%s.pre-meshtrace%s.bak" % (NAME, suffix))

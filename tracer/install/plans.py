@@ -31,9 +31,11 @@ from tracer.text import command_line, hex_escaped
 log = logging.getLogger(__name__)
 SERVICE = b"/etc/systemd/system/meshtrace.service"
 TIMER = b"/etc/systemd/system/meshtrace.timer"
-_ENABLED = b"/etc/systemd/system/timers.target.wants/meshtrace.timer"
 OBSERVER = b"/etc/systemd/system/meshtrace-observe.service"
-_OBSERVER_ENABLED = b"/etc/systemd/system/multi-user.target.wants/meshtrace-observe.service"
+_LINKS = {
+    TIMER: b"/etc/systemd/system/timers.target.wants/meshtrace.timer",
+    OBSERVER: b"/etc/systemd/system/multi-user.target.wants/meshtrace-observe.service",
+}
 _CRON = b"/etc/cron.d/meshtrace"
 _LONGEST_CRON_LINE = 990
 _BARE_WORD = re.compile(rb"[\w/.=:,+*-]+")
@@ -54,7 +56,7 @@ def _systemd_files(root: bytes, words: Sequence[bytes], at: TimeOfDay) -> Iterat
     command = " ".join(map(_unit_word, words))
     yield _from_template(root + SERVICE, "meshtrace.service", command, at)
     yield _from_template(root + TIMER, "meshtrace.timer", command, at)
-    yield FileChange("link", root + _ENABLED, b"../meshtrace.timer")
+    yield FileChange("link", root + _LINKS[TIMER], b"../meshtrace.timer")
 
 
 def _cron_files(root: bytes, words: Sequence[bytes], at: TimeOfDay) -> Iterator[FileChange]:
@@ -66,24 +68,13 @@ def _cron_files(root: bytes, words: Sequence[bytes], at: TimeOfDay) -> Iterator[
     yield entry
 
 
-def _remove_systemd(root: bytes) -> Iterator[FileChange]:
-    if os.path.islink(root + _ENABLED) and is_ours(root + TIMER):
-        yield FileChange("remove", root + _ENABLED)
-    yield from (
-        FileChange("remove", root + path) for path in (TIMER, SERVICE) if is_ours(root + path)
-    )
-
-
-def _remove_observer(root: bytes) -> Iterator[FileChange]:
-    if is_ours(root + OBSERVER):
-        if os.path.islink(root + _OBSERVER_ENABLED):
-            yield FileChange("remove", root + _OBSERVER_ENABLED)
-        yield FileChange("remove", root + OBSERVER)
-
-
-def _remove_cron(root: bytes) -> Iterator[FileChange]:
-    if is_ours(root + _CRON):
-        yield FileChange("remove", root + _CRON)
+def _removals(root: bytes, *installed: bytes) -> Iterator[FileChange]:
+    """Remove those of these files that we wrote, each after the link that enables it."""
+    for path in installed:
+        if is_ours(root + path):
+            if path in _LINKS and os.path.islink(root + _LINKS[path]):
+                yield FileChange("remove", root + _LINKS[path])
+            yield FileChange("remove", root + path)
 
 
 def systemd_is_running() -> bool:
@@ -122,8 +113,8 @@ def schedule_changes(
         *pinned_flags(options, keys_in(PASS, TRACING)),
     ]
     if by_cron:
-        return [*_cron_files(root, words, at), *_remove_systemd(root)]
-    return [*_systemd_files(root, words, at), *_remove_cron(root)]
+        return [*_cron_files(root, words, at), *_removals(root, TIMER, SERVICE)]
+    return [*_systemd_files(root, words, at), *_removals(root, _CRON)]
 
 
 def observer_changes(options: Options, root: bytes) -> list[FileChange]:
@@ -131,7 +122,7 @@ def observer_changes(options: Options, root: bytes) -> list[FileChange]:
     command = " ".join(map(_unit_word, words))
     return [
         _from_template(root + OBSERVER, "meshtrace-observe.service", command),
-        FileChange("link", root + _OBSERVER_ENABLED, b"../meshtrace-observe.service"),
+        FileChange("link", root + _LINKS[OBSERVER], b"../meshtrace-observe.service"),
     ]
 
 
@@ -150,17 +141,14 @@ def drop_in_changes(options: Options, root: bytes) -> list[FileChange]:
     return [
         *place_drop_in(root + os.path.join(options.tools, NAME)),
         *([] if root else [FileChange("write", receipt_path(options), options.tools, 0o600)]),
-        *_remove_systemd(root),
-        *_remove_cron(root),
+        *_removals(root, TIMER, SERVICE, _CRON),
     ]
 
 
 def uninstall_changes(options: Options, root: bytes) -> list[FileChange]:
     receipt = receipt_path(options)
     return [
-        *_remove_systemd(root),
-        *_remove_cron(root),
-        *_remove_observer(root),
+        *_removals(root, TIMER, SERVICE, _CRON, OBSERVER),
         *restore_old_script(root + installed_path(options)),
         *([FileChange("remove", receipt)] if not root and content_of(receipt) else []),
     ]
