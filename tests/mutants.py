@@ -130,7 +130,7 @@ MUTANTS = {
     ),
     "earlier runs left clean after a late comparison": (
         "e2e/test_hidden_writes.py::test_late_comparison_takes_back_the_clean_verdicts_since_the_last",
-        ("sweep/driver.py", "in uncompared if doubts else ()", "in ()"),
+        ("sweep/driver.py", "status in uncompared:", "status in ():"),
     ),
     "a changed mount ignored": (
         "e2e/test_hidden_writes.py::test_filesystem_mounted_during_the_pass",

@@ -83,11 +83,12 @@ def sweep(
     stop = Stop()
 
     from tracer.outlets.progress import configured_outlets, terminal_outlets
-    from tracer.sweep.driver import Request, run_sweep
+    from tracer.sweep.driver import Request, open_sweep
     from tracer.sweep.launch import login_context
 
     listeners = [*terminal_outlets(options), *configured_outlets(options, stop)]
-    done = run_sweep(Request(options, login_context(options), stop, listeners, named))
+    with open_sweep(Request(options, login_context(options), stop, listeners, named)) as armed:
+        done = armed.run()
     return exit_status(done.runs(), bool(done.truncated_by), options)
 
 

@@ -129,6 +129,7 @@ class OldOutput(Listener):
     """Prints the progress lines and the summary, and appends to the tape."""
 
     _options: Options
+    writes_watched_files = True
 
     def starting(self, sweep: Progress, start: Start) -> None:
         now, place = sweep.now, f"{sweep.state.started.bit_count()}/{len(sweep.state.agenda.queue)}"
@@ -155,6 +156,8 @@ class OldOutput(Listener):
 
 class CursorFile(Listener):
     """Keeps the old cursor file current, so that the owner can go back to the old sweep."""
+
+    writes_watched_files = True
 
     def __init__(self, options: Options) -> None:
         self._options = options

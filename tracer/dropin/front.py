@@ -19,7 +19,7 @@ from tracer.report.store_view import open_store
 from tracer.report.terminal import say, show
 from tracer.results import Run, Verdict
 from tracer.store.entries import Channel
-from tracer.sweep.driver import Request, run_sweep
+from tracer.sweep.driver import Request, open_sweep
 from tracer.sweep.launch import ExecContext, check_machine, context_of, make_job, trace_settings
 from tracer.sweep.state import exit_status
 from tracer.system import processes
@@ -89,23 +89,18 @@ def drop_in_sweep(flags: Values, caller: int, tool: str | None, stop: Stop) -> S
     )
     cursor = CursorFile(options) if uses_cursor and tool is None else None
     listeners = [
+        *([cursor] if cursor else []),
         OldOutput(options),
         *([Board(options, stop, context, caps)] if options.budget > 0 else []),
         *configured_outlets(options, stop),
     ]
-    request = Request(
-        options,
-        context,
-        stop,
-        [cursor, *listeners] if cursor else listeners,
-        names=[] if tool is None else tool_names([tool], options),
-        from_head=not uses_cursor,
-        reports_between_runs=True,
-        prepare_store=cursor.take_over if cursor else None,
-    )
+    names = [] if tool is None else tool_names([tool], options)
+    request = Request(options, context, stop, listeners, names, from_head=not uses_cursor)
     try:
-        with old_lock(options) if tool is None else nullcontext():
-            done = run_sweep(request)
+        with old_lock(options) if tool is None else nullcontext(), open_sweep(request) as sweep:
+            if cursor:
+                cursor.take_over(sweep.store, sweep.corpus)
+            done = sweep.run()
     except Locked as locked:
         say(f"{timestamp(time.time())} test-forgery: SKIPPED, {plain(locked.cause)}")
         return locked.status

@@ -4,9 +4,9 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from msgspec import structs
@@ -56,31 +56,42 @@ class Request:
     listeners: Sequence[Listener]
     names: Sequence[bytes] = ()
     from_head: bool = False
-    reports_between_runs: bool = False  # for listeners that write in the watched folder
-    # Called under the lock, before the store is read.
-    prepare_store: Callable[[Writer, Corpus], None] | None = None
 
 
-def run_sweep(request: Request) -> SweepResult:
+@dataclass(frozen=True)
+class ArmedSweep:
+    """A pass that holds its lock and can trace, and has yet to read the store."""
+
+    corpus: Corpus
+    store: Writer
+    run: Callable[[], SweepResult]
+
+
+@contextmanager
+def open_sweep(request: Request) -> Iterator[ArmedSweep]:
+    """Check, lock and arm a pass. Call its `run` once, inside the block."""
     options = request.options
     corpus = _check(request)
     folder.prepare(options.state, options.owner)
-    with ExitStack() as undo:
+    with ExitStack() as undo, ExitStack() as tracing:
         if not request.names:
             undo.enter_context(folder.pass_lock(options.state, options.owner))
         store = undo.enter_context(open_writer(options.state, options.owner))
         jobs = min(options.jobs, len(request.names or corpus.scripts))
-        with open_session(
-            launch.trace_settings(options), policy_for(options, corpus), jobs
-        ) as session:
-            if options.contain:
-                session.check_containment()
-            if request.prepare_store:
-                request.prepare_store(store, corpus)
-            result = _Driver(request, corpus, store, session.sources.name).run(session)
-        for listener in request.listeners:
-            listener.closed(result)
-    return result
+        session = tracing.enter_context(
+            open_session(launch.trace_settings(options), policy_for(options, corpus), jobs)
+        )
+        if options.contain:
+            session.check_containment()
+
+        def run() -> SweepResult:
+            with tracing:
+                result = _Driver(request, corpus, store, session.sources.name).run(session)
+            for listener in request.listeners:
+                listener.closed(result)
+            return result
+
+        yield ArmedSweep(corpus, store, run)
 
 
 def _check(request: Request) -> Corpus:
@@ -187,9 +198,8 @@ class _Driver:
         start: Start | None,
     ) -> None:
         """Store the results and the claim, flush them, and start the claimed test."""
-        must_wait = (
-            len(self._runs) + len(finished) < _FLUSHED_FIRST or self._request.reports_between_runs
-        )
+        is_early = len(self._runs) + len(finished) < _FLUSHED_FIRST
+        must_wait = is_early or any(each.writes_watched_files for each in self._request.listeners)
         if start and not must_wait and launch.is_contained(self._options, start.name):
             session.mount_ahead()
         with self._store.transaction(is_flushed=False):
@@ -334,16 +344,17 @@ class _Driver:
     def _apply_comparison(self, doubts: tuple[Doubt, ...]) -> None:
         """A change that nobody reported may have been made by any run since the last comparison."""
         uncompared, self._uncompared = self._uncompared, []
-        for place, status in uncompared if doubts else ():
+        if not (doubts and uncompared):
+            return
+        for place, status in uncompared:
             run = unpack_run(*self._runs[place]).doubted(doubts)
             self._store.replace_run(run, status)
             self._runs[place] = (pack_run(run), run.id)
-        if doubts and uncompared:
-            log.warning(
-                "%s may have changed unseen, so none of the last %s is clean",
-                os.fsdecode(doubts[0].path),
-                counted(len(uncompared), "run"),
-            )
+        log.warning(
+            "%s may have changed unseen, so none of the last %s is clean",
+            os.fsdecode(doubts[0].path),
+            counted(len(uncompared), "run"),
+        )
 
     def _save_pass(self, ending: PassEnding = PassEnding.KILLED, **changes: object) -> None:
         if self._pass is None:

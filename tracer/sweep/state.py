@@ -56,6 +56,9 @@ class SweepResult(Progress):
 class Listener:
     """Gets each step of a pass, after that step is stored."""
 
+    # If set, it hears of a result before the next test starts, which would see it write.
+    writes_watched_files = False
+
     def opened(self, sweep: Progress, store: Writer) -> None: ...
     def starting(self, sweep: Progress, start: Start) -> None: ...
     def waiting(self, sweep: Progress) -> None: ...
