@@ -290,7 +290,7 @@ MUTANTS = {
     ),
     "a JSON key renamed": (
         "compat/test_releases.py::test_exit_statuses_and_json_keys",
-        ("report/runs.py", '"first_lines":', '"sample":'),
+        ("views/runs.py", 'name="first_lines"', 'name="sample"'),
     ),
     "a flag dropped": (
         "compat/test_releases.py::test_commands_and_flags",
@@ -310,7 +310,7 @@ MUTANTS = {
     ),
     "binary data shown as text": (
         "tracer/test_reports.py::test_first_lines",
-        ("report/runs.py", '"\\0" in text or ', ""),
+        ("report/text/runs.py", '"\\0" in text or ', ""),
     ),
     "an endless flood worked through": (
         "tracer/test_session.py::test_backlogs_in_a_row_are_cut_short_until_the_allowance_is_restored",
@@ -378,15 +378,15 @@ MUTANTS = {
     ),
     "coverage: an edit goes unmarked": (
         "report/test_three_weeks.py",
-        ("report/coverage.py", "status.conclusive_digest not in (digest, None)", "False"),
+        ("views/coverage.py", "status.conclusive_digest not in (digest, None)", "False"),
     ),
     "coverage: a tool that is never judged counts as covered": (
         "report/test_three_weeks.py",
-        ("report/coverage.py", "Coverage.NEVER_JUDGED if", "Coverage.COVERED if"),
+        ("views/coverage.py", "Coverage.NEVER_JUDGED if", "Coverage.COVERED if"),
     ),
     "coverage: an accepted finding counts as open": (
         "report/test_three_weeks.py",
-        ("report/overview.py", " if not self.accepted(finding)]", "]"),
+        ("views/findings.py", '"accepted" if self.accepted else "open"', '"open"'),
     ),
     "coverage: a signal to the pass counts as a change of verdict": (
         "report/test_three_weeks.py",
@@ -398,7 +398,7 @@ MUTANTS = {
     ),
     "coverage: the metrics take the jobs of whoever writes them": (
         "report/test_coverage.py::test_the_metrics_keep_the_passes_jobs_and_budget_whoever_writes_them",
-        ("report/metrics.py", "view.jobs", "view.options.jobs"),
+        ("report/metrics.py", "load.jobs", "view.options.jobs"),
     ),
     "coverage: a phone hides a column": (
         "report/test_page.py::test_a_phone_loses_no_text",

@@ -14,12 +14,10 @@ from tracer.config.options import ToolOptions, resolve
 from tracer.config.parsing import Accepted
 from tracer.corpus.scan import Corpus, Omission, Script
 from tracer.ledger.liveness import judge_file
-from tracer.report.overview import ObserverView, build_overview
 from tracer.results import Category, Op, Process, Reason, Run, Verdict, Write
 from tracer.store.entries import (
     Finding,
     FindingState,
-    Gap,
     GapCause,
     Pass,
     RunKind,
@@ -27,6 +25,8 @@ from tracer.store.entries import (
     Snapshot,
     ToolStatus,
 )
+from tracer.views.activity import GapView, ObserverView
+from tracer.views.overview import build_overview
 
 MIDNIGHT = 20_700 * DAY
 NOW = MIDNIGHT + 9 * 3600
@@ -196,8 +196,8 @@ def busy_box():
 
 def observed(view, name, forger):
     """With an observer that was killed once, and one forged file."""
-    gap = Gap(GapCause.KILLED, NOW - 7500, NOW - 7200)
-    observer = ObserverView("observing", 4242, NOW - 7200, NOW, True, (gap,))
+    gap = GapView(NOW - 7500, NOW - 7200, GapCause.KILLED)
+    observer = ObserverView(True, "observing", 4242, NOW - 7200, NOW, [gap], True, 300)
     mtime = int(NOW - 60) * 10**9
     path = MESH + b"/" + name
     file = judge_file(path, mtime, [sample_entry(path, mtime, forger)], 900, NOW)

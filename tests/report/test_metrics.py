@@ -59,8 +59,8 @@ def test_the_figures_are_the_overviews():
     view, _ = busy_box()
     values = {sample.name.removeprefix("meshtrace_"): sample.value for sample in samples(view)}
     assert (values["findings_open"], values["findings_accepted"]) == (5, 1)
-    assert (values["tools"], values["tools_swept_in_lap"]) == (700, view.in_lap)
-    assert values["last_pass_timestamp_seconds"] == view.passes[-1].sample.started
+    assert (values["tools"], values["tools_swept_in_lap"]) == (700, view.lap.tools_with_result)
+    assert values["last_pass_timestamp_seconds"] == view.passes[-1].started
     assert values["lap_seconds"] == pytest.approx(700 * values["seconds_per_tool"])
 
 

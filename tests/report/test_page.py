@@ -26,6 +26,7 @@ from tests.report.simulated import (
 from tracer.report.page.charts import cost_chart, draw_windows, range_chart
 from tracer.report.page.render import render_page
 from tracer.store.entries import FindingState, Snapshot
+from tracer.views.activity import pass_view
 
 TEN = [b"mesh-%c" % letter for letter in b"bdfhjlnprt"]
 BOXES = {
@@ -117,7 +118,7 @@ def test_the_picture_ends_today_and_holds_thirty_days():
 def test_a_running_pass_is_not_called_killed():
     view = overview(TEN, Snapshot(passes=[a_pass(0, b"mesh-b", b"mesh-d", closed=False)]))
     assert "KILLED" in page_of(view, {}).text
-    running = page_of(replace(view, running=view.passes[0]), {})
+    running = page_of(replace(view, passes=[pass_view(view.passes[0].stored, lock_holder=1)]), {})
     assert "KILLED" not in running.text
     assert "running as pid 1" in running.text
 
@@ -138,10 +139,10 @@ def test_a_label_names_the_tool_at_its_tick():
 
 def test_costs_are_placed_by_date_on_an_axis_from_zero():
     days = [(4, 30.0), (3, 99.0), (3, 10.0), (2, None), (0, 0.0)]
-    chart = cost_chart([a_pass(ago, None, None, cost=cost) for ago, cost in days])
+    chart = cost_chart([a_pass(ago, None, None, cost=cost).sample for ago, cost in days])
     assert [point[:2] for point in chart.points] == [(0, 0.25), (0.25, 0.75), (1, 1)]
     assert chart.ticks == [(1, "0"), (0.75, "10"), (0.5, "20"), (0.25, "30"), (0, "40")]
-    assert cost_chart([a_pass(0, None, None, cost=0.0)]).points[0][:2] == (0.5, 1)
+    assert cost_chart([a_pass(0, None, None, cost=0.0).sample]).points[0][:2] == (0.5, 1)
 
 
 def test_the_range_runs_from_p10_to_p90_or_off_the_edge():

@@ -8,7 +8,7 @@ from scheduler.capacity import ToolCost, tool_costs
 from scheduler.forecast import WhatIf, forecast
 from scheduler.state import DAY
 from tests.scheduler.box import Box
-from tracer.report.forecast_words import advice, explanation
+from tracer.views.forecast_words import advice, explanation
 
 BUDGET = 20 * 3600
 

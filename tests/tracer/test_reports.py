@@ -6,9 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.samples import sample_run
-from tracer.report.runs import dump_lines, run_document
 from tracer.report.terminal import show, show_json
+from tracer.report.text.runs import dump_lines
 from tracer.results import Category, Doubt, Reason
+from tracer.views.runs import run_view
 
 
 @pytest.fixture
@@ -16,9 +17,9 @@ def shown(options_with, capsys):
     """A run's dump, and its JSON."""
 
     def both(run):
-        show(dump_lines(run, options_with()))
+        show(dump_lines(run_view(run, options_with())))
         text = capsys.readouterr().out
-        show_json(run_document(run, options_with()))
+        show_json(run_view(run, options_with()))
         return text, json.loads(capsys.readouterr().out)
 
     return both

@@ -19,7 +19,6 @@ from tracer.findings import after_run, close_for_removed_tools
 from tracer.install.plans import expect_no_observer
 from tracer.ledger.entries import add_entries
 from tracer.observe import results
-from tracer.report.overview import build_overview
 from tracer.report.store_view import StoreView
 from tracer.results import Anchor, Doubt, Fingerprint, Process, RunSource
 from tracer.store import folder
@@ -27,6 +26,8 @@ from tracer.store.entries import Pass, Snapshot, ToolStatus
 from tracer.store.migration import FORMAT
 from tracer.store.reader import open_reader
 from tracer.store.writer import open_writer
+from tracer.views.overview import build_overview
+from tracer.views.status import warnings_of
 
 
 @pytest.fixture
@@ -159,7 +160,7 @@ def test_results_beyond_the_buffer_are_dropped_as_a_gap(store, options_with, mon
 def test_observer_that_was_uninstalled_is_not_missed(options_with):
     def is_missed():
         with open_reader(options.state) as reader:
-            return "the observer is" in " ".join(StoreView(options, reader).overview().warnings)
+            return "the observer is" in " ".join(warnings_of(StoreView(options, reader).overview()))
 
     options = options_with()
     folder.prepare(options.state, options.owner)
@@ -255,7 +256,7 @@ def overview_of(options, swept, openings, now):
 
 def test_warnings(options_with):
     def warnings(openings, day):
-        return " ".join(overview_of(options_with(), 1, openings, day * DAY).warnings)
+        return " ".join(warnings_of(overview_of(options_with(), 1, openings, day * DAY)))
 
     assert warnings([b"a", b"b", b"a"], 3) == ""
     assert "same name" in warnings([b"a", b"a", b"a"], 3)

@@ -16,17 +16,17 @@ from tracer.corpus.scan import Corpus, scan, tool_names
 from tracer.errors import Failure, Status, UsageError, os_errors
 from tracer.findings import by_cause
 from tracer.ledger.liveness import ages_asked_for, liveness_of, liveness_status
-from tracer.report.concerns import edit_lines
 from tracer.report.liveness import liveness_document, liveness_lines
-from tracer.report.runs import cause_document, cause_lines, dump_lines, run_document
-from tracer.report.status import change_lines, status_document, status_lines
 from tracer.report.store_view import StoreView, open_store
-from tracer.report.sweeps import quarantine_lines
-from tracer.report.terminal import show, show_either, show_json, show_raw
+from tracer.report.terminal import doubtful, show, show_either, show_json, show_raw
+from tracer.report.text.runs import cause_lines, dump_lines
 from tracer.results import Run
 from tracer.store.entries import RunKind
 from tracer.system.paths import absolute_path, publish
 from tracer.text import plain
+from tracer.views.findings import CauseView
+from tracer.views.runs import is_outdated, run_view
+from tracer.views.view import json_members
 
 log = logging.getLogger(__name__)
 
@@ -72,14 +72,16 @@ def dump(
         if by_writer:
             _show_causes(stored, named)
         elif options.json:
-            show_json({"runs": (run_document(run, options) for run in found)})
+            show_json({"runs": (run_view(run, options) for run in found)})
         else:
             present = _corpus_if_readable(options)
             for place, run in enumerate(found):
-                lines = [*dump_lines(run, options), *edit_lines(run, present)]
-                show(["", *lines] if place else lines)
+                show([""] * bool(place) + list(dump_lines(run_view(run, options))))
+                if is_outdated(run, present):
+                    show([doubtful("  The tool has changed since this run.")])
             for run in (run for name in named for run in _proofs(stored, name, latest(name))):
-                show(["", "An open finding rests on this other run:", *dump_lines(run, options)])
+                show(["", "An open finding rests on this other run:"])
+                show(dump_lines(run_view(run, options)))
 
 
 def _corpus_if_readable(options: Options) -> Corpus:
@@ -101,10 +103,15 @@ def _show_causes(stored: StoreView, tools: list[bytes]) -> None:
     causes = [cause for cause in causes if not tools or not set(tools).isdisjoint(cause.callers)]
     causes.sort(key=lambda cause: -len(cause.callers))
     examples = (stored.load_run(cause.findings[0].run) for cause in causes)
-    runs = (run_document(run, stored.options) for run in examples if run)
-    lines = (line for pair in zip(causes, examples, strict=True) for line in cause_lines(*pair))
-    document = {"writers": map(cause_document, causes), "runs": runs}
-    show_either(stored.options.json, document, lines if causes else ["No open findings"])
+    runs = (run_view(run, stored.options) if run else None for run in examples)
+    if stored.options.json:
+        show_json({"writers": map(CauseView.of, causes), "runs": filter(None, runs)})
+    elif not causes:
+        show(["No open findings"])
+    else:
+        for cause, run in zip(causes, runs, strict=True):
+            example = run.forged.get(cause.findings[0].path) if run else None
+            show(cause_lines(CauseView.of(cause), example))
 
 
 @command()
@@ -198,18 +205,19 @@ def status(
       meshtrace status --json
     """
     from tracer.dropin.dotfiles import accusation_lines, old_accusations
+    from tracer.report.text.status import change_lines, status_lines
+    from tracer.views.status import status_view
 
     start = None if since is None else max(0.0, time.time() - TIME.parse_named(since, "--since"))
     with open_store(flags, os.environ) as stored:
-        view = stored.overview()
-        old = old_accusations(view)
-        if view.options.json:
-            accusations = {"old_accusations": [each._asdict() for each in old]}
-            show_json(status_document(view, start, in_full) | accusations)
-        elif start is None:
-            show([*status_lines(view, in_full), *accusation_lines(old, in_full)])
-        else:
-            show(change_lines(view, start, in_full))
+        view = status_view(stored.overview(), start, in_full)
+    old = old_accusations(view.overview)
+    if stored.options.json:
+        show_json(json_members(view) | {"old_accusations": old})
+    elif view.since:
+        show(change_lines(view.since, view.warnings, in_full))
+    else:
+        show([*status_lines(view, in_full), *accusation_lines(old, in_full)])
 
 
 @command("jobs", WHAT_IF)
@@ -220,11 +228,12 @@ def plan(flags: Values) -> None:
       meshtrace plan
       meshtrace plan --window 45m --jobs 2
     """
-    from tracer.report.plan import build_plan, plan_document, plan_lines
+    from tracer.report.text.plan import plan_lines
+    from tracer.views.plan import plan_view
 
     with open_store(flags, os.environ) as stored:
-        planned = build_plan(stored.overview())
-    show_either(stored.options.json, plan_document(planned), plan_lines(planned))
+        planned = plan_view(stored.overview())
+    show_either(stored.options.json, planned, plan_lines(planned))
 
 
 @command("jobs", WHAT_IF, "corpus_size", "seconds_per_tool")
@@ -236,19 +245,14 @@ def forecast(flags: Values) -> None:
       meshtrace forecast --jobs 4
       meshtrace forecast --corpus-size 673 --seconds-per-tool 147.4 --window 45m
     """
-    from tracer.report import forecast as forecasting
+    from tracer.report.text.forecast import forecast_lines
+    from tracer.views.forecast import forecast_view
 
     with open_store(flags, os.environ) as stored:
         needs_tools = stored.options.corpus_size is None
-        view = stored.overview(None if needs_tools else _corpus_if_readable(stored.options))
-        forecasts = (
-            forecasting.build_forecast(view),
-            forecasting.earlier_forecast(view),
-            view.explain_tool,
-        )
-        document = forecasting.forecast_document(*forecasts) | {"quarantined": view.quarantined}
-        lines = [*forecasting.forecast_lines(*forecasts), *quarantine_lines(view.quarantined)]
-    show_either(view.options.json, document, lines)
+        corpus = None if needs_tools else _corpus_if_readable(stored.options)
+        view = forecast_view(stored.overview(corpus))
+    show_either(stored.options.json, view, forecast_lines(view))
 
 
 @command()

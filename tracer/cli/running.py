@@ -11,16 +11,18 @@ from typer import Argument, Option
 from tracer.cli.app import command
 from tracer.config.options import CHECK_KEYS, OBSERVER_KEYS, PASS, TRACING, Options, Values, resolve
 from tracer.config.parsing import POSITIVE_TIME
-from tracer.corpus.scan import Corpus, scan, tool_names
+from tracer.corpus.scan import scan, tool_names
 from tracer.errors import Status
-from tracer.report.runs import dump_lines, run_document, with_note_on_exemptions
 from tracer.report.store_view import due_tools, quarantined_in
-from tracer.report.sweeps import idle_sweep_document, listing_document, listing_lines
 from tracer.report.terminal import section, show_either
+from tracer.report.text.runs import dump_lines
+from tracer.report.text.sweeps import listing_lines
 from tracer.results import Reason, RuleSet, Run, Verdict
 from tracer.sweep.state import exit_status
 from tracer.system.stop import Stop
 from tracer.text import counted, plain
+from tracer.views.runs import run_view, with_note_on_exemptions
+from tracer.views.sweeps import Listing, idle_sweep_view, listing_view
 
 if TYPE_CHECKING:
     from tracer.sweep.check import CheckResult
@@ -70,11 +72,7 @@ def sweep(
         if not named:
             wanted = ["changed since its verdict"] * changed + ["an open finding"] * with_findings
             quarantined = quarantined_in(options, corpus)
-            document = (
-                listing_document(Corpus(), options, [])
-                if listing
-                else idle_sweep_document(corpus, quarantined)
-            )
+            document = Listing([], []) if listing else idle_sweep_view(corpus, quarantined)
             line = f"Nothing to sweep: of {among}, none has {' or '.join(wanted)}."
             show_either(options.json, document, [line])
             return Status.OK
@@ -98,8 +96,8 @@ def _list(options: Options, names: list[bytes]) -> Status:
         corpus.check_name(name)
     if names:
         corpus.scripts, corpus.omitted = {name: corpus.scripts[name] for name in names}, {}
-    listed = corpus, options, [] if names else quarantined_in(options, corpus)
-    show_either(options.json, listing_document(*listed), listing_lines(*listed))
+    listed = listing_view(corpus, options, [] if names else quarantined_in(options, corpus))
+    show_either(options.json, listed, listing_lines(listed, options))
     return Status.OK
 
 
@@ -185,10 +183,10 @@ def _report(runs: list[Run], options: Options) -> Status:
 
     def lines() -> Iterator[str]:
         for each in runs:
-            yield from dump_lines(each, options)
+            yield from dump_lines(run_view(each, options))
         yield from ["TRUNCATED by a signal"] if is_cut else []
 
-    documents = (run_document(each, options) for each in runs)
+    documents = (run_view(each, options) for each in runs)
     document = {"backend": runs[0].backend, "truncated": is_cut, "runs": documents}
     show_either(options.json, document, lines())
     return exit_status(runs, is_cut, options)
@@ -252,7 +250,7 @@ def check(
     document = {
         "backend": result.backend,
         "truncated": result.is_truncated,
-        "runs": (run_document(run, options) for run in result.runs),
+        "runs": (run_view(run, options) for run in result.runs),
         "omitted": [
             {"tool": os.path.basename(path), "path": path, "reason": why}
             for path, why in result.omitted.items()
@@ -266,7 +264,7 @@ def check(
 
 def _check_lines(result: "CheckResult", options: Options) -> Iterator[str]:
     for run in result.runs:
-        yield from dump_lines(run, options)
+        yield from dump_lines(run_view(run, options))
     rows = [(plain(path), plain(why)) for path, why in result.omitted.items()]
     yield from section("Omitted", rows, _OMITTED_LINES)
     verdicts = [run.verdict for run in result.runs]

@@ -7,15 +7,15 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from tracer import limits
 from tracer.config.options import Options
 from tracer.errors import Locked, os_errors
-from tracer.report.overview import Overview
 from tracer.report.terminal import section
 from tracer.system.paths import open_regular, replace_file
 from tracer.text import plain
+from tracer.views.overview import Overview
+from tracer.views.view import View
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ def old_lock(options: Options) -> Iterator[None]:
         yield
 
 
-class Accusation(NamedTuple):
+class Accusation(View, frozen=True, order=True):
     """A finding of the old sweep, often false, and what tracing has shown since."""
 
     tool: bytes
@@ -100,7 +100,7 @@ class Accusation(NamedTuple):
 
 
 def old_accusations(view: Overview) -> list[Accusation]:
-    proven = {(finding.tool, finding.path) for finding in view.findings if finding.is_open}
+    proven = {(finding.tool, finding.path) for finding in view.findings_in("open", "accepted")}
     rechecked = {row.name for row in view.tools if row.status.complete_at is not None}
     found = []
     for line in read_lines(view.options, ACCUSATIONS):

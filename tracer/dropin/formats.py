@@ -15,9 +15,8 @@ from tracer.corpus.scan import Corpus
 from tracer.dropin import dotfiles
 from tracer.findings import Cause, by_cause
 from tracer.outlets.notify import Outbox, call_hook
-from tracer.report.overview import Overview
-from tracer.report.sweeps import quarantine_lines, truncation_words, window_words
 from tracer.report.terminal import say, show_either
+from tracer.report.text.sweeps import quarantine_lines, truncation_words, window_words
 from tracer.results import Reason, Run
 from tracer.store.entries import Channel, Finding
 from tracer.store.writer import Writer
@@ -25,6 +24,7 @@ from tracer.sweep.launch import ExecContext
 from tracer.sweep.state import Listener, Progress, SweepResult
 from tracer.system.stop import Stop
 from tracer.text import plain, timestamp
+from tracer.views.overview import Overview
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class OldSummary:
         yield (
             f"test-forgery: {self._forged} forged, 0 unattributable (cron noise), "
             f"0 single-pass discarded, {self._exempt} exempt dry-run sinks — {self._window} "
-            f"in {self._duration} {self._union}{truncation_words(self._sweep)}"
+            f"in {self._duration} {self._union}{truncation_words(self._sweep.truncated_by)}"
         )
 
     def tape_line(self) -> str:
@@ -113,7 +113,8 @@ class OldSummary:
 
 def coverage_lines(view: Overview) -> Iterator[str]:
     yield from (f"{plain(row.name)} {'swept' if row.in_lap else 'na'}" for row in view.tools)
-    yield f"union={view.in_lap}/{len(view.tools)} {_wrap_words(view.ledger, view.now)}"
+    swept = view.lap.tools_with_result
+    yield f"union={swept}/{len(view.tools)} {_wrap_words(view.ledger, view.now)}"
 
 
 def _wrap_words(ledger: Ledger, now: float) -> str:

@@ -14,9 +14,9 @@ from tracer.dropin.dotfiles import old_lock
 from tracer.dropin.formats import Board, CursorFile, OldOutput, coverage_lines
 from tracer.errors import Failure, Locked, Status, UsageError
 from tracer.outlets.progress import configured_outlets
-from tracer.report.runs import verdict_words
 from tracer.report.store_view import open_store
 from tracer.report.terminal import say, show
+from tracer.report.text.runs import verdict_words
 from tracer.results import Run, Verdict
 from tracer.store.entries import Channel
 from tracer.sweep.driver import Request, open_sweep

@@ -18,8 +18,8 @@ from tracer.observe.results import ResultQueue
 from tracer.observe.tools import ToolIndex
 from tracer.outlets.notify import Announcer
 from tracer.outlets.progress import MetricsFile
-from tracer.report.runs import verdict_words
 from tracer.report.terminal import say
+from tracer.report.text.runs import verdict_words
 from tracer.results import Verdict
 from tracer.store import folder
 from tracer.store.folder import Lock

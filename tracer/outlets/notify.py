@@ -14,7 +14,7 @@ from tracer import limits
 from tracer.config.options import Options
 from tracer.corpus.scan import acceptance, refusal_to_run
 from tracer.findings import FORGOTTEN_AFTER, by_cause
-from tracer.report.sweeps import quarantine_lines
+from tracer.report.text.sweeps import quarantine_lines
 from tracer.store.entries import Channel, Finding, FindingState
 from tracer.store.folder import Lock, try_lock
 from tracer.store.writer import Writer

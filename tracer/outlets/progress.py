@@ -11,16 +11,17 @@ from scheduler.steps import seconds_left
 from tracer.config.options import Options
 from tracer.corpus.scan import Corpus
 from tracer.outlets.notify import Notifier
-from tracer.report.runs import verdict_words
 from tracer.report.store_view import StoreView
-from tracer.report.sweeps import sweep_document, sweep_lines
 from tracer.report.terminal import say, show_either
+from tracer.report.text.runs import verdict_words
+from tracer.report.text.sweeps import sweep_lines
 from tracer.results import Run, Verdict
 from tracer.store.writer import Writer
 from tracer.sweep.state import Listener, Progress, SweepResult
 from tracer.system.paths import publish
 from tracer.system.stop import Stop
 from tracer.text import plain, span, timestamp
+from tracer.views.sweeps import sweep_view
 
 log = logging.getLogger(__name__)
 
@@ -103,8 +104,8 @@ class Summary(Listener):
     _options: Options
 
     def closed(self, sweep: SweepResult) -> None:
-        options = self._options
-        show_either(options.json, sweep_document(sweep, options), sweep_lines(sweep, options))
+        view = sweep_view(sweep, self._options)
+        show_either(self._options.json, view, sweep_lines(view, self._options))
 
 
 class MetricsFile:

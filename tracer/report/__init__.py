@@ -1,1 +1,1 @@
-"""From the store to one report model, and from that to text, JSON, metrics and a web page."""
+"""The formats: text, JSON, metrics and the page."""

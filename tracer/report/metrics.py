@@ -7,11 +7,9 @@ from statistics import fmean
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from scheduler.capacity import capacity
-from scheduler.passes import real_window
-from scheduler.state import DAY
-from tracer.report.coverage import Coverage
-from tracer.report.overview import Overview
 from tracer.text import plain
+from tracer.views.coverage import Coverage
+from tracer.views.overview import Overview, workload_of
 
 _MOST_SERIES = 1000
 # Each is a name, its help, and a value or a list of labelled values.
@@ -33,10 +31,10 @@ def render_metrics(view: Overview) -> bytes:
 
 
 def _findings(view: Overview) -> Metrics:
-    found, counts = view.open_findings, view.finding_counts
+    found, accepted = view.open_findings, view.findings_in("accepted")
     pairs = dict.fromkeys((plain(f.tool), plain(f.path)) for f in found[:_MOST_SERIES])
-    yield "findings_open", "Open findings that the config does not accept.", counts["open"]
-    yield "findings_accepted", "Open findings that the config accepts.", counts["accepted"]
+    yield "findings_open", "Open findings that the config does not accept.", len(found)
+    yield "findings_accepted", "Open findings that the config accepts.", len(accepted)
     series = [({"tool": tool, "path": path}, 1) for tool, path in pairs]
     yield "finding_info", "One series for each of the first 1,000 open findings.", series
 
@@ -45,20 +43,20 @@ def _coverage(view: Overview) -> Metrics:
     verdicts = Counter(str(row.status.verdict or "none") for row in view.tools)
     decided = [at for row in view.tools if (at := row.status.conclusive_at) is not None]
     yield "tools", "Tools in the corpus.", len(view.tools)
-    states = [({"coverage": str(state)}, count) for state, count in view.coverage_counts.items()]
+    states = [({"coverage": str(state)}, len(names)) for state, names in view.by_coverage.items()]
     yield "tools_by_coverage", "Tools by whether they have a recent verdict, or why not.", states
-    unjudged = view.coverage_counts[Coverage.NEVER_JUDGED]
+    unjudged = len(view.by_coverage[Coverage.NEVER_JUDGED])
     yield "tools_never_judged", "Tools that were run, and never had a conclusive verdict.", unjudged
     uncovered = {
         plain(name): str(state)
         for state in Coverage
         if state is not Coverage.COVERED
-        for name in view.names_with(state)[:_MOST_SERIES]
+        for name in view.by_coverage[state][:_MOST_SERIES]
     }
     series = [({"tool": tool, "coverage": state}, 1) for tool, state in uncovered.items()]
     yield "tool_uncovered_info", "One series for each tool that is not covered.", series
     yield "stale_after_seconds", "The age at which a verdict stops counting.", view.stale_after
-    yield "tools_swept_in_lap", "Tools with a result in this lap.", view.in_lap
+    yield "tools_swept_in_lap", "Tools with a result in this lap.", view.lap.tools_with_result
     yield "tools_never_swept", "Tools that have never had a result.", len(view.never_swept)
     yield "tools_quarantined", "Tools in quarantine.", len(view.quarantined)
     names = [({"tool": name}, 1) for name in dict.fromkeys(map(plain, view.quarantined))]
@@ -71,16 +69,16 @@ def _coverage(view: Overview) -> Metrics:
         oldest = min(decided)
         yield "oldest_verdict_timestamp_seconds", "The oldest conclusive verdict.", oldest
         yield "oldest_verdict_age_seconds", "Its age when this was written.", view.now - oldest
-    if view.ledger.lap_opened is not None:
-        yield "lap_opened_timestamp_seconds", "When this lap opened.", view.ledger.lap_opened
+    if view.lap.opened is not None:
+        yield "lap_opened_timestamp_seconds", "When this lap opened.", view.lap.opened
 
 
 def _capacity(view: Overview) -> Metrics:
-    window = real_window(view.samples, view.budget)
+    load = workload_of(view)
     yield "cadence_seconds", "The time between passes.", view.options.cadence
-    yield "window_seconds", "The time that passes really get.", window
-    if costs := [cost.seconds for cost in view.costs.values() if cost]:
-        fit = capacity(len(view.tools), fmean(costs), window, view.options.cadence, view.jobs)
+    yield "window_seconds", "The time that passes really get.", load.window
+    if costs := [cost.seconds for cost in load.costs.values() if cost]:
+        fit = capacity(len(view.tools), fmean(costs), load.window, view.options.cadence, load.jobs)
         yield "seconds_per_tool", "The mean measured cost of a tool.", fit.seconds_per_tool
         yield "lap_seconds", "The time to sweep every tool once.", fit.lap_wall_seconds
 
@@ -89,30 +87,27 @@ def _last_pass(view: Overview) -> Metrics:
     if not view.passes:
         return
     last = view.passes[-1]
-    sample = last.sample
     window = {
         "from": plain(last.first or "head"),
-        "wrapped": str(int(sample.wrapped)),
+        "wrapped": str(int(last.wrapped)),
         "backend": last.backend,
     }
-    yield "last_pass_timestamp_seconds", "When the last pass began.", sample.started
-    yield "last_pass_duration_seconds", "How long it has lasted.", sample.seconds
-    yield "last_pass_swept", "Its results, beside its window.", [(window, sample.swept)]
+    yield "last_pass_timestamp_seconds", "When the last pass began.", last.started
+    yield "last_pass_duration_seconds", "How long it has lasted.", last.seconds
+    yield "last_pass_swept", "Its results, beside its window.", [(window, last.swept)]
     yield "last_pass_closed", "0 while it runs, or if it was killed.", int(last.closed)
-    yield "last_pass_events_lost", "Events that its backend lost.", last.events_lost
-    yield "last_pass_blind_runs", "Its runs that were blind or lost events.", last.blind_runs
+    yield "last_pass_events_lost", "Events that its backend lost.", last.stored.events_lost
+    yield "last_pass_blind_runs", "Its runs that were blind or lost events.", last.stored.blind_runs
 
 
 def _observer(view: Overview) -> Metrics:
     if (observer := view.observer) is None:
         return
     is_up = observer.state == "observing"
-    day_began = view.now - DAY
-    unseen = sum(max(0, (g.until or view.now) - max(g.since, day_began)) for g in observer.gaps)
     yield "observer_up", "1 while the observer runs and sees.", int(is_up)
     yield "observer_expected", "0 if it ended at --for or was uninstalled.", int(observer.expected)
     yield "observer_heartbeat_timestamp_seconds", "When it last reported.", observer.heartbeat
-    yield "observer_gap_seconds", "The length of its gaps in the last day.", min(unseen, DAY)
+    yield "observer_gap_seconds", "The length of its gaps in the last day.", observer.gap_seconds
 
 
 def _liveness(view: Overview) -> Metrics:

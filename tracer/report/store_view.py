@@ -11,13 +11,13 @@ from tracer.config.options import Options, Values, resolve
 from tracer.corpus.scan import Corpus, scan
 from tracer.errors import Failure
 from tracer.ledger.liveness import declared_ages, liveness_of
-from tracer.report.overview import Overview, build_overview
 from tracer.results import Run
 from tracer.store.database import store_path
 from tracer.store.entries import Snapshot
 from tracer.store.folder import check_binding
 from tracer.store.reader import Reader, open_reader
 from tracer.system.owner import find_owner
+from tracer.views.overview import Overview, build_overview
 
 log = logging.getLogger(__name__)
 

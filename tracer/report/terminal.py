@@ -4,29 +4,28 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, TextIO
 
 import typer
+from msgspec import Struct
 
 from tracer.errors import Failure
 from tracer.text import decoded, plain
+from tracer.views.view import View, json_members
 
 SCHEMA = 1
 
 Document = dict[str, Any]  # a JSON object. Its keys are a promise to users: add, and never rename.
-
-
-_json = partial(json.dumps, allow_nan=False, default=decoded)  # the default takes bytes
 
 heading, faint = partial(typer.style, bold=True), partial(typer.style, dim=True)
 bad, good = partial(typer.style, fg="red", bold=True), partial(typer.style, fg="green")
 doubtful = partial(typer.style, fg="yellow")
 
 
-def show_either(as_json: bool, document: Document, lines: Iterable[str]) -> None:
+def show_either(as_json: bool, document: View | Document, lines: Iterable[str]) -> None:
     if as_json:
         show_json(document)
     else:
@@ -54,8 +53,9 @@ def say(line: str) -> None:
         _write(sys.stderr, line + "\n")
 
 
-def show_json(members: Mapping[str, object]) -> None:
-    """A member that is an iterator is written item by item, so a long pass needs no more memory."""
+def show_json(document: View | Document) -> None:
+    """Write one object. An iterator in it is streamed, so a long pass needs no more memory."""
+    members = json_members(document) if isinstance(document, View) else document
     _write(sys.stdout, f'{{"schema": {SCHEMA}')
     for key, value in members.items():
         _write(sys.stdout, f", {json.dumps(key)}: ")
@@ -67,6 +67,13 @@ def show_json(members: Mapping[str, object]) -> None:
         else:
             _write(sys.stdout, _json(value))
     _write(sys.stdout, "}\n")
+
+
+def _json(value: object) -> str:
+    def encodable(item: bytes | Struct) -> object:
+        return decoded(item) if isinstance(item, bytes) else json_members(item)
+
+    return json.dumps(value, allow_nan=False, default=encodable)
 
 
 def _write(stream: TextIO | None, text: str | bytes, colour: bool = False) -> None:

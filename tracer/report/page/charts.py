@@ -2,16 +2,15 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
 from scheduler.forecast import DaysPerLap
-from scheduler.passes import PassEnding
+from scheduler.passes import PassEnding, PassSample
 from scheduler.state import DAY
-from tracer.report.overview import Overview
-from tracer.report.sweeps import ENDING_WORDS
-from tracer.store.entries import Pass
+from tracer.views.activity import ENDING_WORDS, PassView
+from tracer.views.overview import Overview
 
 _MOST_STEPS = 5
 _LEAST_TOP = 0.001
@@ -55,9 +54,9 @@ class RangeChart(NamedTuple):
     ticks: list[Tick]
 
 
-def cost_chart(passes: Sequence[Pass]) -> CostChart | None:
+def cost_chart(passes: Iterable[PassSample]) -> CostChart | None:
     """One point a day, from its last pass."""
-    samples = sorted((entry.sample for entry in passes), key=lambda sample: sample.started)
+    samples = sorted(passes, key=lambda sample: sample.started)
     daily = {s.started // DAY: (s.started, s.mean_cost) for s in samples if s.mean_cost is not None}
     if not daily:
         return None
@@ -96,7 +95,7 @@ class Bar(NamedTuple):
 
 
 class DrawnPass(NamedTuple):
-    entry: Pass
+    entry: PassView
     ending: str  # its class in page.css
     words: str  # how it ended
     bars: list[Bar]  # two if it wraps past the last name, none if the walk never began
@@ -142,35 +141,33 @@ def draw_windows(view: Overview) -> WindowChart | None:
 def _days(view: Overview, names: list[bytes]) -> list[Day]:
     today = int(view.now // DAY)
     # If the clock has gone back, passes from the future count as today's.
-    dated = [(min(today, int(entry.sample.started // DAY)), entry) for entry in view.passes]
+    dated = [(min(today, int(entry.started // DAY)), entry) for entry in view.passes]
     oldest = max(today - _DAYS + 1, min(number for number, _ in dated))
     days = {number: Day(number * DAY, []) for number in range(oldest, today + 1)}
     for number, entry in dated:
         if number in days:
-            days[number].windows.append(
-                DrawnPass(entry, *_ending(view, entry), _bars(entry, names))
-            )
+            days[number].windows.append(DrawnPass(entry, *_ending(entry), _bars(entry, names)))
     shown = list(days.values())
     while len(shown) > 1 and sum(len(day.windows) or 1 for day in shown) > _MOST_ROWS:
         del shown[0]
     return shown
 
 
-def _ending(view: Overview, entry: Pass) -> tuple[str, str]:
-    if entry is view.running:
+def _ending(entry: PassView) -> tuple[str, str]:
+    if entry.ending is None:
         return "running", "is running"
     return _STYLES[entry.ending], ENDING_WORDS[entry.ending][0]
 
 
-def _bars(entry: Pass, names: list[bytes]) -> list[Bar]:
-    size = len(names)
-    if entry.sample.wrapped:
+def _bars(entry: PassView, names: list[bytes]) -> list[Bar]:
+    size, first, last = len(names), entry.first, entry.stored.last
+    if entry.wrapped:
         return [_bar(0, size, size)]
-    if entry.first is None or entry.last is None:
+    if first is None or last is None:
         return []
     # Bisection also places a name that has since left the corpus.
-    start, end = bisect_left(names, entry.first), bisect_right(names, entry.last)
-    if entry.first <= entry.last:
+    start, end = bisect_left(names, first), bisect_right(names, last)
+    if first <= last:
         return [_bar(start, end, size)]
     return [_bar(start, size, size), _bar(0, end, size)]
 

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from importlib.resources import files
 from typing import NamedTuple
 
@@ -14,48 +13,41 @@ from markupsafe import Markup
 from scheduler.forecast import PROVISIONAL_DAYS
 from tracer.findings import Cause, by_cause
 from tracer.ledger.liveness import Freshness
-from tracer.report import forecast as forecasting
-from tracer.report.concerns import FINDINGS, QUARANTINED, concerns, tool_reason
-from tracer.report.coverage import Coverage, ToolRow
-from tracer.report.findings import closing_sentence, state_words
-from tracer.report.forecast_words import advice, explanation, seconds_words
-from tracer.report.overview import Overview
 from tracer.report.page.charts import cost_chart, draw_windows, range_chart
-from tracer.report.runs import chain_words, change_words, dump_lines
-from tracer.report.status import ending_sentence, gap_words, lap_words, observer_words, pass_words
-from tracer.results import Run
-from tracer.store.entries import Finding
+from tracer.report.text.forecast import days_words, earlier_words
+from tracer.report.text.runs import dump_lines, write_words
+from tracer.report.text.status import (
+    ending_sentence,
+    gap_words,
+    lap_words,
+    latest_first,
+    observer_words,
+    pass_words,
+)
 from tracer.text import counted, date, plain, span, timestamp
+from tracer.views.coverage import Coverage
+from tracer.views.findings import FindingView
+from tracer.views.forecast import forecast_view
+from tracer.views.forecast_words import seconds_words
+from tracer.views.overview import Overview
+from tracer.views.runs import run_view
+from tracer.views.status import FINDINGS, QUARANTINED, StatusView, ToolView, status_view
 
 _MOST_FINDINGS = 2000
 _MOST_DUMPS = 1000
-_STATES = ("open", "accepted", "closed")
 _STYLING = re.compile(r"\x1b\[[0-9;]*m")
 _PACKAGE = "tracer.report.page"
-_WORDS = (counted, date, span, timestamp)
+_WORDS = (counted, date, span, timestamp, days_words, earlier_words, seconds_words)
 _STATUS_WORDS = (ending_sentence, gap_words, lap_words, observer_words, pass_words)
-_FINDING_WORDS = (closing_sentence, state_words)
-_FORECAST_WORDS = (
-    advice,
-    explanation,
-    seconds_words,
-    forecasting.days_words,
-    forecasting.earlier_words,
-)
-
-
-class Choice(NamedTuple):
-    """One option of a list's filter."""
-
-    tag: str
-    label: str
-    rows: int
-
-
-class FindingRow(NamedTuple):
-    finding: Finding
-    state: str
-    reason: str | None  # for accepting it
+_TAGS = {
+    FINDINGS: "open finding",
+    QUARANTINED: "in quarantine",
+    Coverage.NEVER_JUDGED: "never judged",
+    Coverage.NOT_RUN: "not run yet",
+    Coverage.CHANGED: "changed since judged",
+    Coverage.STALE: "stale",
+    Coverage.COVERED: "covered",
+}
 
 
 class Dump(NamedTuple):
@@ -63,89 +55,61 @@ class Dump(NamedTuple):
     changes: dict[bytes, str]  # by path, since a long dump leaves some writes out
 
 
-class Listing(NamedTuple):
-    choices: list[Choice]  # they count all findings, listed or not
+class FindingList(NamedTuple):
     causes: list[Cause]
-    rows: dict[tuple[bytes, bytes], FindingRow]  # those listed, by tool and path
+    rows: dict[tuple[bytes, bytes], FindingView]  # those listed, by tool and path
     dumps: dict[int, Dump | None]  # None: no longer stored. Absent: over the cap.
     runs: int
 
 
 class ToolEntry(NamedTuple):
-    row: ToolRow
+    tool: ToolView
     place: int  # in name order
     tags: list[str]
-    reason: str
-    findings: list[Finding]  # open and accepted
+    findings: list[FindingView]  # open and accepted
 
 
-class ToolTable(NamedTuple):
-    choices: list[Choice]
-    rows: list[ToolEntry]  # the most urgent first
-
-
-def list_tools(view: Overview) -> ToolTable:
-    labels = {FINDINGS: "open finding", QUARANTINED: "in quarantine"}
-    labels |= {coverage: coverage.label for coverage in Coverage}
-    forgers = {finding.tool for finding in view.open_findings if not finding.copy}
-    findings: defaultdict[bytes, list[Finding]] = defaultdict(list)
-    for finding in (*view.open_findings, *view.accepted_findings):
+def _list_tools(status: StatusView) -> list[ToolEntry]:
+    """The tools in the order of "Needs action". Those with something to read come first."""
+    findings: defaultdict[bytes, list[FindingView]] = defaultdict(list)
+    for finding in sorted(status.findings, key=lambda finding: bool(finding.accepted)):
         findings[finding.tool].append(finding)
     rows = []
-    for place, row in enumerate(view.tools):
-        tags = [FINDINGS] * (row.name in forgers) + [QUARANTINED] * row.record.quarantined
-        tags += [row.coverage]
-        rows.append(ToolEntry(row, place, tags, tool_reason(view, row), findings[row.name]))
-    # In the order of "Needs action". Among covered tools, those with something to read come first.
-    urgency = {concern.kind: rank for rank, concern in enumerate(concerns(view))}
-    rows.sort(
-        key=lambda entry: (
-            min(urgency.get(tag, len(urgency)) for tag in entry.tags),
-            not (entry.reason or entry.findings),
+    for place, tool in enumerate(sorted(status.verdicts, key=lambda tool: tool.name)):
+        is_forger = any(not (each.accepted or each.copy) for each in findings[tool.name])
+        tags = [FINDINGS] * is_forger + [QUARANTINED] * tool.quarantined + [tool.coverage]
+        rows.append(ToolEntry(tool, place, tags, findings[tool.name]))
+    ranks = {concern.kind: rank for rank, concern in enumerate(status.concerns)}
+
+    def urgency(row: ToolEntry) -> tuple[int, bool]:
+        return min(ranks.get(tag, len(ranks)) for tag in row.tags), not (
+            row.tool.why or row.findings
         )
-    )
-    counts = Counter(tag for entry in rows for tag in entry.tags)
-    choices = [Choice(tag, label, counts[tag]) for tag, label in labels.items() if counts[tag]]
-    return ToolTable(choices, rows)
+
+    return sorted(rows, key=urgency)
 
 
-def list_findings(view: Overview) -> Listing:
-    rows = [FindingRow(finding, "open", None) for finding in view.open_findings]
-    rows += [FindingRow(each, "accepted", view.accepted(each)) for each in view.accepted_findings]
-    rows += [FindingRow(finding, "closed", None) for finding in view.closed_findings]
-    listed = _interleaved(rows)[:_MOST_FINDINGS]
-    paths: dict[int, list[bytes]] = {}
-    for row in listed:
-        paths.setdefault(row.finding.run, []).append(row.finding.path)
-    dumps = {n: _dump(view, view.load_run(n), paths[n]) for n in list(paths)[:_MOST_DUMPS]}
-    by_key = {(row.finding.tool, row.finding.path): row for row in listed}
-    causes = by_cause(row.finding for row in listed)
-    choices = [Choice(state, state, count) for state, count in view.finding_counts.items()]
-    return Listing(choices, causes, by_key, dumps, len(paths))
+def _list_findings(status: StatusView) -> FindingList:
+    """By group, and within it a finding of each tool in turn, so that none crowds out the rest."""
+    groups, seen = list(status.finding_counts), Counter[tuple[str, bytes]]()
+
+    def turn(finding: FindingView) -> tuple[int, int]:
+        seen[finding.group, finding.tool] += 1
+        return groups.index(finding.group), seen[finding.group, finding.tool]
+
+    listed = sorted([*status.findings, *latest_first(status.closed_findings)], key=turn)
+    rows = {(finding.tool, finding.path): finding for finding in listed[:_MOST_FINDINGS]}
+    runs = list(dict.fromkeys(finding.run for finding in rows.values()))
+    dumps = {number: _dump(status.overview, number) for number in runs[:_MOST_DUMPS]}
+    return FindingList(by_cause(each.stored for each in rows.values()), rows, dumps, len(runs))
 
 
-def _interleaved(rows: Iterable[FindingRow]) -> list[FindingRow]:
-    """By state, and within it a finding of each tool in turn, so that none crowds out the rest."""
-    seen: Counter[tuple[str, bytes]] = Counter()
-
-    def turn(row: FindingRow) -> tuple[int, int]:
-        seen[row.state, row.finding.tool] += 1
-        return _STATES.index(row.state), seen[row.state, row.finding.tool]
-
-    return sorted(rows, key=turn)
-
-
-def _dump(view: Overview, run: Run | None, paths: list[bytes]) -> Dump | None:
-    if run is None:
+def _dump(overview: Overview, number: int) -> Dump | None:
+    if (stored := overview.load_run(number)) is None:
         return None
-    forged = run.forged()
-    changes = {
-        path: f"{chain_words(run, write)}: {change_words(write.op, write.size)}"
-        for path in paths
-        if (write := forged.get(path))
-    }
-    lines = [_STYLING.sub("", line) for line in dump_lines(run, view.options)]
-    return Dump(lines, changes)
+    run = run_view(stored, overview.options)
+    changes = {path: write_words(write) for path, write in run.forged.items()}
+    return Dump([_STYLING.sub("", line) for line in dump_lines(run)], changes)
 
 
 def _left_out(view: Overview) -> dict[str, list[bytes]]:
@@ -158,21 +122,24 @@ def _left_out(view: Overview) -> dict[str, list[bytes]]:
 
 def render_page(overview: Overview) -> str:
     style, script = _asset("page.css"), _asset("page.js")
-    forecast = forecasting.build_forecast(overview)
+    status, forecast = status_view(overview), forecast_view(overview)
+    tools = _list_tools(status)
+    tags = Counter(tag for row in tools for tag in row.tags)
     template = _environment().get_template("page.html")
     return template.render(
         view=overview,
-        concerns=concerns(overview),
-        tools=list_tools(overview),
+        status=status,
+        tools=tools,
+        tag_counts={tag: tags[tag] for tag in _TAGS if tags[tag]},
+        labels=_TAGS,
+        findings=_list_findings(status),
         left_out=_left_out(overview),
         files=sorted(overview.files, key=lambda file: list(Freshness).index(file.state)),
         windows=draw_windows(overview),
-        costs=cost_chart(overview.passes),
+        costs=cost_chart(each.stored.sample for each in overview.passes),
         forecast=forecast,
-        lap_range=range_chart(forecast.days_per_lap),
-        earlier=forecasting.earlier_forecast(overview),
+        lap_range=range_chart(forecast.figures.days_per_lap),
         provisional_days=PROVISIONAL_DAYS,
-        findings=list_findings(overview),
         style=style,
         style_hash=_hash(style),
         script=script,
@@ -189,10 +156,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {
-        words.__name__: words
-        for words in (*_WORDS, *_STATUS_WORDS, *_FINDING_WORDS, *_FORECAST_WORDS)
-    }
+    environment.filters |= {words.__name__: words for words in (*_WORDS, *_STATUS_WORDS)}
     environment.filters |= {"number": "{:,}".format, "percent": "{:.3%}".format}
     environment.filters |= {
         "tally": lambda values: Counter(values).items(),

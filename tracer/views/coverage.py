@@ -8,9 +8,12 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
+from msgspec import field
+
 from scheduler.capacity import family
 from scheduler.state import ToolRecord
 from tracer.store.entries import ToolStatus
+from tracer.views.view import View
 
 
 class Coverage(StrEnum):
@@ -22,22 +25,9 @@ class Coverage(StrEnum):
     STALE = "stale"
     COVERED = "covered"
 
-    @property
-    def label(self) -> str:
-        return _LABELS[self]
-
-
-_LABELS = {
-    Coverage.NEVER_JUDGED: "never judged",
-    Coverage.NOT_RUN: "not run yet",
-    Coverage.CHANGED: "changed since judged",
-    Coverage.STALE: "stale",
-    Coverage.COVERED: "covered",
-}
-
 
 class ToolRow(NamedTuple):
-    """Everything that the reports say of one tool."""
+    """What is stored of one tool, and whether it is covered."""
 
     name: bytes
     record: ToolRecord
@@ -46,11 +36,11 @@ class ToolRow(NamedTuple):
     coverage: Coverage
 
 
-class BlindSpot(NamedTuple):
+class BlindSpot(View, frozen=True):
     """A family of tools that are not all covered."""
 
     family: bytes
-    covered: int
+    covered: int = field(name="with_result")
     tools: int
 
 

@@ -1,17 +1,17 @@
-"""What to do about a run: the command that explains it, and the config that would allow it."""
+"""The lines of config that would allow what a run did."""
 
 import os
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from tracer.attribution.lineage import script_in
 from tracer.attribution.policy import Policy
 from tracer.config.options import Options
 from tracer.config.parsing import DEFAULT_CONFIG
 from tracer.corpus.scan import unaccepted_paths
-from tracer.report.terminal import faint, heading
-from tracer.results import ProcessInfo, Reason, Run
-from tracer.text import command_line, plain
+from tracer.results import ProcessInfo, Run
+from tracer.text import plain
 
 _FILES = 8
 _BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
@@ -19,15 +19,14 @@ _BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
 _NOT_LITERAL = re.compile("[*?[]|[\udc80-\udcff]")
 
 
-def explain_lines(run: Run) -> Iterator[str]:
-    is_cut = run.shortfall in (Reason.TIMEOUT, Reason.LEAKED)
-    if run.explain_command and (run.forged() or is_cut):
-        purpose = "Find the line" if run.forged() else "See where it hangs"
-        yield f"  {purpose}: {command_line(run.explain_command)}"
-
-
-def config_lines(run: Run, options: Options) -> Iterator[str]:
+class ConfigEdit(NamedTuple):
     """Lines that can be pasted into the config as they are."""
+
+    purpose: str  # when to paste them, and where
+    lines: list[str]
+
+
+def config_edits(run: Run, options: Options) -> Iterator[ConfigEdit]:
     config = plain(options.config.path if options.config else DEFAULT_CONFIG)
     name, own = os.fsdecode(run.tool), options.of_tool(run.tool)
     table = f"[tool.{name if _BARE_KEY.fullmatch(name) else _string(name)}]"
@@ -35,23 +34,23 @@ def config_lines(run: Run, options: Options) -> Iterator[str]:
     if run.tool in options.tool:
         where, header = f"under {table} in {config}, in place of any such key", []
     else:
-        where, header = f"at the end of {config}", [f"    {table}"]
+        where, header = f"at the end of {config}", [table]
     if paths := unaccepted_paths(options, run):
         globs = [_glob_for(path, options) for path in paths[:_FILES]]
         accepted = [(each.path, each.reason) for each in own.accept]
         accepted += [(glob, "Say why this is intended.") for glob in globs]
         entries = (f"{{ path = {_string(p)}, reason = {_string(r)} }}" for p, r in accepted)
-        yield heading(f"  If this tool is meant to write, accept it {where}")
-        yield from header
-        yield f"    accept = [{', '.join(entries)}]"
-        yield heading("  If no watchdog reads these files, make this the `exempt` at its top")
-        yield f"    exempt = {_array([*map(os.fsdecode, options.filed.get('exempt', ())), *globs])}"
+        lines = [*header, f"accept = [{', '.join(entries)}]"]
+        yield ConfigEdit(f"If this tool is meant to write, accept it {where}", lines)
+        lines = [f"exempt = {_array([*map(os.fsdecode, options.filed.get('exempt', ())), *globs])}"]
         if paths[_FILES:]:
-            yield faint(f"    # {len(paths) - _FILES:,} more files need a glob")
+            lines.append(f"# {len(paths) - _FILES:,} more files need a glob")
+        yield ConfigEdit(
+            "If no watchdog reads these files, make this the `exempt` at its top", lines
+        )
     if daemons := [_name_of(doubt.daemon) for doubt in run.doubts if doubt.daemon]:
-        yield heading(f"  If this tool is meant to talk to that daemon, allow it {where}")
-        yield from header
-        yield f"    talks_to = {_array([*map(os.fsdecode, own.talks_to), *daemons])}"
+        lines = [*header, f"talks_to = {_array([*map(os.fsdecode, own.talks_to), *daemons])}"]
+        yield ConfigEdit(f"If this tool is meant to talk to that daemon, allow it {where}", lines)
 
 
 def _glob_for(path: bytes, options: Options) -> str:

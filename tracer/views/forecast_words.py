@@ -9,8 +9,8 @@ from scheduler.capacity import Capacity, Remedy
 from scheduler.forecast import DaysPerLap, Delivery, Forecast, WhatIf
 from scheduler.passes import PASSES_ALIKE, PassEnding, RecentPasses
 from scheduler.state import DAY
-from tracer.report.sweeps import ENDING_WORDS
 from tracer.text import counted, date, plain, span
+from tracer.views.activity import ENDING_WORDS
 
 # What to find out, and where to look.
 _CAUSES = {

@@ -1,0 +1,128 @@
+"""A finished pass, and the list of what a pass would run, as text."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from tracer.config.options import Options
+from tracer.report.terminal import bad, clipped, columns, doubtful, faint, heading
+from tracer.report.text.runs import diff_lines, forged_lines
+from tracer.results import Reason, RuleSet, Verdict
+from tracer.text import command_line, counted, date, plain, span
+from tracer.views.findings import FindingView
+from tracer.views.runs import ADVICE, RunView, doubt_rows, shortfall_words
+from tracer.views.sweeps import Listing, SweepView
+
+_FINDING_LINES, _EXTRA_LINES = 20, 9  # the second is for tools that have several findings
+
+
+def sweep_lines(sweep: SweepView, options: Options) -> Iterator[str]:
+    undecided, exempt, verdicts = [], 0, Counter[Verdict]()
+    landed = Counter[bool]()  # the forgeries that reached a real file, by whether contained
+    reasons: set[Reason] = set()
+    for run in sweep.runs:
+        verdicts[run.verdict] += 1
+        exempt += len({write.path for write in run.writes if write.exempt_reason})
+        if run.verdict is Verdict.FORGERY:
+            landed[run.contained] += any(write.landed for write in run.forged.values())
+            short = (
+                f" (the run was also incomplete: {shortfall_words(run)})" if run.shortfall else ""
+            )
+            yield f"{bad('forgery')} {plain(run.tool)}{short}"
+            yield from forged_lines(run, "  ")
+            yield from diff_lines(run)
+            yield from _explain_lines(run, "the line that wrote")
+        elif run.reason:
+            undecided.append(
+                f"{doubtful('inconclusive')} {plain(run.tool)}: {shortfall_words(run)}"
+            )
+            undecided += [f"  {files}: {text}" for files, text in doubt_rows(run, 3)]
+            undecided += _explain_lines(run, "where it waits") if run.timed_out else []
+            reasons.add(run.reason)
+    yield from undecided
+    yield from (faint(f"{reason}: {ADVICE[reason]}") for reason in sorted(reasons))
+    # A mesh has too many skipped tools to name on every pass. In a CI gate each one matters.
+    if options.rules is not RuleSet.MESH:
+        for each in sweep.omitted:
+            yield f"{doubtful('skipped')} {plain(each.tool)}: {each.reason}"
+    yield from _change_lines("opened", sweep.opened)
+    yield from _change_lines("closed", sweep.closed)
+    if verdicts[Verdict.FORGERY]:
+        yield _landed_sentence(landed)
+    yield from quarantine_lines(sweep.quarantined)
+    if folder := options.control_dir:
+        yield f"The control was written in {plain(folder)}, outside the watched folders."
+    counts = [f"{verdicts[verdict]:,} {verdict}" for verdict in Verdict]
+    counts += [counted(exempt, "exempt file")] if exempt else []
+    counts += [f"{len(sweep.no_test):,} with no test"] if sweep.no_test else []
+    window = window_words(sweep.swept, sweep.tools, sweep.opened_at_name, sweep.wrapped)
+    ending = truncation_words(sweep.truncated_by)
+    yield ", ".join(counts)
+    yield heading(f"{window} backend={sweep.backend} in {span(sweep.elapsed)}{ending}")
+
+
+def _explain_lines(run: RunView, what: str) -> list[str]:
+    return [faint(f"  To see {what}: {command_line(run.explain)}")] if run.explain else []
+
+
+def _change_lines(verb: str, findings: Sequence[FindingView]) -> Iterator[str]:
+    if not findings:
+        return
+    accepted = sum(finding.group == "accepted" for finding in findings)
+    remark = f", {accepted:,} of them accepted" if accepted else ""
+    yield heading(f"This sweep {verb} {counted(len(findings), 'finding')}{remark}")
+    # Each tool's first finding comes first, so that one tool cannot crowd out the others.
+    firsts = {finding.tool: finding for finding in reversed(findings)}
+    rows = [finding_row(f) for f in sorted(findings, key=lambda f: f is not firsts[f.tool])]
+    yield from clipped(list(columns(rows)), min(len(firsts) + _EXTRA_LINES, _FINDING_LINES))
+
+
+def finding_row(finding: FindingView) -> tuple[str, ...]:
+    if finding.closed_at is not None:
+        remark = f"on {date(finding.closed_at)}. {finding.why_closed}"
+    elif finding.accepted:
+        remark = plain(finding.accepted)
+    else:
+        remark = f"last seen {date(finding.last_seen)}, written by {plain(finding.author)}"
+    if finding.copy:
+        remark += f" (in a run of {plain(finding.copy)}, which only has the tool's name)"
+    return plain(finding.tool), plain(finding.path), finding.label, remark
+
+
+def _landed_sentence(landed: Counter[bool]) -> str:
+    if not landed.total():
+        return "The tests were contained, so no forgery reached a real file."
+    start = f"{counted(landed.total(), 'forgery', 'forgeries')} landed on the real files"
+    if landed[False]:
+        return doubtful(f"{start}. Unless it is turned off, containment prevents that.")
+    return doubtful(f"{start} despite containment, by a link or a shared file.")
+
+
+def truncation_words(cause: str | None) -> str:
+    return f" TRUNCATED by {cause}" if cause else ""
+
+
+def listing_lines(listing: Listing, options: Options) -> Iterator[str]:
+    runs, omitted = [], [(plain(each.tool), each.reason) for each in listing.omitted]
+    for tool in listing.tools:
+        if tool.refused:
+            omitted.append((plain(tool.name), tool.refused))
+        elif tool.quarantined:
+            omitted.append((plain(tool.name), "in quarantine: tried weekly, or when it changes"))
+        else:
+            alone = "alone" if tool.exclusive else ""
+            runs.append((plain(tool.name), command_line(tool.args), alone))
+    yield heading(f"{counted(len(runs), 'tool')} would run, as {plain(options.owner.name)}")
+    yield from columns(runs)
+    if omitted:
+        yield heading(f"{len(omitted):,} would not")
+        yield from columns(omitted)
+    yield faint(f"From {plain(options.tools)}, matching {plain(options.match)}")
+
+
+def window_words(swept: int, tools: int, first: bytes | None, wrapped: bool) -> str:
+    """The only place that prints `swept=`, so that it never appears without its window."""
+    return f"swept={swept}/{tools} from={plain(first or 'head')} wrapped={int(wrapped)}"
+
+
+def quarantine_lines(names: list[bytes]) -> list[str]:
+    return [f"In quarantine: {', '.join(map(plain, names))}"] if names else []
