@@ -21,7 +21,7 @@ from typing import NamedTuple
 import msgspec
 
 from bpf import Unavailable, libbpf, records
-from bpf.kernel import kernel_constants
+from bpf.kernel import call_constants, kernel_constants
 
 _HERE = Path(__file__).parent
 _CACHE = Path("/run/meshtrace")
@@ -110,9 +110,9 @@ def _stamp(path: bytes) -> tuple[int, int] | None:
 
 def compiled(constants: dict[str, int]) -> Compiled:
     has_effects = "TRACE_INODE" in constants
-    source = records.header(kernel_constants() | constants)
     names = (*_SOURCES, _EFFECT_SOURCE) if has_effects else _SOURCES
-    source += "".join(f"#line 1\n{(_HERE / name).read_text()}" for name in names)
+    code = "".join(f"#line 1\n{(_HERE / name).read_text()}" for name in names)
+    source = records.header(kernel_constants() | call_constants(code) | constants) + code
     if has_effects:  # That number is new in every run.
         return _compile(source)
     file = _CACHE / ("observer" if constants["OBSERVER_TREE"] else "probes")

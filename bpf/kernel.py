@@ -4,11 +4,13 @@ Offsets are read from the kernel's BTF, so no kernel headers are needed.
 """
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bpf import Unavailable
 from bpf.libbpf import library
+from bpf.syscalls import call_number
 
 _VMLINUX = "/sys/kernel/btf/vmlinux"
 _STRUCT, _UNION = 4, 5
@@ -93,129 +95,30 @@ _OPTIONAL_OFFSETS = {
     "REQUEST_RESULT": "io_kiocb.cqe.res",
 }
 
-# System call numbers as (x86-64, arm64). None where the architecture lacks the call.
-_CALLS: dict[str, tuple[int | None, int | None]] = {
-    "write": (1, 64),
-    "writev": (20, 66),
-    "pwrite64": (18, 68),
-    "pwritev": (296, 70),
-    "pwritev2": (328, 287),
-    "sendfile": (40, 71),
-    "splice": (275, 76),
-    "copy_file_range": (326, 285),
-    "read": (0, 63),
-    "readv": (19, 65),
-    "pread64": (17, 67),
-    "preadv": (295, 69),
-    "preadv2": (327, 286),
-    "recvfrom": (45, 207),
-    "recvmsg": (47, 212),
-    "bind": (49, 200),
-    "connect": (42, 203),
-    "sendto": (44, 206),
-    "sendmsg": (46, 211),
-    "sendmmsg": (307, 269),
-    "open": (2, None),
-    "creat": (85, None),
-    "openat": (257, 56),
-    "openat2": (437, 437),
-    "open_by_handle_at": (304, 265),
-    "mmap": (9, 222),
-    "ioctl": (16, 29),
-    "truncate": (76, 45),
-    "ftruncate": (77, 46),
-    "fallocate": (285, 47),
-    "utime": (132, None),
-    "utimes": (235, None),
-    "futimesat": (261, None),
-    "utimensat": (280, 88),
-    "rename": (82, None),
-    "renameat": (264, 38),
-    "renameat2": (316, 276),
-    "link": (86, None),
-    "linkat": (265, 37),
-    "unlink": (87, None),
-    "unlinkat": (263, 35),
-    "rmdir": (84, None),
-    "symlink": (88, None),
-    "symlinkat": (266, 36),
-    "mkdir": (83, None),
-    "mkdirat": (258, 34),
-    "mknod": (133, None),
-    "mknodat": (259, 33),
-    "chmod": (90, None),
-    "fchmod": (91, 52),
-    "fchmodat": (268, 53),
-    "fchmodat2": (452, 452),
-    "chown": (92, None),
-    "fchown": (93, 55),
-    "lchown": (94, None),
-    "fchownat": (260, 54),
-    "kill": (62, 129),
-    "tkill": (200, 130),
-    "tgkill": (234, 131),
-    "rt_sigqueueinfo": (129, 138),
-    "rt_tgsigqueueinfo": (297, 240),
-    "pidfd_send_signal": (424, 424),
-    "seccomp": (317, 277),
-    "io_submit": (209, 2),
-    "io_uring_setup": (425, 425),
-    "io_uring_enter": (426, 426),
-    # Only to say what a process is waiting in.
-    "wait4": (61, 260),
-    "waitid": (247, 95),
-    "nanosleep": (35, 101),
-    "clock_nanosleep": (230, 115),
-    "pause": (34, None),
-    "rt_sigsuspend": (130, 133),
-    "rt_sigtimedwait": (128, 137),
-    "futex": (202, 98),
-    "flock": (73, 32),
-    "fcntl": (72, 25),
-    "accept": (43, 202),
-    "accept4": (288, 242),
-    "poll": (7, None),
-    "ppoll": (271, 73),
-    "select": (23, None),
-    "pselect6": (270, 72),
-    "epoll_wait": (232, None),
-    "epoll_pwait": (281, 22),
-    "epoll_pwait2": (441, 441),
-}
-
 
 @dataclass(frozen=True)
 class Architecture:
     """Where a processor keeps the current system call."""
 
-    column: int  # in _CALLS
     number: str
     arguments: tuple[str, ...]
     compat_flags: str  # a field of the task with a bit for "this is a 32-bit call"
     compat_bit: int
-    audit_number: int  # how seccomp names it
-
-    def call_numbers(self) -> dict[str, int | None]:
-        return {name: numbers[self.column] for name, numbers in _CALLS.items()}
 
 
 _ARCHITECTURES = {
     "x86_64": Architecture(
-        column=0,
         number="pt_regs.orig_ax",
         arguments=tuple(f"pt_regs.{name}" for name in ("di", "si", "dx", "r10", "r8", "r9")),
         compat_flags="task_struct.thread_info.status",
         compat_bit=0x2,
-        audit_number=0xC000_003E,
     ),
     "aarch64": Architecture(
-        column=1,
         number="pt_regs.syscallno",
         # The call's result overwrites x0.
         arguments=("pt_regs.orig_x0", *(f"pt_regs.regs+{8 * n}" for n in range(1, 6))),
         compat_flags="task_struct.thread_info.flags",
         compat_bit=1 << 22,
-        audit_number=0xC000_00B7,
     ),
 }
 
@@ -224,13 +127,13 @@ def architecture() -> Architecture:
     machine = os.uname().machine
     if machine not in _ARCHITECTURES:
         raise Unavailable(
-            f"the probes know x86_64 and aarch64, not {machine}", "add its calls to bpf/kernel.py"
+            f"the probes know x86_64 and aarch64, not {machine}", "add it to bpf/kernel.py"
         )
     return _ARCHITECTURES[machine]
 
 
 def kernel_constants() -> dict[str, int]:
-    """The offsets and call numbers, by their names in the C source."""
+    """The offsets, by their names in the C source."""
     machine = architecture()
     required = _OFFSETS | {"CALL_NUMBER": machine.number, "TASK_COMPAT": machine.compat_flags}
     required |= {f"CALL_ARG{place}": path for place, path in enumerate(machine.arguments)}
@@ -246,10 +149,15 @@ def kernel_constants() -> dict[str, int]:
         found |= {name: layout.offset(path) or 0 for name, path in _OPTIONAL_OFFSETS.items()}
     finally:
         library().btf__free(btf)
-    for place, (name, number) in enumerate(machine.call_numbers().items()):
-        # A missing call still needs a number of its own, to be a case in a switch.
-        found[f"NR_{name}"] = -1000 - place if number is None else number
     return found | {"COMPAT_BIT": machine.compat_bit}
+
+
+def call_constants(source: str) -> dict[str, int]:
+    """The number of each system call that the C source names as NR_call."""
+    try:
+        return {f"NR_{name}": call_number(name) for name in re.findall(r"NR_(\w+)", source)}
+    except OSError as error:
+        raise Unavailable(str(error), "sudo apt-get install libseccomp2") from None
 
 
 class _Layout:

@@ -10,6 +10,7 @@ from ctypes import c_uint, c_void_p
 from functools import cache
 from typing import NamedTuple
 
+from bpf.syscalls import call_number, libseccomp
 from tracer.system import libc
 
 _ALLOW, _NOTIFY = 0x7FFF_0000, 0x7FC0_0000
@@ -46,10 +47,10 @@ class Listener:
     """
 
     def __init__(self, rules: tuple[Rule, ...]) -> None:
-        code, self._names, seccomp = _compile(rules)
+        code, self._names = _compile(rules)
         program = struct.pack("HP", len(code) // _INSTRUCTION_BYTES, ctypes.addressof(code))
         flags = _KEEP_SPECULATION | _NEW_LISTENER
-        self.descriptor: int = libc.syscall(seccomp, _SET_FILTER, flags, program)
+        self.descriptor: int = libc.syscall(call_number("seccomp"), _SET_FILTER, flags, program)
         self._poll = select.poll()
         self._poll.register(self.descriptor, select.POLLIN)
         with suppress(OSError):  # It only saves time, and needs Linux 6.6.
@@ -83,15 +84,13 @@ class Listener:
 
 
 @cache
-def _compile(rules: tuple[Rule, ...]) -> tuple["ctypes.Array[ctypes.c_char]", dict[int, str], int]:
-    """The filter's code, each call's name by its number, and the number of seccomp itself."""
-    library = ctypes.CDLL("libseccomp.so.2")
-    library.seccomp_init.restype = c_void_p
+def _compile(rules: tuple[Rule, ...]) -> tuple["ctypes.Array[ctypes.c_char]", dict[int, str]]:
+    """The filter's code, and each call's name by its number."""
+    library = libseccomp()
     context, names = c_void_p(library.seccomp_init(c_uint(_ALLOW))), {}
     library.seccomp_attr_set(context, _OTHER_ARCHITECTURES, c_uint(_ALLOW))
     for name, tests in rules:
-        # The number is negative where this architecture lacks the call.
-        if (number := library.seccomp_syscall_resolve_name(name.encode())) >= 0:
+        if (number := call_number(name)) >= 0:
             packed = b"".join(_COMPARISON.pack(at, _MASKED_EQUAL, *rest) for at, *rest in tests)
             if error := library.seccomp_rule_add_array(
                 context, c_uint(_NOTIFY), number, len(tests), packed
@@ -103,5 +102,4 @@ def _compile(rules: tuple[Rule, ...]) -> tuple["ctypes.Array[ctypes.c_char]", di
         file.seek(0)
         code = file.read()
     library.seccomp_release(context)
-    seccomp = library.seccomp_syscall_resolve_name(b"seccomp")
-    return ctypes.create_string_buffer(code, len(code)), names, seccomp
+    return ctypes.create_string_buffer(code, len(code)), names

@@ -8,8 +8,7 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
-from bpf import Unavailable
-from bpf.kernel import architecture
+from bpf.syscalls import call_name
 from tracer.system import processes
 from tracer.system.sockets import address_text
 from tracer.text import plain
@@ -31,9 +30,8 @@ def waiting_on(pid: int, tree: list[processes.ProcessStat]) -> str | None:
     fields = (processes.read(pid, "syscall") or b"").split()
     if fields[:1] == [b"running"]:
         return "running on a CPU"
-    with suppress(OSError, Unavailable, ValueError, IndexError):
-        names = {number: name for name, number in architecture().call_numbers().items()}
-        if call := names.get(int(fields[0])):
+    with suppress(OSError, ValueError, IndexError):
+        if call := call_name(int(fields[0])):
             return _described(pid, call, [int(field, 16) for field in fields[1:7]], tree)
     return f"waiting in the kernel's {plain(at)}" if (at := processes.read(pid, "wchan")) else None
 
