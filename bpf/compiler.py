@@ -27,7 +27,11 @@ _HERE = Path(__file__).parent
 _CACHE = Path("/run/meshtrace")
 _DISTRIBUTION_MODULES = "/usr/lib/python3/dist-packages"
 # For a quicker start: nothing reads debug information, and bcc optimises the code itself.
-_FLAGS = ("-w", "-g0", "-Xclang", "-disable-llvm-passes")
+_FLAGS = ("-g0", "-Xclang", "-disable-llvm-passes")
+# Every program takes a context, used or not, and records rely on omitted fields being zero.
+_WARNINGS = ("-Wall", "-Wextra", "-Wno-unused-parameter", "-Wno-missing-field-initializers")
+# Only these get -Werror, since another compiler's new warning must not cost a user the probes.
+_TESTED = ("bcc 0.26.0 with LLVM 14", "bcc 0.31.0 with LLVM 19")
 _SOURCES = ("probes.bpf.c", "relays.bpf.c")
 _EFFECT_SOURCE = "effects.bpf.c"  # compiled in with TRACE_INODE
 _INSTRUCTION = struct.Struct("BBhi")
@@ -135,10 +139,11 @@ def _compile(source: str) -> Compiled:
     os.close(libbpf.create_map(_SMALL_ARRAY))
     bcc, libraries = load_bcc(), _compiler_libraries()
     made = Compiled(_digest(source, libraries), compiler_name(), libraries, {}, {})
+    warnings = ("-Werror", *_WARNINGS) if made.compiler in _TESTED else ("-w",)
     # putenv leaves os.environ alone, so that traced commands do not inherit this.
     os.putenv("BCC_KERNEL_SOURCE", str(_HERE / "shim"))
     try:
-        module = bcc.BPF(text=source.encode(), cflags=list(_FLAGS))
+        module = bcc.BPF(text=source.encode(), cflags=[*warnings, *_FLAGS])
     except Exception as error:  # bcc raises nothing narrower
         cause = f"{made.compiler} could not build the probes ({error})"
         raise Unavailable(cause, f"unless memory ran out, {libbpf.REPORT_BUG}") from None

@@ -9,6 +9,7 @@
  * depend on another having run.
  */
 
+#define __maybe_unused __attribute__((unused)) /* by the probes of a pass */
 #define S_IFMT 0170000
 #define S_IFREG 0100000
 #define S_IFDIR 0040000
@@ -96,7 +97,7 @@ BPF_RINGBUF_OUTPUT(ring, 2048);
 
 /* bpf_probe_read_user by number: for each call by name, bcc reads all of /proc/kallsyms again. */
 static long (*read_user)(void *to, u32 size, const void *from) = (void *)112;
-static long (*read_user_string)(void *to, u32 size, const void *from) = (void *)114;
+static __maybe_unused long (*read_user_string)(void *to, u32 size, const void *from) = (void *)114;
 
 static u64 read_u64(u64 address)
 {
@@ -523,7 +524,7 @@ static u64 find_watched_folder(u64 dentry, volatile u64 *depth)
 }
 
 /* Append a full path, innermost name first, to a text of 2 * PATH_BYTES + 256 bytes. */
-static void add_path(char *text, volatile u64 *used, u64 dentry, u64 vfsmount)
+static __maybe_unused void add_path(char *text, volatile u64 *used, u64 dentry, u64 vfsmount)
 {
     u64 mount = vfsmount - MOUNT_VFS;
 #pragma nounroll

@@ -76,9 +76,7 @@ def examine(options: Options) -> list[Check]:
     basics = [
         _try("architecture", _architecture),
         _try("bcc", compiler_name),
-        _try(
-            "BTF", lambda: f"{len(kernel_constants())} offsets and numbers for {os.uname().release}"
-        ),
+        _try("BTF", lambda: f"{len(kernel_constants())} offsets for {os.uname().release}"),
     ]
     return [
         _try("privileges", _privileges, vital=True),

@@ -55,6 +55,14 @@ def test_observer_names_the_forger_with_its_bytes(box, release):
     assert [(write.size, write.sample) for write in run.writes] == [(6, b"alive\n")]
 
 
+def test_warning_is_an_error(box, release):
+    source = CHECKOUT / "bpf/probes.bpf.c"
+    with mounted("--bind", box.write("bad.c", f"{source.read_text()}static int idle;\n"), source):
+        result = box.meshtrace("run", "--backend", "ebpf", "--", "true")
+    assert "error: unused variable 'idle'" in result.err
+    assert result.code == 2
+
+
 def test_cache_is_used_until_the_compiler_its_flags_or_its_headers_change(box):
     def compiles(**env):
         before = CACHE.stat().st_ino if CACHE.exists() else None
