@@ -421,14 +421,23 @@ MUTANTS |= {
 }
 
 
+def patched(edits):
+    """The text of each edited file, by its path in the checkout. Fails if an edit does not apply."""
+    texts = {}
+    for file, old, new in edits:
+        path = Path("tracer", file)
+        text = texts.get(path) or (CHECKOUT / path).read_text()
+        assert old in text, f"{file} no longer holds {old!r}"
+        texts[path] = text.replace(old, new, 1)
+    return texts
+
+
 def is_caught(test, *edits):
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch, "copy")
         shutil.copytree(CHECKOUT, copy, ignore=shutil.ignore_patterns(".*", "build", "__pycache__"))
-        for file, old, new in edits:
-            path = copy / "tracer" / file
-            assert old in path.read_text(), f"{file} no longer holds {old!r}"
-            path.write_text(path.read_text().replace(old, new, 1))
+        for path, text in patched(edits).items():
+            (copy / path).write_text(text)
         words = [sys.executable, "-m", "pytest", "-xq", f"tests/{test}"]
         return subprocess.run(words, cwd=copy, stdout=subprocess.DEVNULL).returncode == 1
 
