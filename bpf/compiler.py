@@ -64,7 +64,7 @@ class Compiled(NamedTuple):
 
 
 def _find_bcc() -> importlib.machinery.ModuleSpec:
-    """By path, since a virtual environment hides the distribution's modules."""
+    """Find bcc by path, since a virtual environment hides the distribution's modules."""
     spec = importlib.machinery.PathFinder.find_spec("bcc", [_DISTRIBUTION_MODULES])
     if spec is None or spec.loader is None:
         raise Unavailable("bcc is not installed", libbpf.INSTALL_BCC)
@@ -160,7 +160,7 @@ def _compile(source: str) -> Compiled:
 
 
 def _map_references(code: bytes) -> Iterator[tuple[int, int]]:
-    """bcc has created the maps, and written their descriptors into the code."""
+    """Each offset at which bcc wrote a map's descriptor into the code, and that descriptor."""
     for number, (opcode, registers, _, value) in enumerate(_INSTRUCTION.iter_unpack(code)):
         if opcode == _LOAD_64_BITS and registers >> 4 == _FROM_MAP_DESCRIPTOR:
             yield number * _INSTRUCTION.size, value

@@ -54,7 +54,7 @@ class Probes:
         return len([self._program(name) for name in self._compiled.programs])
 
     def attach(self, tracepoint: str, program: str) -> bool:
-        """False if this kernel has no such tracepoint."""
+        """Attach a program. False if this kernel has no such tracepoint."""
         link = libbpf.library().bpf_raw_tracepoint_open(tracepoint.encode(), self._program(program))
         if link >= 0:
             self._undo.callback(os.close, link)
@@ -71,7 +71,7 @@ class Probes:
             libbpf.run_here(learn, slot, self._programs[name], on_switch, self._maps["cpu_states"])
 
     def add_tree(self, tree: int, supervisor: int) -> None:
-        """The supervisor joins the tree when it next sets its own name."""
+        """Add a tree, which the supervisor joins when it next sets its own name."""
         libbpf.update(self._maps["trees"], _KEY.pack(tree), bytes(TreeStatus()))
         libbpf.update(self._maps["supervisors"], _KEY.pack(supervisor), _KEY.pack(tree))
 

@@ -146,7 +146,7 @@ class Reported(Struct, frozen=True, gc=False):
 
 
 class Reports(Struct, frozen=True):
-    """fanotify gives no times, so reports come with the interval in which they all happened."""
+    """A batch of fanotify's events, which have no times, and the interval that holds them all."""
 
     since: int
     until: int

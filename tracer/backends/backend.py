@@ -42,7 +42,7 @@ class Tracker(Protocol):
     def settle(self, tree: int) -> Settlement: ...
 
     def birth_of(self, pid: int) -> Birth | None:
-        """Of any process on the machine, even one that has exited, if that is known."""
+        """The fork of any process on the machine, even one that has exited, if it is known."""
 
     def skips(self) -> int:
         """A count that rises whenever the kernel has left an event out, for any process."""
@@ -96,16 +96,17 @@ class Backend:
         return {SOURCE: folders, self.tracker.name: folders if is_named else frozenset({None})}
 
     def drain(self, copies: Iterable[Callable[[], list[Event]]] = ()) -> list[Event]:
-        """fanotify is read first and given last, so a writer's fork is known before its write.
+        """All new events, with those of the contained runs' `copies`.
 
-        `copies` drain the private copies of the contained runs.
+        fanotify is read first and given last, so a writer's fork is known before its write.
         """
         watched, index = self.watcher.drain(), self.watcher.index
         watched += (event for drain in copies for event in drain())
         events = [*self.joined(self.tracker.drain()), *watched]
         for event in watched:
-            is_found = isinstance(event, Noted) and event.condition is Condition.UNWATCHED
-            if isinstance(event, Noted) and is_found and (node := index.by_id.get(event.file)):
+            if not isinstance(event, Noted) or event.condition is not Condition.UNWATCHED:
+                continue
+            if node := index.by_id.get(event.file):
                 events += self.tracker.origins(node.id, node.paths[0])
         return events
 

@@ -56,7 +56,7 @@ class Connector:
         self._socket.close()
 
     def wake_on(self) -> list[int]:
-        """Names come from /proc, so each exec must be looked at before its process is gone."""
+        """The socket, since each exec must be looked up in /proc before its process is gone."""
         return [self._socket.fileno()]
 
     def prepare_filesystem(self, filesystem: Filesystem) -> Sight:

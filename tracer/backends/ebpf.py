@@ -353,5 +353,5 @@ def _hooks_for(filesystem: Filesystem) -> tuple[Hook, ...]:
 
 
 def file_id(key: FileKey) -> FileId:
-    """The kernel keeps a device's minor number in the low 20 bits."""
+    """A file's id from the probes' key, which has the minor number in the low 20 bits."""
     return FileId(os.makedev(key.device >> 20, key.device & 0xFFFFF), key.inode, key.generation)

@@ -32,7 +32,7 @@ class Inotify:
         os.close(self.descriptor)
 
     def watch(self, path: bytes, mask: int, reported_as: bytes) -> int:
-        """Returns the watch's number, which stays the same for as long as the file does."""
+        """Add a watch. Returns its number, which stays the same for as long as the file does."""
         number: int = libc.inotify_add_watch(self.descriptor, path, mask)
         self._paths[number] = reported_as
         return number

@@ -132,7 +132,7 @@ def _handle(folder_fd: int, path: bytes, flags: int) -> bytes:
 
 @cache
 def _identity_only() -> int:
-    """Overlay filesystems give handles only with this flag, which older kernels refuse."""
+    """The flag without which an overlay gives no handles, or 0 on a kernel that refuses it."""
     try:
         _handle(AT_FDCWD, b"/", _AT_HANDLE_FID)
     except OSError as error:

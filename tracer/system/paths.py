@@ -28,7 +28,7 @@ def is_within(path: bytes, folder: bytes) -> bool:
 
 
 def folders_above(path: bytes) -> Iterator[bytes]:
-    """Nearest first, and without the root."""
+    """The folders above a path, nearest first and without the root."""
     while path := path.rpartition(b"/")[0]:
         yield path
 

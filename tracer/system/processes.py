@@ -53,7 +53,7 @@ def read(pid: int, name: str, size: int = 4096) -> bytes | None:
 
 
 def read_memory(pid: int, address: int, size: int) -> bytes:
-    """Raises OSError."""
+    """Bytes from its memory. Raises OSError."""
     with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
         return os.pread(memory.fileno(), size, address)
 
@@ -132,7 +132,7 @@ def stat_of(pid: int) -> ProcessStat | None:
 
 
 def is_running(pid: int) -> bool:
-    """False for a zombie, too."""
+    """Whether it exists and is no zombie."""
     return (read(pid, "stat") or b") Z").rpartition(b") ")[2][:1] != b"Z"
 
 
@@ -196,7 +196,7 @@ def readers_of(inodes: Set[int]) -> Iterator[tuple[int, int]]:
 
 
 def _links(pid: int, kind: bytes) -> list[bytes]:
-    """A process whose first thread has exited shows its files only under another thread."""
+    """Its links of that kind. Once its first thread has exited, only another shows them."""
     for thread in chain([b"%d" % pid], _other_threads(pid)):
         folder = b"/proc/%s/%s/" % (thread, kind)
         with suppress(OSError):
@@ -221,7 +221,7 @@ def all_pids() -> list[int]:
 
 
 def environment_of(pid: int) -> dict[bytes, bytes]:
-    """As the process was started with it, before any change by its runtime."""
+    """The environment that it was started with, before any change by its runtime."""
     with open(f"/proc/{pid}/environ", "rb") as file:
         pairs = (pair.partition(b"=") for pair in file.read().split(b"\0"))
         return {name: value for name, equals, value in pairs if name and equals}
@@ -241,7 +241,7 @@ def real_uid_of(pid: int) -> int:
 
 
 def proc_is_ours() -> bool:
-    """False where /proc is missing or shows another pid namespace, whose pids mean others."""
+    """Whether /proc is there and shows our pid namespace, so that its pids are ours."""
     try:
         same = os.readlink("/proc/self") == str(os.getpid())
     except OSError:

@@ -24,7 +24,7 @@ _PHRASES = {
 
 
 def waiting_on(pid: int, tree: list[processes.ProcessStat]) -> str | None:
-    """None if /proc does not say. `tree` holds the processes that it may be waiting for."""
+    """What it waits for, or None if /proc does not say. `tree` holds those it may wait for."""
     if (entry := processes.stat_of(pid)) and entry.state in (b"T", b"t"):
         return "stopped by a signal"
     fields = (processes.read(pid, "syscall") or b"").split()

@@ -113,7 +113,7 @@ class MarkGroup:
         self._ready.close()
 
     def fileno(self) -> int:
-        """Readable while events are queued."""
+        """A descriptor that is readable while events are queued."""
         return self._ready.fileno()
 
     def mark(self, path: bytes, mask: int) -> None:
@@ -188,7 +188,7 @@ class MarkGroup:
                     self._read()
 
     def _is_filling(self) -> bool:
-        """A short queue is best left to the kernel, which merges repeated events in it."""
+        """Whether the queue is long. A short one is left to the kernel, which merges repeats."""
         return sum(map(_queued_bytes, self._descriptors())) > _SHORT_QUEUE * _METADATA.size
 
     def _read(self) -> None:

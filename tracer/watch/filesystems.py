@@ -74,7 +74,7 @@ class Filesystems:
         self._table.close()
 
     def forget(self) -> None:
-        """Device numbers are reused after an unmount."""
+        """Forget the filesystem of each device number, since an unmount frees it for reuse."""
         self._by_stat_device.clear()
 
     def changed_mounts(self) -> list[bytes]:

@@ -115,7 +115,7 @@ class Scanner:
         self._index.set_private(folder, not is_listable)
 
     def unmark_departed(self) -> None:
-        """The kernel keeps a mark for as long as the file exists, wherever it has gone."""
+        """Unmark the files that have left the watch, since a mark follows its file anywhere."""
         index = self._index
         while index.departed:
             node = index.departed.pop()
@@ -176,7 +176,7 @@ class Scanner:
         return node
 
     def _filesystem_of(self, path: bytes, status: os.stat_result) -> Filesystem:
-        """Raises OSError if its files could be taken for others that are watched."""
+        """A path's filesystem. Raises OSError if its files could be taken for others."""
         filesystem = self._filesystems.holding(path, status)
         if filesystem not in self._first_paths:
             for other, first in self._first_paths.items():
@@ -203,12 +203,12 @@ class Scanner:
         return index.is_inside(path) or self._owner_may(os.path.dirname(path), os.X_OK)
 
     def _owner_may(self, folder: bytes, access: int) -> bool:
-        """A link must not make root report on a place that the owner cannot see."""
+        """Whether the owner has that access, so that no link makes root report what is hidden."""
         with self._settings.owner.acting():
             return os.access(folder + b"/.", access, effective_ids=True)
 
     def _watch_outside_folders(self, wanted: set[bytes]) -> None:
-        """The folder of a link's target reports when that target is replaced."""
+        """Mark just these folders of links' targets, which report when a target is replaced."""
         folders = self._index.outside_folders
         for handle, folder in list(folders.items()):
             if folder not in wanted or not self._index.is_at(handle, folder):
@@ -243,7 +243,7 @@ class Scanner:
             self._group.unmark(descriptor, is_folder)
 
     def _is_within_limits(self, path: bytes) -> bool:
-        """What is past a limit is left out if it is exempt, and refused otherwise."""
+        """Whether a path fits the limits. Past them it is left out if exempt, or else refused."""
         if len(self._index.by_path) > limits.ENTRIES:
             cause = f"the watched folders hold over {limits.ENTRIES:,} entries"
         elif len(path) > limits.PATH_BYTES:
