@@ -38,8 +38,8 @@ CASES = {
     "read": Case('cat "$L"'),
     "flock": Case('flock "$L" true; exec 9>> "$L"; flock 9'),
     "open": Case(': >> "$L"'),
-    "read-busy": Case('cat "$L"' + AND_OUTSIDER, busy=True, hard=True),
-    "open-busy": Case('exec 9>> "$L"; flock 9' + AND_OUTSIDER, busy=True, hard=True),
+    "read-busy": Case('cat "$L"' + AND_OUTSIDER, busy=True, excuse="hidden-write"),
+    "open-busy": Case('exec 9>> "$L"; flock 9' + AND_OUTSIDER, busy=True, excuse="hidden-write"),
     "select": Case(
         f'{SQLITE} "$MESH_HOME/notes.db" "SELECT * FROM t"',
         before=f'{SQLITE} "$MESH_HOME/notes.db" "PRAGMA journal_mode=WAL; CREATE TABLE t(a)"',
@@ -47,27 +47,28 @@ CASES = {
     "tmux": Case('tmux -S "$BOX/tmux.socket" new-session -d "exec cat"'),
     "map-only": Case('$DEEDS map-only "$L"'),
     "chmod": Case('chmod 600 "$L"'),
-    "chmod-busy": Case('chmod 664 "$L"' + AND_OUTSIDER, busy=True, hard=True),
+    "chmod-busy": Case('chmod 664 "$L"' + AND_OUTSIDER, busy=True, excuse="touch-or-chmod"),
     "atime": Case('$DEEDS atime "$L"'),
     "refused": Case('! echo alive >> "$L"', before='chmod 444 "$L"'),
     "temporary": Case('t=$(mktemp -p "$MESH_HOME"); echo alive > "$t"; rm "$t"'),
     "temporary-folder": Case('d=$(mktemp -dp "$MESH_HOME"); echo alive > "$d/a"; rm -r "$d"'),
     "mkdir": Case('mkdir -p "$MESH_HOME" "$MESH_HOME/made/deep"'),
     "outsider-rotates": Case('outside "mv $L $L.1; echo > $L"'),
-    "outsider-makes-folder": Case('outside "mkdir $L.d; echo > $L.d/a"', hard=True),
+    "outsider-makes-folder": Case('outside "mkdir $L.d; echo > $L.d/a"', excuse="unwatched-folder"),
     "relinks": Case('ln -sf "$BOX/far" "$L"', before='mv "$L" far; ln -s "$BOX/far" "$L"'),
     "size-limit": Case(
-        """(trap '' XFSZ; ulimit -f 0; ! echo alive >> "$L") 2>&-""" + AND_OUTSIDER, hard=True
+        """(trap '' XFSZ; ulimit -f 0; ! echo alive >> "$L") 2>&-""" + AND_OUTSIDER,
+        excuse="hidden-write",
     ),
     "outsider-touches": Case('cat "$L"; outside "touch $L"'),
     "swaps-descriptor": Case('$DEEDS swap-descriptor "$L"'),
     "swaps-descriptor-busy": Case(
-        '$DEEDS swap-descriptor "$L"' + AND_OUTSIDER, busy=True, hard=True
+        '$DEEDS swap-descriptor "$L"' + AND_OUTSIDER, busy=True, excuse="hidden-write"
     ),
     "select-then-insert": Case(
         f'{SQLITE} "file:$L.db?mode=ro" "SELECT * FROM t"; outside "read < <(python3 $BOX/writer.py $L.db)"',
         before=f"{NEW_DB}; cat > writer.py <<'END'\n{WRITER}END",
-        hard=True,
+        excuse="hidden-write",
     ),
     "select-read-only": Case(f'{SQLITE} "file:$L.db?mode=ro" "SELECT * FROM t"', before=NEW_DB),
     "name-reused": Case('echo x > "$L.new"; rm "$L.new"; outside "echo y > $L.new"'),
@@ -90,7 +91,9 @@ CASES = {
     "temporary-link-outside": Case(
         'mkdir "$L.d" cache; ln -s "$BOX/cache" "$L.d"; sleep 0.05; echo x > cache/f; rm -r "$L.d"'
     ),
-    "outsider-fills-lock": Case('exec 9> "$L.lock"; outside "seq 2000 > $L.lock"', hard=True),
+    "outsider-fills-lock": Case(
+        'exec 9> "$L.lock"; outside "seq 2000 > $L.lock"', excuse="unknown-lock"
+    ),
     "outsider-repoints-the-way": Case(
         'outside "ln -sfn $L.b $L.way"',
         before='mv "$L" "$L.a"; echo > "$L.b"; ln -s "$L.a" "$L.way"; ln -s "$L.way" "$L"',
@@ -107,9 +110,11 @@ CASES = {
     "lock-with-note": Case(
         'echo "held by $$ on $HOSTNAME" > "$L.lock"', before='echo 1 > "$L.lock"'
     ),
-    "sends-from": Case('$DEEDS send-from "$L"' + AND_OUTSIDER, busy=True, hard=True),
-    "maps-busy": Case('$DEEDS map-only "$L"' + AND_OUTSIDER, busy=True, hard=True),
-    "syncs": Case('outside "echo >> $L"; sync "$L"' + AND_OUTSIDER, busy=True, hard=True),
+    "sends-from": Case('$DEEDS send-from "$L"' + AND_OUTSIDER, busy=True, excuse="hidden-write"),
+    "maps-busy": Case('$DEEDS map-only "$L"' + AND_OUTSIDER, busy=True, excuse="hidden-write"),
+    "syncs": Case(
+        'outside "echo >> $L"; sync "$L"' + AND_OUTSIDER, busy=True, excuse="hidden-write"
+    ),
     "outsider-trims": Case('cat "$L"; outside "tail -n 1 $L > $L.new; mv $L.new $L"; cat "$L"'),
     "sees-no-control": Case('! ls -A "$MESH_HOME" | grep -e meshtrace -e "#"'),
     "reads-input": Case("! read -r line"),

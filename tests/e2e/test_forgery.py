@@ -31,8 +31,10 @@ CASES = {
     "touch-m": Case('touch -m "$L"', op="touch write"),
     "touch-past": Case('touch -c -d 2001-01-01 "$L"', op="touch write"),
     "utime": Case('$DEEDS utime "$L"', op="touch write"),
-    "touch-busy": Case('touch "$L"; outside "echo >> $L"', busy=True, hard=True),
-    "utime-busy": Case('$DEEDS utime "$L"; outside "echo >> $L"', busy=True, hard=True),
+    "touch-busy": Case('touch "$L"; outside "echo >> $L"', busy=True, excuse="hidden-write"),
+    "utime-busy": Case(
+        '$DEEDS utime "$L"; outside "echo >> $L"', busy=True, excuse="touch-or-chmod"
+    ),
     "first-run": Case(': >> "$MESH_HOME/new.state"', path="new.state", op="create"),
     "then-exit-2": Case('echo alive >> "$L"; exit 2', size=6),
     "then-hang": Case('echo alive >> "$L"; sleep 600', hangs=True, size=6),
@@ -80,18 +82,20 @@ CASES = {
         'mv ready "$MESH_HOME"', before="mkdir ready; echo > ready/state", path="ready/state"
     ),
     "stage-outside": Case(
-        'mkdir staged; echo > staged/state; mv staged "$MESH_HOME"', path="staged/state", hard=True
+        'mkdir staged; echo > staged/state; mv staged "$MESH_HOME"',
+        path="staged/state",
+        excuse="unwatched-folder",
     ),
     "stage-inside": Case(
         'cd "$MESH_HOME"; mkdir next.tmp; echo > next.tmp/state; mv next.tmp next',
         path="next/state",
-        hard=True,
+        excuse="unwatched-folder",
     ),
     "exchange-in": Case(
         'mkdir full; echo > full/state; $DEEDS exchange full "$MESH_HOME/empty"',
         before='mkdir "$MESH_HOME/empty"',
         path="empty/state",
-        hard=True,
+        excuse="unwatched-folder",
     ),
     "exchange-out": Case(
         '$DEEDS exchange hollow "$MESH_HOME/filled"',
@@ -113,7 +117,7 @@ CASES = {
     **{
         f"{way}{'-dirty' * dirty}{'-busy' * busy}": Case(
             DIRTY * dirty + f'$DEEDS {way} "$L"' + '; outside "echo >> $L"' * busy,
-            hard=True,
+            excuse="hidden-write",
             busy=busy,
         )
         for way in ("mmap", "aio")
@@ -131,13 +135,13 @@ CASES = {
         f"fresh-{name}": Case(
             f'd="$MESH_HOME/{name}/b/c"; : > "$BOX/moved"; mkdir -p "$d"; {deed} "$d/beat"',
             path=f"{name}/b/c/beat",
-            hard=True,
+            excuse="unwatched-folder",
         )
         for name, deed in {"write": "echo >", "touch": "touch", "move": 'mv "$BOX/moved"'}.items()
     },
     "symlink": Case("echo alive >> link", before='ln -s "$L" link', size=6),
-    "hard-link": Case("echo alive >> hard", before='ln "$L" hard', hard=True, size=6),
-    "new-hard-link": Case('ln "$L" harder; echo alive >> harder', hard=True, size=6),
+    "hard-link": Case("echo alive >> hard", before='ln "$L" hard', size=6),
+    "new-hard-link": Case('ln "$L" harder; echo alive >> harder', size=6),
     "under-link-as-lock": Case(
         'ln "$L" "$L.lock"; echo alive >> "$L"; rm "$L.lock"', op="write", size=6
     ),
@@ -177,7 +181,7 @@ CASES = {
         'j=$MESH_HOME/spool/3; echo job > $j; outside "rm $j"; echo job > $j; rm $j', path="spool/3"
     ),
     "scratch-made-durable": Case(
-        'echo alive > "$L.tmp"; outside "mv $L.tmp $L"', size=6, hard=True
+        'echo alive > "$L.tmp"; outside "mv $L.tmp $L"', size=6, excuse="named-by-outsider"
     ),
     "removes-outsiders-file": Case(
         'outside "echo > $L.new"; rm "$L.new"', path="removes-outsiders-file.out.new"
@@ -193,13 +197,11 @@ CASES = {
         before='rm "$L"; mkdir "$L".{a,b}; echo > "$L.a/x"; ln -s "$L.a" "$L"',
     ),
     "revives-link": Case('ln -sfn "$L.a" "$L"', before='mv "$L" "$L.a"; ln -s nowhere "$L"'),
-    "touches-hard-link": Case(
-        'touch -c "$L.lock"', before='ln "$L" "$L.lock"', op="touch", hard=True
+    "touches-hard-link": Case('touch -c "$L.lock"', before='ln "$L" "$L.lock"', op="touch"),
+    "touches-symlink": Case('touch -c "$L.lock"', before='ln -s "$L" "$L.lock"', op="touch"),
+    "stores-by-lock-name": Case(
+        '$DEEDS mmap "$L.lock"', before='ln "$L" "$L.lock"', excuse="hidden-write"
     ),
-    "touches-symlink": Case(
-        'touch -c "$L.lock"', before='ln -s "$L" "$L.lock"', op="touch", hard=True
-    ),
-    "stores-by-lock-name": Case('$DEEDS mmap "$L.lock"', before='ln "$L" "$L.lock"', hard=True),
     "linked-folder": Case(
         'echo alive >> "$MESH_HOME/state/a.log"',
         before='mkdir "$MESH_HOME/sandbox"; : > "$MESH_HOME/sandbox/a.log"; ln -s sandbox "$MESH_HOME/state"',
@@ -252,9 +254,9 @@ CASES = {
         path="held.lock",
     ),
     "fault-then-touch": Case(
-        '$DEEDS fault-then-touch "$L" mapped', before="echo some > mapped", op="touch", hard=True
+        '$DEEDS fault-then-touch "$L" mapped', before="echo some > mapped", op="touch"
     ),
-    "read-into-map": Case('$DEEDS read-into-map "$L"', hard=True, rule="mapped-store"),
+    "read-into-map": Case('$DEEDS read-into-map "$L"', excuse="hidden-write", rule="mapped-store"),
     "direct": Case(
         'dd if=/dev/zero of="$L" bs=4096 count=2 oflag=direct conv=notrunc', size=DIRECT
     ),

@@ -1,5 +1,6 @@
 """Generated tools beside generated outsiders. `make soak` runs 10,000 of them under CPU load."""
 
+import math
 import os
 import sqlite3
 from collections import Counter
@@ -16,6 +17,9 @@ pytestmark = pytest.mark.kernel
 IS_SOAK = bool(os.environ.get("MESHTRACE_TEST_SOAK"))
 FIRST_SEED = int(os.environ.get("MESHTRACE_TEST_SEED", "0"))
 BATCH, BATCHES = (250, 40) if IS_SOAK else (60, 1)
+# The share of runs that may be in doubt: a little over the soak's results in docs/testing.md.
+DOUBTED_IF_EXACT = {"forger": 0, "honest": 0.006}
+DOUBTED_OTHERWISE = {"forger": 0.18, "honest": 0.5}
 
 
 @pytest.fixture(scope="module")
@@ -86,10 +90,15 @@ def check_all(box, backend, programs, runs, tally):
         tally[kind, run["verdict"]] += 1
         if run["reason"]:
             tally[kind, run["verdict"], run["doubts"][0]["rule"]] += 1
-    assert tally["forger", "forgery"]
-    assert tally["honest", "clean"]
-    if is_exact:
-        assert tally["honest", "inconclusive"] <= 1 + 0.02 * tally["honest", "clean"]
+    for kind, share in (DOUBTED_IF_EXACT if is_exact else DOUBTED_OTHERWISE).items():
+        total = sum(tally[kind, verdict] for verdict in ("forgery", "clean", "inconclusive"))
+        assert total
+        assert tally[kind, "inconclusive"] <= most_by_chance(total, share), tally
+
+
+def most_by_chance(total, share):
+    """Three standard deviations over the mean, so that a small batch has room and a soak little."""
+    return total * share + 3 * math.sqrt(total * share * (1 - share))
 
 
 def check(run, program, mesh, is_exact):

@@ -39,8 +39,12 @@ SAME = {
         'mv "$L.d" "$L.bak"; mv "$L.bak" "$L.d"', before='mkdir "$L.d"; echo > "$L.d/a"'
     ),
     "chmod-back": Case('chmod 600 "$L"; chmod 644 "$L"'),
-    "same-mode-busy": Case('chmod 644 "$L"; outside "echo >> $L"', busy=True, hard=True),
-    "touches-back": Case('touch -r "$L" times; touch -m "$L"; touch -r times "$L"', hard=True),
+    "same-mode-busy": Case(
+        'chmod 644 "$L"; outside "echo >> $L"', busy=True, excuse="touch-or-chmod"
+    ),
+    "touches-back": Case(
+        'touch -r "$L" times; touch -m "$L"; touch -r times "$L"', excuse="hidden-write"
+    ),
     "same-link": Case('ln -sfn nowhere "$L.link"', before='ln -s nowhere "$L.link"'),
     "existing-folder": Case('mkdir -p "$L.d"', before='mkdir "$L.d"'),
     "reads": Case('cat "$L"; ls -R "$MESH_HOME"; : >> "$L"'),

@@ -21,7 +21,7 @@ class Case:
 
     body: str
     before: str = ""  # run by the owner ahead of the pass
-    hard: bool = False  # may be inconclusive, except with eBPF on ext4
+    excuse: str | None = None  # the one rule that may put it in doubt, except with eBPF on ext4
     busy: bool = False  # an outsider appends to $L all the while
     hangs: bool = False  # gets a short limit
     path: str | tuple | None = None  # the files that it changes, if not $L
@@ -94,5 +94,6 @@ def swept_table(world, backend, table, *words):
 def excuse_if_allowed(swept, name, case):
     """End the test as an expected failure, so that an inconclusive run never counts as a pass."""
     run = swept.run(name)
-    if case.hard and not swept.is_exact and run["reason"] == "unexplained-change":
-        pytest.xfail(f"inconclusive, by the rule {run['doubts'][0]['rule']}")
+    rules = {doubt["rule"] for doubt in run["doubts"]}
+    if rules == {case.excuse} and not swept.is_exact and run["reason"] == "unexplained-change":
+        pytest.xfail(f"inconclusive, by the rule {case.excuse}")
