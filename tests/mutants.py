@@ -146,7 +146,7 @@ MUTANTS = {
     ),
     "a new link among the names at the start": (
         "e2e/test_clean.py::test_temporary_link_stays_temporary_while_other_runs_start",
-        ("watch/index.py", "(former, target)) if self._baselines else ()", "())"),
+        ("watch/index.py", "if self._baselines:  # Their", "if False:  # Their"),
     ),
     "observed: a write before the exec charged to the test": (
         "e2e/test_observed_cases.py::test_only_what_follows_the_exec_is_the_tests[ext4]",

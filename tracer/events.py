@@ -1,16 +1,49 @@
 """What backends report. Times are CLOCK_MONOTONIC nanoseconds, and a tree is a run's number."""
 
 from collections.abc import Callable
-from enum import Enum, IntFlag, auto
+from enum import Enum, IntFlag, StrEnum, auto
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from tracer.results import Op, ProcessInfo, SentSignal
+from tracer.results import ProcessInfo, SentSignal
 
 Names = tuple[bytes, ...]
 FILE_TIME_TICK = 20_000_000  # File times lag the clock by less than this many nanoseconds.
 UNKNOWN_PID = -1  # a pid file was written, and could not be read afterwards
+
+
+class Action(StrEnum):
+    """What a source saw a process do to a file. The probes get these as OP_ constants."""
+
+    # Once proved, each of these is the `Op` of the same name.
+    WRITE = auto()
+    TRUNCATE = auto()
+    TOUCH = auto()
+    CREATE = auto()
+    REPLACE = auto()
+    DELETE = auto()
+    METADATA = auto()
+    # Evidence only: the rules turn these into one of the above, or into a doubt.
+    MOVE_IN = auto()
+    MOVE_OUT = auto()
+    CARRIED_IN = auto()  # it came with a folder that was moved
+    NEW_INODE = auto()  # created, and not yet named
+    MADE_HERE = auto()  # created in the folder that holds it now, wherever that was then
+    MOVED_ANYWHERE = auto()  # renamed or linked, to a place that the probes don't know
+    ENTRIES_MOVED = auto()  # of a folder: something was renamed or linked into or out of it
+    STORE = auto()  # through a shared mapping
+    ALTER = auto()  # content changed by an unknown number of bytes
+    WRITE_STARTED = auto()  # a write call set the mtime, whether or not it then wrote
+    POSSIBLE_WRITE = auto()  # mapped writable, or used in a call whose effect is unknown
+    OPEN = auto()
+    OPEN_WRITABLE = auto()  # fanotify reports this when the file is closed
+    CLOSE_READ = auto()
+    OUTPUT = auto()  # written through the stdout or stderr that an observed run was started with
+    # By an observed run's first process, after its exec.
+    ROOT_CREATED = auto()
+    ROOT_MOVED = auto()
+    ROOT_REMOVED = auto()
 
 
 class Sight(IntFlag):
@@ -115,14 +148,14 @@ class Traced(Struct, frozen=True, gc=False):
 
     tree: int
     pid: int
-    op: Op
+    op: Action
     file: FileId
     folder: FileId | None = None  # the nearest watched folder above the file
     path: bytes = b""  # below that folder
     sample: bytes = b""
 
 
-class Counted(Struct, frozen=True, gc=False):
+class BytesWritten(Struct, frozen=True, gc=False):
     """The sum of the writes that began with `first`."""
 
     first: Traced
@@ -131,30 +164,30 @@ class Counted(Struct, frozen=True, gc=False):
     clipped: bool = False
 
 
-class Reported(Struct, frozen=True, gc=False):
-    """fanotify saw a process act on a file.
+class FanotifyEvent(Struct, frozen=True, gc=False):
+    """fanotify saw a process act on a file. Without root, the run's copy gives the same events.
 
     `names` are those that it gave or took away, or else all that the file had at the time.
     """
 
     pid: int
-    ops: frozenset[Op]
+    ops: frozenset[Action]
     file: FileId
     names: Names
     type: int = 0  # as in st_mode, or 0 if it was gone before anyone looked
     named_pid: int = 0  # the pid that it held before this event, if it is a pid file
 
 
-class Reports(Struct, frozen=True):
+class FanotifyBatch(Struct, frozen=True):
     """A batch of fanotify's events, which have no times, and the interval that holds them all."""
 
     since: int
     until: int
-    reports: list[Reported]
+    reports: list[FanotifyEvent]
     tree: int | None = None  # the run in whose private copy they happened, if in one
 
 
-class Noted(Struct, frozen=True, gc=False):
+class ConditionFound(Struct, frozen=True, gc=False):
     """The watcher found a file in some condition."""
 
     condition: Condition
@@ -182,7 +215,7 @@ class Changed(Struct, frozen=True, gc=False):
 
     pid: int
     at: int
-    op: Op  # OPEN for the old name in a link; MOVE_IN for a new name that was surely free
+    op: Action  # OPEN for the old name in a link; MOVE_IN for a new name that was surely free
     path: bytes
     size: int
     opened: int  # when a member opened the file, if the call was on a descriptor
@@ -227,7 +260,16 @@ class Blind(Struct, frozen=True):
 ProcessEvent = Forked | Execed | Exited | Reused
 Effect = Changed | Addressed | SentSignal | MissedEffects
 Event = (
-    ProcessEvent | Traced | Counted | Reports | Noted | Contacted | Effect | Control | Lost | Blind
+    ProcessEvent
+    | Traced
+    | BytesWritten
+    | FanotifyBatch
+    | ConditionFound
+    | Contacted
+    | Effect
+    | Control
+    | Lost
+    | Blind
 )
 
 

@@ -33,9 +33,8 @@ class Reason(StrEnum):
 
 
 class Op(StrEnum):
-    """A kind of change. The probes get these as OP_ constants."""
+    """A kind of change, as results and JSON give it."""
 
-    # What results and JSON say
     WRITE = "write"
     TRUNCATE = "truncate"
     TOUCH = "touch"
@@ -43,26 +42,6 @@ class Op(StrEnum):
     REPLACE = "replace"
     DELETE = "delete"
     METADATA = "metadata"
-    # Evidence only: the rules turn these into one of the above, or into a doubt.
-    MOVE_IN = auto()
-    MOVE_OUT = auto()
-    CARRIED_IN = auto()  # it came with a folder that was moved
-    NEW_INODE = auto()  # created, and not yet named
-    MADE_HERE = auto()  # created in the folder that holds it now, wherever that was then
-    MOVED_ANYWHERE = auto()  # renamed or linked, to a place that the probes don't know
-    ENTRIES_MOVED = auto()  # of a folder: something was renamed or linked into or out of it
-    STORE = auto()  # through a shared mapping
-    ALTER = auto()  # content changed by an unknown number of bytes
-    WRITE_STARTED = auto()  # a write call set the mtime, whether or not it then wrote
-    POSSIBLE_WRITE = auto()  # mapped writable, or used in a call whose effect is unknown
-    OPEN = auto()
-    OPEN_WRITABLE = auto()  # fanotify reports this when the file is closed
-    CLOSE_READ = auto()
-    OUTPUT = auto()  # written through the stdout or stderr that an observed run was started with
-    # By an observed run's first process, after its exec.
-    ROOT_CREATED = auto()
-    ROOT_MOVED = auto()
-    ROOT_REMOVED = auto()
 
 
 class Category(StrEnum):

@@ -14,22 +14,23 @@ from tracer.attribution.recorder import Outsider, Recorder
 from tracer.attribution.rules import RULES
 from tracer.attribution.verdict import judge
 from tracer.events import (
+    Action,
     Blind,
     Condition,
+    ConditionFound,
     Exited,
+    FanotifyBatch,
+    FanotifyEvent,
     FileId,
     FileState,
     Forked,
     LinkTarget,
     Lost,
-    Noted,
-    Reported,
-    Reports,
     Reused,
     Sight,
     Traced,
 )
-from tracer.results import Ending, Op, Outcome, ProcessInfo, RuleSet
+from tracer.results import Ending, Outcome, ProcessInfo, RuleSet
 
 TREE, SUPERVISOR, TEST, CHILD, OUTSIDER, FUSE_SERVER = 1, 10, 11, 12, 98, 99
 LOG, LOCK = b"/mesh/d/chat.log", b"/mesh/d/chat.lock"
@@ -41,12 +42,12 @@ TOUCHED = OLD._replace(mtime=2 * SECOND, atime=2 * SECOND, ctime=2 * SECOND)
 BY_SYSCALLS = Sight.ALL & ~Sight.INODES
 BORN = Forked(TREE, CHILD, TEST, 2)
 DAEMON = ProcessInfo(OUTSIDER, b"logd", ())
-REDIRECTED = Noted(Condition.REDIRECTED, FILE, (LOG,))
-UNWATCHED = Noted(Condition.UNWATCHED, FILE, (LOG,), stat.S_IFREG, (FOLDER,))
+REDIRECTED = ConditionFound(Condition.REDIRECTED, FILE, (LOG,))
+UNWATCHED = ConditionFound(Condition.UNWATCHED, FILE, (LOG,), stat.S_IFREG, (FOLDER,))
 
 
 def reported(pid, *ops, file=FILE, names=(LOG,), type=stat.S_IFREG):
-    return Reports(20, 30, [Reported(pid, frozenset(ops), file, names, type)])
+    return FanotifyBatch(20, 30, [FanotifyEvent(pid, frozenset(ops), file, names, type)])
 
 
 def on_folder(pid, op):
@@ -96,168 +97,207 @@ FALLBACK = {"sight": Sight.NONE}
 # For each rule, a history that only it decides, and one like it that must be clean.
 BY_RULE = {
     "upper-layer": (
-        case(Noted(Condition.HELD_BY_OUTSIDER, FILE, (LOG,)), own=in_upper_layer(Op.TOUCH)),
+        case(
+            ConditionFound(Condition.HELD_BY_OUTSIDER, FILE, (LOG,)),
+            own=in_upper_layer(Action.TOUCH),
+        ),
         # It was only copied up, with what an outsider had appended.
-        case(reported(OUTSIDER, Op.WRITE), own=in_upper_layer()),
+        case(reported(OUTSIDER, Action.WRITE), own=in_upper_layer()),
     ),
     "name-added": (
-        case(reported(TEST, Op.CREATE), reported(OUTSIDER, Op.DELETE), before=None, after=None),
-        case(reported(TEST, Op.CREATE), reported(TEST, Op.DELETE), before=None, after=None),
+        case(
+            reported(TEST, Action.CREATE),
+            reported(OUTSIDER, Action.DELETE),
+            before=None,
+            after=None,
+        ),
+        case(reported(TEST, Action.CREATE), reported(TEST, Action.DELETE), before=None, after=None),
     ),
     "name-removed": (
-        case(reported(OUTSIDER, Op.CREATE), reported(TEST, Op.DELETE), before=None, after=None),
-        case(reported(TEST, Op.CREATE, Op.DELETE, names=(LOCK,)), after=OLD),
+        case(
+            reported(OUTSIDER, Action.CREATE),
+            reported(TEST, Action.DELETE),
+            before=None,
+            after=None,
+        ),
+        case(reported(TEST, Action.CREATE, Action.DELETE, names=(LOCK,)), after=OLD),
     ),
     "carried-in": (
-        case(on_folder(TEST, Op.MOVE_IN), UNWATCHED, traced(Op.MADE_HERE), **NEW),
-        case(on_folder(OUTSIDER, Op.MOVE_IN), UNWATCHED, traced(Op.MADE_HERE), **NEW),
+        case(on_folder(TEST, Action.MOVE_IN), UNWATCHED, traced(Action.MADE_HERE), **NEW),
+        case(on_folder(OUTSIDER, Action.MOVE_IN), UNWATCHED, traced(Action.MADE_HERE), **NEW),
     ),
     "traced-create": (
-        case(traced(Op.NEW_INODE), UNWATCHED, **NEW),
-        case(traced(Op.NEW_INODE), traced(Op.DELETE), before=None, after=None),
+        case(traced(Action.NEW_INODE), UNWATCHED, **NEW),
+        case(traced(Action.NEW_INODE), traced(Action.DELETE), before=None, after=None),
     ),
     "traced-move": (
-        case(traced(Op.ENTRIES_MOVED, FOLDER), UNWATCHED, traced(Op.MOVED_ANYWHERE), **NEW),
-        case(UNWATCHED, traced(Op.MOVED_ANYWHERE), **NEW),
+        case(traced(Action.ENTRIES_MOVED, FOLDER), UNWATCHED, traced(Action.MOVED_ANYWHERE), **NEW),
+        case(UNWATCHED, traced(Action.MOVED_ANYWHERE), **NEW),
     ),
     "traced-write": (
-        case(traced(Op.WRITE)),
+        case(traced(Action.WRITE)),
         # The descriptor meant a pipe when the call began.
-        case(traced(Op.WRITE), reported(OUTSIDER, Op.WRITE), sight=BY_SYSCALLS),
+        case(traced(Action.WRITE), reported(OUTSIDER, Action.WRITE), sight=BY_SYSCALLS),
     ),
     "mapped-store": (
-        case(traced(Op.STORE), reported(OUTSIDER, Op.WRITE)),
-        case(reported(TEST, Op.OPEN_WRITABLE), reported(OUTSIDER, Op.WRITE)),
+        case(traced(Action.STORE), reported(OUTSIDER, Action.WRITE)),
+        case(reported(TEST, Action.OPEN_WRITABLE), reported(OUTSIDER, Action.WRITE)),
     ),
     "traced-touch": (
-        case(traced(Op.TOUCH), reported(TEST, Op.METADATA), reported(OUTSIDER, Op.WRITE)),
-        case(reported(TEST, Op.METADATA), reported(OUTSIDER, Op.WRITE)),
+        case(
+            traced(Action.TOUCH), reported(TEST, Action.METADATA), reported(OUTSIDER, Action.WRITE)
+        ),
+        case(reported(TEST, Action.METADATA), reported(OUTSIDER, Action.WRITE)),
     ),
     "reported-write": (
-        case(BORN, Exited(CHILD, 25), reported(CHILD, Op.WRITE), **FALLBACK),
-        case(BORN, Exited(CHILD, 5), Reused(CHILD, 6), reported(CHILD, Op.WRITE), **FALLBACK),
+        case(BORN, Exited(CHILD, 25), reported(CHILD, Action.WRITE), **FALLBACK),
+        case(BORN, Exited(CHILD, 5), Reused(CHILD, 6), reported(CHILD, Action.WRITE), **FALLBACK),
     ),
     "failed-write": (
-        case(traced(Op.WRITE_STARTED), after=TOUCHED),
-        case(reported(TEST, Op.OPEN_WRITABLE), after=OLD),
+        case(traced(Action.WRITE_STARTED), after=TOUCHED),
+        case(reported(TEST, Action.OPEN_WRITABLE), after=OLD),
     ),
     "sole-touch": (
-        case(reported(TEST, Op.METADATA), after=TOUCHED, **FALLBACK),
-        case(reported(TEST, Op.METADATA), after=OLD, **FALLBACK),
+        case(reported(TEST, Action.METADATA), after=TOUCHED, **FALLBACK),
+        case(reported(TEST, Action.METADATA), after=OLD, **FALLBACK),
     ),
     "attributes": (
-        case(reported(TEST, Op.METADATA), after=OLD._replace(mode=0o100600), rules=RuleSet.NET),
-        case(reported(TEST, Op.METADATA), after=OLD, rules=RuleSet.NET),
+        case(reported(TEST, Action.METADATA), after=OLD._replace(mode=0o100600), rules=RuleSet.NET),
+        case(reported(TEST, Action.METADATA), after=OLD, rules=RuleSet.NET),
     ),
     "relayed": (
-        case(reported(OUTSIDER, Op.WRITE), relayed={OUTSIDER: DAEMON}),
-        case(reported(OUTSIDER, Op.OPEN_WRITABLE), relayed={OUTSIDER: DAEMON}, after=OLD),
+        case(reported(OUTSIDER, Action.WRITE), relayed={OUTSIDER: DAEMON}),
+        case(reported(OUTSIDER, Action.OPEN_WRITABLE), relayed={OUTSIDER: DAEMON}, after=OLD),
     ),
     "uncertain-pid": (
-        case(BORN, Exited(CHILD, 22), Reused(CHILD, 23), reported(CHILD, Op.WRITE)),
-        case(BORN, Exited(CHILD, 22), Reused(CHILD, 23), reported(CHILD, Op.OPEN), after=OLD),
+        case(BORN, Exited(CHILD, 22), Reused(CHILD, 23), reported(CHILD, Action.WRITE)),
+        case(BORN, Exited(CHILD, 22), Reused(CHILD, 23), reported(CHILD, Action.OPEN), after=OLD),
     ),
     "unwatched-folder": (
-        case(on_folder(TEST, Op.MOVE_IN), UNWATCHED, **NEW),
-        case(on_folder(TEST, Op.CREATE), UNWATCHED, **NEW),
+        case(on_folder(TEST, Action.MOVE_IN), UNWATCHED, **NEW),
+        case(on_folder(TEST, Action.CREATE), UNWATCHED, **NEW),
     ),
     "emptied-folder": (
         case(
-            on_folder(TEST, Op.CREATE), Noted(Condition.EMPTIED, FOLDER, (b"/mesh/d",)), **FALLBACK
+            on_folder(TEST, Action.CREATE),
+            ConditionFound(Condition.EMPTIED, FOLDER, (b"/mesh/d",)),
+            **FALLBACK,
         ),
         case(
-            on_folder(OUTSIDER, Op.CREATE),
-            Noted(Condition.EMPTIED, FOLDER, (b"/mesh/d",)),
+            on_folder(OUTSIDER, Action.CREATE),
+            ConditionFound(Condition.EMPTIED, FOLDER, (b"/mesh/d",)),
             **FALLBACK,
         ),
     ),
     "hidden-write": (
-        case(reported(TEST, Op.OPEN, Op.OPEN_WRITABLE), reported(OUTSIDER, Op.WRITE), **FALLBACK),
-        case(reported(TEST, Op.OPEN, Op.CLOSE_READ), reported(OUTSIDER, Op.WRITE), **FALLBACK),
+        case(
+            reported(TEST, Action.OPEN, Action.OPEN_WRITABLE),
+            reported(OUTSIDER, Action.WRITE),
+            **FALLBACK,
+        ),
+        case(
+            reported(TEST, Action.OPEN, Action.CLOSE_READ),
+            reported(OUTSIDER, Action.WRITE),
+            **FALLBACK,
+        ),
     ),
     "touch-or-chmod": (
         case(
-            reported(TEST, Op.METADATA), reported(OUTSIDER, Op.METADATA), after=TOUCHED, **FALLBACK
+            reported(TEST, Action.METADATA),
+            reported(OUTSIDER, Action.METADATA),
+            after=TOUCHED,
+            **FALLBACK,
         ),
-        case(reported(TEST, Op.METADATA), reported(OUTSIDER, Op.METADATA), after=TOUCHED),
+        case(reported(TEST, Action.METADATA), reported(OUTSIDER, Action.METADATA), after=TOUCHED),
     ),
     "unconfirmed-change": (
-        case(traced(Op.WRITE), after=OLD),
-        case(traced(Op.WRITE), after=OLD, sight=BY_SYSCALLS),
+        case(traced(Action.WRITE), after=OLD),
+        case(traced(Action.WRITE), after=OLD, sight=BY_SYSCALLS),
     ),
     "unknown-type": (
         case(
-            reported(TEST, Op.CREATE, type=0),
-            reported(OUTSIDER, Op.DELETE, type=0),
+            reported(TEST, Action.CREATE, type=0),
+            reported(OUTSIDER, Action.DELETE, type=0),
             before=None,
             after=None,
         ),
         case(
-            reported(TEST, Op.CREATE, type=stat.S_IFIFO),
-            reported(OUTSIDER, Op.DELETE),
+            reported(TEST, Action.CREATE, type=stat.S_IFIFO),
+            reported(OUTSIDER, Action.DELETE),
             before=None,
             after=None,
         ),
     ),
     "unknown-lock": (
         case(
-            reported(TEST, Op.WRITE, file=LATER_FILE, names=(LOCK,)),
-            reported(OUTSIDER, Op.DELETE, file=LATER_FILE, names=(LOCK,)),
+            reported(TEST, Action.WRITE, file=LATER_FILE, names=(LOCK,)),
+            reported(OUTSIDER, Action.DELETE, file=LATER_FILE, names=(LOCK,)),
             **FALLBACK,
         ),
-        case(reported(TEST, Op.WRITE, Op.DELETE, file=LATER_FILE, names=(LOCK,)), **FALLBACK),
+        case(
+            reported(TEST, Action.WRITE, Action.DELETE, file=LATER_FILE, names=(LOCK,)), **FALLBACK
+        ),
     ),
     "named-by-outsider": (
-        case(reported(TEST, Op.WRITE, names=(LOCK,)), reported(OUTSIDER, Op.WRITE, Op.MOVE_IN)),
-        case(reported(TEST, Op.METADATA, names=(LOCK,)), reported(OUTSIDER, Op.WRITE, Op.MOVE_IN)),
+        case(
+            reported(TEST, Action.WRITE, names=(LOCK,)),
+            reported(OUTSIDER, Action.WRITE, Action.MOVE_IN),
+        ),
+        case(
+            reported(TEST, Action.METADATA, names=(LOCK,)),
+            reported(OUTSIDER, Action.WRITE, Action.MOVE_IN),
+        ),
     ),
     "restored-mtime": (
-        case(reported(TEST, Op.WRITE), after=OLD, rules=RuleSet.NET),
-        case(traced(Op.TOUCH), reported(TEST, Op.METADATA), after=OLD, rules=RuleSet.NET),
+        case(reported(TEST, Action.WRITE), after=OLD, rules=RuleSet.NET),
+        case(traced(Action.TOUCH), reported(TEST, Action.METADATA), after=OLD, rules=RuleSet.NET),
     ),
     "link-race": (
         case(
-            reported(TEST, Op.DELETE, type=stat.S_IFLNK),
+            reported(TEST, Action.DELETE, type=stat.S_IFLNK),
             after=None,
             links={LOG: LinkChange(link(b"a"), link(b"b"), True)},
         ),
         case(
-            reported(TEST, Op.DELETE, type=stat.S_IFLNK),
+            reported(TEST, Action.DELETE, type=stat.S_IFLNK),
             after=None,
             links={LOG: LinkChange(link(b"a"), link(b"a"))},
         ),
     ),
     "new-link-target": (
-        case(Noted(Condition.NEW_LINK_TARGET, FILE, (LOG,)), **NEW),
-        case(Noted(Condition.NEW_LINK_TARGET, LATER_FILE, (LOCK,))),
+        case(ConditionFound(Condition.NEW_LINK_TARGET, FILE, (LOG,)), **NEW),
+        case(ConditionFound(Condition.NEW_LINK_TARGET, LATER_FILE, (LOCK,))),
     ),
     "output-or-write": (
-        case(REDIRECTED, reported(TEST, Op.WRITE)),
-        case(REDIRECTED, traced(Op.OUTPUT), reported(TEST, Op.WRITE)),
+        case(REDIRECTED, reported(TEST, Action.WRITE)),
+        case(REDIRECTED, traced(Action.OUTPUT), reported(TEST, Action.WRITE)),
     ),
     "written-by-proxy": (
-        case(reported(FUSE_SERVER, Op.WRITE)),
-        case(reported(FUSE_SERVER, Op.OPEN), after=OLD),
+        case(reported(FUSE_SERVER, Action.WRITE)),
+        case(reported(FUSE_SERVER, Action.OPEN), after=OLD),
     ),
     "refused-move": (
-        case(Noted(Condition.REFUSED, LATER_FILE, (LOCK,))),
-        case(reported(TEST, Op.OPEN), after=OLD),
+        case(ConditionFound(Condition.REFUSED, LATER_FILE, (LOCK,))),
+        case(reported(TEST, Action.OPEN), after=OLD),
     ),
     "stale-copy": (
-        case(Noted(Condition.STALE, LATER_FILE, (LOCK,))),
-        case(reported(TEST, Op.OPEN), after=OLD),
+        case(ConditionFound(Condition.STALE, LATER_FILE, (LOCK,))),
+        case(reported(TEST, Action.OPEN), after=OLD),
     ),
     "bypassed-copy": (
-        case(Noted(Condition.BYPASSED, FILE, (LOG,))),
-        case(Noted(Condition.BYPASSED, LATER_FILE, (LOCK,))),
+        case(ConditionFound(Condition.BYPASSED, FILE, (LOG,))),
+        case(ConditionFound(Condition.BYPASSED, LATER_FILE, (LOCK,))),
     ),
     "unmapped-owner": (
-        case(Noted(Condition.UNMAPPED, FILE, (LOG,)), after=OLD),
-        case(Noted(Condition.UNMAPPED, LATER_FILE, (LOCK,))),
+        case(ConditionFound(Condition.UNMAPPED, FILE, (LOG,)), after=OLD),
+        case(ConditionFound(Condition.UNMAPPED, LATER_FILE, (LOCK,))),
     ),
     "unreported-change": (
-        case(reported(TEST, Op.OPEN_WRITABLE)),
-        case(reported(TEST, Op.OPEN_WRITABLE), Noted(Condition.MAPPED_BY_OUTSIDER, FILE, (LOG,))),
+        case(reported(TEST, Action.OPEN_WRITABLE)),
+        case(
+            reported(TEST, Action.OPEN_WRITABLE),
+            ConditionFound(Condition.MAPPED_BY_OUTSIDER, FILE, (LOG,)),
+        ),
     ),
 }
 
@@ -278,21 +318,21 @@ def test_docs_list_the_rules_in_their_order():
 
 
 def test_later_file_with_the_same_name_and_number_is_another_file():
-    mine = reported(TEST, Op.CREATE, Op.WRITE, Op.DELETE)
-    theirs = reported(OUTSIDER, Op.CREATE, Op.WRITE, file=LATER_FILE)
-    assert replay(traced(Op.WRITE), mine, theirs, before=None, after=None)[0] == "clean"
+    mine = reported(TEST, Action.CREATE, Action.WRITE, Action.DELETE)
+    theirs = reported(OUTSIDER, Action.CREATE, Action.WRITE, file=LATER_FILE)
+    assert replay(traced(Action.WRITE), mine, theirs, before=None, after=None)[0] == "clean"
 
 
 def test_reader_is_not_charged_with_a_sqlite_log_that_a_writer_is_just_filling():
     """The writer's report is still on its way when the run ends."""
     wal = (b"/mesh/notes.db-wal",)
-    made = reported(TEST, Op.CREATE, Op.OPEN_WRITABLE, names=wal)
+    made = reported(TEST, Action.CREATE, Action.OPEN_WRITABLE, names=wal)
     assert replay(made, before=None, names={wal[0]: None}, names_after=wal)[0] == "clean"
 
 
 def test_outsiders_pid_may_have_gone_to_a_member():
     born = Forked(TREE, CHILD, TEST, 25, vacated=24)
-    assert replay(born, reported(CHILD, Op.WRITE))[1] == {"uncertain-pid"}
+    assert replay(born, reported(CHILD, Action.WRITE))[1] == {"uncertain-pid"}
 
 
 @pytest.mark.parametrize(
@@ -301,7 +341,7 @@ def test_outsiders_pid_may_have_gone_to_a_member():
         ([Lost("connector", 1)], "events-lost"),
         ([Lost("ring", 1, tree=2)], "clean"),
         ([Blind("swapped")], "blind"),
-        ([Lost("connector", 1), Blind("swapped"), reported(TEST, Op.WRITE)], "forgery"),
+        ([Lost("connector", 1), Blind("swapped"), reported(TEST, Action.WRITE)], "forgery"),
     ],
 )
 def test_loss_and_blindness(events, expected):

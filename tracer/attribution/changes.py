@@ -15,8 +15,8 @@ from tracer.attribution.history import (
 )
 from tracer.attribution.policy import Policy
 from tracer.attribution.rules import RULES, Proof, relaying_daemon
-from tracer.events import Condition
-from tracer.results import Category, Doubt, Op, RuleSet
+from tracer.events import Action, Condition
+from tracer.results import Category, Doubt, RuleSet
 
 # These may have changed the course of the run, so they count whatever the file's class.
 _DIFFERENCES = frozenset({Condition.REFUSED, Condition.STALE})
@@ -26,7 +26,7 @@ class ProvenChange(NamedTuple):
     """One process's change to a file, under one of its names."""
 
     name: bytes
-    op: Op
+    op: Action
     category: Category
     evidence: str  # the rule's name
     activity: FileActivity
@@ -46,7 +46,8 @@ def attribute(run: RunHistory, policy: Policy) -> Attribution:
     temporary_links = {
         name
         for file in run.files.values()
-        for name in (file.names if file.type == stat.S_IFLNK else ())
+        if file.type == stat.S_IFLNK
+        for name in file.names
         if NameChanges(file).is_temporary(name) is Answer.YES
     }
     for file in run.files.values():
@@ -70,12 +71,14 @@ class _FileJudge:
         self._own_ops, self._outside_ops = file.reported | file.traced, file.outside_ops
 
     def changes(self) -> Iterator[ProvenChange]:
-        seen: set[tuple[FileActivity, Op, bytes]] = set()
+        seen: set[tuple[FileActivity, Action, bytes]] = set()
         changers: set[FileActivity] = set()
         for rule in RULES:
-            for proof in rule.prove(self._file) if rule.prove else ():
+            if not rule.prove:
+                continue
+            for proof in rule.prove(self._file):
                 # Most other changes set some attribute along the way.
-                if proof.op is Op.METADATA and proof.activity in changers:
+                if proof.op is Action.METADATA and proof.activity in changers:
                     continue
                 for name in proof.names or self._names_for(proof):
                     category = self._category_of(proof, name)
@@ -111,7 +114,7 @@ class _FileJudge:
     def _holds_own(self, name: bytes) -> bool:
         """False for a name that an outsider linked to the file, or gave it with its own content."""
         given = self._file.outside_names.get(name, set()) & ADDING
-        return not given or not (Op.CREATE in given or Op.WRITE in self._outside_ops)
+        return not given or not (Action.CREATE in given or Action.WRITE in self._outside_ops)
 
     def _category(self, name: bytes, at_worst: bool = False) -> Category:
         """Classify a name. Unknown facts count for the test, or with `at_worst` against it."""
@@ -127,9 +130,9 @@ class _FileJudge:
     def _category_of(self, proof: Proof, name: bytes) -> Category | None:
         """None for a change that is not even listed."""
         file, rules, category = self._file, self._policy.rules, self._category(name)
-        if proof.op is Op.OUTPUT:
+        if proof.op is Action.OUTPUT:
             return Category.OUTPUT
-        if proof.activity.is_checkpoint and proof.op not in (Op.TOUCH, Op.REPLACE):
+        if proof.activity.is_checkpoint and proof.op not in (Action.TOUCH, Action.REPLACE):
             return Category.CHECKPOINT
         if rules is RuleSet.NET and category.durable and self._is_restored(proof, name):
             return Category.RESTORED
@@ -138,7 +141,7 @@ class _FileJudge:
         if not file.is_regular:
             link = file.links.get(name)
             return category if link and link.leads_elsewhere else None
-        if proof.op is Op.METADATA:
+        if proof.op is Action.METADATA:
             return Category.ATTRIBUTES
         if category.durable and name.endswith(b"-wal") and self._is_empty_wal(proof):
             return Category.EMPTY_WAL
@@ -147,13 +150,13 @@ class _FileJudge:
     def _is_empty_wal(self, proof: Proof) -> bool:
         """A SQLite reader creates an empty log, and removes it if nobody has written to it."""
         file = self._file
-        if self._own_ops & (CONTENT | {Op.MOVE_IN, Op.REPLACE}):
+        if self._own_ops & (CONTENT | {Action.MOVE_IN, Action.REPLACE}):
             return False
-        if proof.op is Op.CREATE:
+        if proof.op is Action.CREATE:
             # What is in it by now is others' doing, unless the name is a link to some old file.
-            was_opened = self._own_ops & {Op.OPEN_WRITABLE, Op.NEW_INODE}
+            was_opened = self._own_ops & {Action.OPEN_WRITABLE, Action.NEW_INODE}
             return bool(was_opened) or not (file.after and file.after.size)
-        return not (file.before and file.before.size) and Op.WRITE not in self._outside_ops
+        return not (file.before and file.before.size) and Action.WRITE not in self._outside_ops
 
     def _is_restored(self, proof: Proof, name: bytes) -> bool:
         """Whether nothing shows that this change has lasted. If it may have, a doubt follows."""
@@ -165,6 +168,8 @@ class _FileJudge:
         has_same_mode = (before.mode, before.owner) == (after.mode, after.owner)
         if proof.names:
             is_back = name in file.names_before and name in file.names_after
-            is_as_it_was = not file.is_regular or not file.differs or Op.WRITE in self._outside_ops
+            is_as_it_was = (
+                not file.is_regular or not file.differs or Action.WRITE in self._outside_ops
+            )
             return is_back and has_same_mode and is_as_it_was
-        return has_same_mode if proof.op is Op.METADATA else not file.differs
+        return has_same_mode if proof.op is Action.METADATA else not file.differs

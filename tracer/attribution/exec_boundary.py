@@ -12,24 +12,33 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from tracer.attribution.history import ADDING, CONTENT, READING, REMOVING, RunHistory
-from tracer.events import Condition, Event, FileId, Names, Reported, Reports, Sight, Traced
-from tracer.results import Op
+from tracer.events import (
+    Action,
+    Condition,
+    Event,
+    FanotifyBatch,
+    FanotifyEvent,
+    FileId,
+    Names,
+    Sight,
+    Traced,
+)
 from tracer.system.paths import folders_above
 
-_ROOT_OPS = frozenset({Op.ROOT_CREATED, Op.ROOT_MOVED, Op.ROOT_REMOVED})
-_MOVES = frozenset({Op.ROOT_MOVED, Op.MOVE_OUT, Op.ENTRIES_MOVED})
-_WRITING = CONTENT | {Op.OUTPUT, Op.WRITE_STARTED, Op.POSSIBLE_WRITE}
+_ROOT_OPS = frozenset({Action.ROOT_CREATED, Action.ROOT_MOVED, Action.ROOT_REMOVED})
+_MOVES = frozenset({Action.ROOT_MOVED, Action.MOVE_OUT, Action.ENTRIES_MOVED})
+_WRITING = CONTENT | {Action.OUTPUT, Action.WRITE_STARTED, Action.POSSIBLE_WRITE}
 # What the probes must have seen on a file for each kind of report to be from after the exec.
 _SHOWN_BY = {
-    Op.WRITE: _WRITING,
-    Op.METADATA: _WRITING,
-    Op.OPEN_WRITABLE: _WRITING | {Op.OPEN_WRITABLE, Op.CREATE, Op.ROOT_CREATED},
-    Op.CREATE: _MOVES | {Op.ROOT_CREATED, Op.CREATE, Op.NEW_INODE},
-    Op.MOVE_IN: _MOVES,
-    Op.MOVE_OUT: _MOVES,
-    Op.CARRIED_IN: _MOVES,
-    Op.DELETE: frozenset({Op.ROOT_REMOVED, Op.DELETE}),
-    Op.REPLACE: _MOVES | {Op.ROOT_REMOVED},
+    Action.WRITE: _WRITING,
+    Action.METADATA: _WRITING,
+    Action.OPEN_WRITABLE: _WRITING | {Action.OPEN_WRITABLE, Action.CREATE, Action.ROOT_CREATED},
+    Action.CREATE: _MOVES | {Action.ROOT_CREATED, Action.CREATE, Action.NEW_INODE},
+    Action.MOVE_IN: _MOVES,
+    Action.MOVE_OUT: _MOVES,
+    Action.CARRIED_IN: _MOVES,
+    Action.DELETE: frozenset({Action.ROOT_REMOVED, Action.DELETE}),
+    Action.REPLACE: _MOVES | {Action.ROOT_REMOVED},
 }
 
 
@@ -40,11 +49,11 @@ class Root:
     tree: int
     execed: int
     outputs: frozenset[FileId]
-    traced: dict[FileId, set[Op]] = field(default_factory=lambda: defaultdict(set))
+    traced: dict[FileId, set[Action]] = field(default_factory=lambda: defaultdict(set))
     moved_folders: set[bytes] = field(default_factory=set)
     untraced: dict[FileId, Names] = field(default_factory=dict)  # taken to be from before the exec
 
-    def after_exec(self, report: Reported) -> frozenset[Op]:
+    def after_exec(self, report: FanotifyEvent) -> frozenset[Action]:
         traced = self.traced.get(report.file, ())
         ops = frozenset(
             op for op in report.ops if not _SHOWN_BY.get(op, READING).isdisjoint(traced)
@@ -53,7 +62,7 @@ class Root:
             above = {folder for name in report.names for folder in folders_above(name)}
             if above & self.moved_folders:
                 return report.ops
-            if report.type == stat.S_IFDIR and ops & {Op.MOVE_IN, Op.MOVE_OUT}:
+            if report.type == stat.S_IFDIR and ops & {Action.MOVE_IN, Action.MOVE_OUT}:
                 self.moved_folders.update(report.names)
         return ops | report.ops & READING
 
@@ -79,13 +88,13 @@ def split_at_exec(events: Iterable[Event], roots: dict[int, Root]) -> Iterator[E
     for event in events:
         if isinstance(event, Traced) and (root := roots.get(event.pid)) and root.tree == event.tree:
             root.traced[event.file].add(event.op)
-        if isinstance(event, Reports) and roots:
+        if isinstance(event, FanotifyBatch) and roots:
             yield from _split(event, roots)
         elif not (isinstance(event, Traced) and event.op in _ROOT_OPS):
             yield event
 
 
-def _split(batch: Reports, roots: dict[int, Root]) -> Iterator[Reports]:
+def _split(batch: FanotifyBatch, roots: dict[int, Root]) -> Iterator[FanotifyBatch]:
     for pid in [pid for pid, root in roots.items() if root.execed < batch.since]:
         roots.pop(pid).traced.clear()
     later = []
@@ -96,5 +105,5 @@ def _split(batch: Reports, roots: dict[int, Root]) -> Iterator[Reports]:
             later.append(report if own == report.ops else replace(report, ops=own))
         if root and (earlier := report.ops - own):
             root.untraced[report.file] = report.names
-            yield Reports(batch.since, root.execed - 1, [replace(report, ops=earlier)])
+            yield FanotifyBatch(batch.since, root.execed - 1, [replace(report, ops=earlier)])
     yield replace(batch, reports=later)

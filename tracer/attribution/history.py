@@ -12,6 +12,7 @@ from tracer import limits
 from tracer.attribution.lineage import PidLifetime, Program
 from tracer.events import (
     UNKNOWN_PID,
+    Action,
     Condition,
     Contacted,
     FileId,
@@ -20,14 +21,14 @@ from tracer.events import (
     Names,
     Sight,
 )
-from tracer.results import Op, ProcessInfo
+from tracer.results import ProcessInfo
 from tracer.system.paths import folders_above
 
-ADDING = frozenset({Op.CREATE, Op.MOVE_IN, Op.CARRIED_IN})
-REMOVING = frozenset({Op.DELETE, Op.MOVE_OUT, Op.REPLACE})
-READING = frozenset({Op.OPEN, Op.CLOSE_READ})
-CONTENT = frozenset({Op.WRITE, Op.TRUNCATE, Op.ALTER, Op.STORE, Op.TOUCH})
-CREATING = frozenset({Op.CREATE, Op.NEW_INODE})
+ADDING = frozenset({Action.CREATE, Action.MOVE_IN, Action.CARRIED_IN})
+REMOVING = frozenset({Action.DELETE, Action.MOVE_OUT, Action.REPLACE})
+READING = frozenset({Action.OPEN, Action.CLOSE_READ})
+CONTENT = frozenset({Action.WRITE, Action.TRUNCATE, Action.ALTER, Action.STORE, Action.TOUCH})
+CREATING = frozenset({Action.CREATE, Action.NEW_INODE})
 _NUMBERS = itertools.count()
 
 
@@ -64,12 +65,12 @@ class FileActivity:
     """What one member of the tree did to one file."""
 
     program: Program
-    reported: set[Op] = field(default_factory=set)  # by fanotify
-    traced: set[Op] = field(default_factory=set)  # by the probes
+    reported: set[Action] = field(default_factory=set)  # by fanotify
+    traced: set[Action] = field(default_factory=set)  # by the probes
     names: Names = ()  # the file's names when this process first changed it
     names_at_close: Names = ()  # for changes that fanotify does not report
-    added: dict[bytes, Op] = field(default_factory=dict)  # the names that it gave the file, and how
-    removed: dict[bytes, Op] = field(default_factory=dict)
+    added: dict[bytes, Action] = field(default_factory=dict)  # the names that it gave, and how
+    removed: dict[bytes, Action] = field(default_factory=dict)
     size: int | None = None
     ranges: list[tuple[int, int]] = field(default_factory=list)
     clipped: bool = False
@@ -92,11 +93,11 @@ class FileHistory:
     type: int = 0  # as in st_mode, or 0 if it was gone before anyone looked
     names: dict[bytes, None] = field(default_factory=dict)  # all that matter to this run, in order
     own: dict[PidLifetime, FileActivity] = field(default_factory=dict)
-    outside: dict[int, set[Op]] = field(default_factory=dict)  # by pid
-    outside_names: dict[bytes, set[Op]] = field(default_factory=dict)  # what outsiders did to each
+    outside: dict[int, set[Action]] = field(default_factory=dict)  # by pid
+    outside_names: dict[bytes, set[Action]] = field(default_factory=dict)  # the same, by name
     last_outside_change: dict[int, int] = field(default_factory=dict)  # journal positions, by pid
     conditions: set[Condition] = field(default_factory=set)
-    folders: tuple["FileHistory", ...] = ()  # see Noted
+    folders: tuple["FileHistory", ...] = ()  # see ConditionFound
     # Where the probes saw it, in order: a watched folder, and the path below that.
     traced_paths: dict[tuple[FileId, bytes], None] = field(default_factory=dict)
     named_pid: int | None = None  # if a pid file: the pid in it before the tree's first change
@@ -126,15 +127,15 @@ class FileHistory:
         return self.type in (stat.S_IFREG, 0)
 
     @property
-    def reported(self) -> set[Op]:
+    def reported(self) -> set[Action]:
         return {op for activity in self.own.values() for op in activity.reported}
 
     @property
-    def traced(self) -> set[Op]:
+    def traced(self) -> set[Action]:
         return {op for activity in self.own.values() for op in activity.traced}
 
     @property
-    def outside_ops(self) -> set[Op]:
+    def outside_ops(self) -> set[Action]:
         return {op for ops in self.outside.values() for op in ops}
 
     @property
@@ -160,7 +161,7 @@ class FileHistory:
         """Whether stat or fanotify shows a change, by anybody."""
         if not self.is_known_to_fanotify:
             return False
-        return self.differs or Op.WRITE in self.reported | self.outside_ops
+        return self.differs or Action.WRITE in self.reported | self.outside_ops
 
     @property
     def is_unexplained(self) -> bool:
@@ -168,22 +169,24 @@ class FileHistory:
         return (
             bool(self.own and self.before and self.after)
             and self.differs
-            and Op.WRITE not in self.reported
-            and self.outside_ops.isdisjoint({Op.WRITE, Op.METADATA, Op.OPEN_WRITABLE})
+            and Action.WRITE not in self.reported
+            and self.outside_ops.isdisjoint({Action.WRITE, Action.METADATA, Action.OPEN_WRITABLE})
             and Condition.MAPPED_BY_OUTSIDER not in self.conditions
         )
 
     @property
     def may_hide_touch(self) -> bool:
         """fanotify reports touch just as it does chmod."""
-        return self.is_regular and Op.METADATA in self.reported and Sight.TOUCHES not in self.sight
+        return (
+            self.is_regular and Action.METADATA in self.reported and Sight.TOUCHES not in self.sight
+        )
 
     @property
     def was_unwatched(self) -> bool:
         """Whether it was in a new folder for a while, with no mark on either."""
         if Condition.UNWATCHED not in self.conditions or self.before:
             return False
-        return Op.CREATE not in self.reported | self.outside_ops
+        return Action.CREATE not in self.reported | self.outside_ops
 
     @property
     def may_be_put_there_unseen(self) -> bool:
@@ -191,7 +194,8 @@ class FileHistory:
         if not self.was_unwatched:
             return False
         return Sight.NEW_FOLDERS not in self.sight or any(
-            Op.MOVE_IN in each.reported or Op.ENTRIES_MOVED in each.traced for each in self.folders
+            Action.MOVE_IN in each.reported or Action.ENTRIES_MOVED in each.traced
+            for each in self.folders
         )
 
     @property
@@ -201,14 +205,18 @@ class FileHistory:
         size_before = self.before.size if self.before else 0
         if self.names_live_outsider or max([size_before, *ends]) > limits.LOCK_BYTES:
             return Answer.YES
-        has_other_writers = Op.WRITE in self.outside_ops
+        has_other_writers = Action.WRITE in self.outside_ops
         if self.named_pid == UNKNOWN_PID and has_other_writers:
             return Answer.MAYBE
         # Where the probes gave no ranges, only its final size tells how much the tree put in it.
         is_unmeasured = any(
             (each.added and not each.names and not each.names_at_close)
-            or Op.ALTER in each.traced
-            or (Op.WRITE in each.reported and not each.ranges and Op.TRUNCATE not in each.traced)
+            or Action.ALTER in each.traced
+            or (
+                Action.WRITE in each.reported
+                and not each.ranges
+                and Action.TRUNCATE not in each.traced
+            )
             for each in self.own.values()
         )
         if not is_unmeasured or (self.after and self.after.size <= limits.LOCK_BYTES):

@@ -15,12 +15,11 @@ from tracer.attribution.history import (
     RunHistory,
 )
 from tracer.attribution.lineage import TMUX, UNKNOWN, Lineage, PidLifetime, Program
-from tracer.events import Condition, FileId
-from tracer.results import Op
+from tracer.events import Action, Condition, FileId
 
-_CLOSING = frozenset({Op.CLOSE_READ, Op.OPEN_WRITABLE})
+_CLOSING = frozenset({Action.CLOSE_READ, Action.OPEN_WRITABLE})
 _NAMING = ADDING | REMOVING
-_CHANGING = frozenset({Op.WRITE, Op.METADATA})
+_CHANGING = frozenset({Action.WRITE, Action.METADATA})
 _TRACED_PATHS = 8
 _BYTES_PER_WORD = 40  # what Python needs for each word of argv, besides its text
 
@@ -35,11 +34,11 @@ class Outsider(NamedTuple):
 class _ByOthers(NamedTuple):
     """A report, for the runs that its process is not known to be in."""
 
-    report: ev.Reported
+    report: ev.FanotifyEvent
     trees: frozenset[int | None]  # where its process may be; None is outside all of them
 
 
-_Entry = _ByOthers | ev.Noted | ev.Lost | ev.Blind
+_Entry = _ByOthers | ev.ConditionFound | ev.Lost | ev.Blind
 _OUTSIDE = frozenset[int | None]({None})
 
 
@@ -88,7 +87,7 @@ class Recorder:
         lifetime = self._lineage.lifetimes.get(pid)
         return bool(lifetime and lifetime.program and lifetime.program.server)
 
-    def trees_of(self, report: ev.Reported, batch: ev.Reports) -> frozenset[int | None]:
+    def trees_of(self, report: ev.FanotifyEvent, batch: ev.FanotifyBatch) -> frozenset[int | None]:
         """The trees that the report's process may be in. None is outside all of them."""
         return frozenset(each.tree for each in self._candidates(report, batch)) or _OUTSIDE
 
@@ -107,7 +106,7 @@ class Recorder:
             match entry:
                 case _ByOthers(report, trees):
                     self._on_others(run, report, trees, position)
-                case ev.Noted():
+                case ev.ConditionFound():
                     _on_note(run, entry)
                 case ev.Lost():
                     run.lost[entry.stage] += entry.count
@@ -135,17 +134,17 @@ class Recorder:
                     self._on_reuse(event.pid, event.at)
                 case ev.Traced():
                     self._on_traced(event)
-                case ev.Counted():
+                case ev.BytesWritten():
                     self._on_count(event)
                 case ev.Contacted():
                     self._on_contact(event)
-                case ev.Reports():
+                case ev.FanotifyBatch():
                     for report in event.reports:
                         self._on_report(report, event)
                 case ev.Lost(tree=int(tree)):
                     if run := self._runs.get(tree):
                         run.lost[event.stage] += event.count
-                case ev.Noted() | ev.Lost() | ev.Blind():
+                case ev.ConditionFound() | ev.Lost() | ev.Blind():
                     self._append(event)
 
     def _append(self, entry: _Entry) -> None:
@@ -209,12 +208,12 @@ class Recorder:
             self._lineage.begin(event.pid, lifetime)
             run.pids.add(event.pid)
         if activity := _activity(run, file, lifetime):
-            if event.op is Op.WRITE and event.op not in activity.traced and lifetime.program:
+            if event.op is Action.WRITE and event.op not in activity.traced and lifetime.program:
                 # A shell opens the file, and the program that it then starts writes it.
                 activity.program, activity.sample = lifetime.program, event.sample
             activity.traced.add(event.op)
 
-    def _on_count(self, event: ev.Counted) -> None:
+    def _on_count(self, event: ev.BytesWritten) -> None:
         first = event.first
         run, lifetime = self._runs.get(first.tree), self._lineage.lifetimes.get(first.pid)
         file = run.files.get(first.file) if run else None
@@ -230,13 +229,13 @@ class Recorder:
         elif run:
             run.lost["limit"] += 1
 
-    def _candidates(self, report: ev.Reported, batch: ev.Reports) -> list[PidLifetime]:
+    def _candidates(self, report: ev.FanotifyEvent, batch: ev.FanotifyBatch) -> list[PidLifetime]:
         if report.pid not in self._lineage.lifetimes:
             return []
         is_closing = report.ops <= _CLOSING
         return self._lineage.candidates(report.pid, batch.since, batch.until, is_closing)
 
-    def _on_report(self, report: ev.Reported, batch: ev.Reports) -> None:
+    def _on_report(self, report: ev.FanotifyEvent, batch: ev.FanotifyBatch) -> None:
         candidates = self._candidates(report, batch)
         trees = frozenset(each.tree for each in candidates) if candidates else _OUTSIDE
         run = self._runs.get(candidates[0].tree or 0) if len(trees) == 1 and candidates else None
@@ -252,7 +251,7 @@ class Recorder:
             self._on_others(copied, report, trees, self.position)
 
     def _on_others(
-        self, run: RunHistory, report: ev.Reported, trees: Set[int | None], position: int
+        self, run: RunHistory, report: ev.FanotifyEvent, trees: Set[int | None], position: int
     ) -> None:
         if (len(trees) == 1 and run.tree in trees) or not (file := _file(run, report.file)):
             return
@@ -273,7 +272,7 @@ class Recorder:
         return self._outsiders[pid]
 
     def _on_outsider(
-        self, run: RunHistory, file: FileHistory, report: ev.Reported, position: int
+        self, run: RunHistory, file: FileHistory, report: ev.FanotifyEvent, position: int
     ) -> None:
         pid, writers = report.pid, file.outside
         # Past the limit, the rest are kept as one, with no pid.
@@ -292,7 +291,7 @@ class Recorder:
             file.names.update(dict.fromkeys(report.names))
 
 
-def _on_note(run: RunHistory, note: ev.Noted) -> None:
+def _on_note(run: RunHistory, note: ev.ConditionFound) -> None:
     if file := _file(run, note.file):
         file.type = file.type or note.type
         file.conditions.add(note.condition)
@@ -321,7 +320,7 @@ def _activity(run: RunHistory, file: FileHistory, lifetime: PidLifetime) -> File
 
 
 def enter_report(
-    file: FileHistory, activity: FileActivity, report: ev.Reported, in_copy: bool
+    file: FileHistory, activity: FileActivity, report: ev.FanotifyEvent, in_copy: bool
 ) -> None:
     activity.in_copy |= in_copy
     activity.on_real_file |= not in_copy and not report.ops <= READING
@@ -334,5 +333,5 @@ def enter_report(
         names.update({name: op for name in report.names if name not in names})
     if not activity.names and report.ops & _CHANGING:
         activity.names = report.names
-    if Op.OPEN_WRITABLE in report.ops:
+    if Action.OPEN_WRITABLE in report.ops:
         activity.names_at_close = report.names

@@ -20,8 +20,8 @@ from tracer.attribution.history import (
 )
 from tracer.attribution.lineage import script_in
 from tracer.attribution.policy import LOCK_ENDINGS
-from tracer.events import FILE_TIME_TICK, Condition, Names, Sight
-from tracer.results import Op, ProcessInfo
+from tracer.events import FILE_TIME_TICK, Action, Condition, Names, Sight
+from tracer.results import ProcessInfo
 from tracer.text import plain
 
 _OTHER_WRITERS = frozenset(
@@ -39,7 +39,7 @@ class Proof(NamedTuple):
     """A member of the tree changed the file."""
 
     activity: FileActivity
-    op: Op
+    op: Action
     names: Names | None = None  # the names given or taken; None for a change to the file itself
 
 
@@ -53,10 +53,12 @@ def upper_layer(file: FileHistory) -> Proofs:
     """The overlay's upper layer shows the change, and only the tree could reach that overlay."""
     for activity in file.own.values():
         if activity.in_upper_layer:
-            yield from (Proof(activity, Op.CREATE, (name,)) for name in activity.added)
+            yield from (Proof(activity, Action.CREATE, (name,)) for name in activity.added)
             for name, op in activity.removed.items():
-                yield Proof(activity, Op.REPLACE if op is Op.REPLACE else Op.DELETE, (name,))
-            changes = (Op.WRITE, Op.TOUCH, Op.METADATA)
+                yield Proof(
+                    activity, Action.REPLACE if op is Action.REPLACE else Action.DELETE, (name,)
+                )
+            changes = (Action.WRITE, Action.TOUCH, Action.METADATA)
             yield from (Proof(activity, op) for op in changes if op in activity.reported)
 
 
@@ -69,34 +71,36 @@ def name_added(file: FileHistory) -> Proofs:
         return
     for activity in file.own.values():
         for name, op in activity.added.items():
-            if op is not Op.CARRIED_IN:
-                yield Proof(activity, Op.CREATE, (name,))
+            if op is not Action.CARRIED_IN:
+                yield Proof(activity, Action.CREATE, (name,))
 
 
 def name_removed(file: FileHistory) -> Proofs:
     """fanotify reported that a member deleted a name, or moved it or its folder, or replaced it."""
     for activity in file.own.values():
         for name, op in activity.removed.items():
-            yield Proof(activity, Op.REPLACE if op is Op.REPLACE else Op.DELETE, (name,))
+            yield Proof(
+                activity, Action.REPLACE if op is Action.REPLACE else Action.DELETE, (name,)
+            )
 
 
 def carried_in(file: FileHistory) -> Proofs:
     """A member moved a folder, and the file is older than the move or a member made it."""
-    was_moved = file.was_unwatched and any(Op.MOVE_IN in each.reported for each in file.folders)
+    was_moved = file.was_unwatched and any(Action.MOVE_IN in each.reported for each in file.folders)
     for activity in file.own.values():
         for name, op in activity.added.items():
-            if op is Op.CARRIED_IN:
-                yield Proof(activity, Op.CREATE, (name,))
-        if was_moved and Op.MADE_HERE in activity.traced:
-            yield Proof(activity, Op.CREATE)
+            if op is Action.CARRIED_IN:
+                yield Proof(activity, Action.CREATE, (name,))
+        if was_moved and Action.MADE_HERE in activity.traced:
+            yield Proof(activity, Action.CREATE)
 
 
 def traced_create(file: FileHistory) -> Proofs:
     """The probes saw a member create the file in a new folder, before that had a mark."""
     # If fanotify never saw the file, the probes must have seen who removed it.
-    is_confirmed = file.is_known_to_fanotify or Op.DELETE in file.outside_ops | file.traced
-    if is_confirmed and not file.before and Op.CREATE not in file.reported | file.outside_ops:
-        yield from (Proof(a, Op.CREATE) for a in file.own.values() if a.traced & CREATING)
+    is_confirmed = file.is_known_to_fanotify or Action.DELETE in file.outside_ops | file.traced
+    if is_confirmed and not file.before and Action.CREATE not in file.reported | file.outside_ops:
+        yield from (Proof(a, Action.CREATE) for a in file.own.values() if a.traced & CREATING)
 
 
 def traced_move(file: FileHistory) -> Proofs:
@@ -106,11 +110,11 @@ def traced_move(file: FileHistory) -> Proofs:
     for lifetime, activity in file.own.items():
         on_folder = file.folders[0].own.get(lifetime)
         if (
-            Op.MOVED_ANYWHERE in activity.traced
+            Action.MOVED_ANYWHERE in activity.traced
             and on_folder
-            and Op.ENTRIES_MOVED in on_folder.traced
+            and Action.ENTRIES_MOVED in on_folder.traced
         ):
-            yield Proof(activity, Op.CREATE)
+            yield Proof(activity, Action.CREATE)
 
 
 # ---- Proofs about content and times ----
@@ -119,41 +123,49 @@ def traced_move(file: FileHistory) -> Proofs:
 def traced_write(file: FileHistory) -> Proofs:
     """The probes saw a member write to the file, truncate it or allocate in it."""
     for activity in _confirmed(file):
-        if Op.TRUNCATE in activity.traced:
-            yield Proof(activity, Op.TRUNCATE)
-        if activity.traced & {Op.WRITE, Op.ALTER}:
-            yield Proof(activity, Op.WRITE)
-        if Op.OUTPUT in activity.traced:
-            yield Proof(activity, Op.OUTPUT)
+        if Action.TRUNCATE in activity.traced:
+            yield Proof(activity, Action.TRUNCATE)
+        if activity.traced & {Action.WRITE, Action.ALTER}:
+            yield Proof(activity, Action.WRITE)
+        if Action.OUTPUT in activity.traced:
+            yield Proof(activity, Action.OUTPUT)
 
 
 def mapped_store(file: FileHistory) -> Proofs:
     """The filesystem dirtied a page of the file for a member's store through a mapping."""
-    yield from (Proof(a, Op.WRITE) for a in _confirmed(file) if Op.STORE in a.traced)
+    yield from (Proof(a, Action.WRITE) for a in _confirmed(file) if Action.STORE in a.traced)
 
 
 def traced_touch(file: FileHistory) -> Proofs:
     """The probes saw a member set the file's mtime, and it is not what it was."""
     if file.has_changed:
-        yield from (Proof(a, Op.TOUCH) for a in _confirmed(file) if Op.TOUCH in a.traced)
+        yield from (Proof(a, Action.TOUCH) for a in _confirmed(file) if Action.TOUCH in a.traced)
 
 
 def reported_write(file: FileHistory) -> Proofs:
     """fanotify reported that a member modified the file."""
     for activity in file.own.values():
         # It reports a truncation, and a touch of the mtime alone, in the same way.
-        is_known = activity.traced & {Op.TRUNCATE, Op.TOUCH}
+        is_known = activity.traced & {Action.TRUNCATE, Action.TOUCH}
         may_be_output = Condition.REDIRECTED in file.conditions
-        if Op.WRITE in activity.reported and file.is_regular and not (is_known or may_be_output):
-            yield Proof(activity, Op.WRITE)
+        if (
+            Action.WRITE in activity.reported
+            and file.is_regular
+            and not (is_known or may_be_output)
+        ):
+            yield Proof(activity, Action.WRITE)
 
 
 def failed_write(file: FileHistory) -> Proofs:
     """A member's write call set the mtime, and then wrote nothing."""
     for activity in _confirmed(file):
-        has_written = (activity.traced | activity.reported) & {Op.WRITE, Op.ALTER, Op.OUTPUT}
-        if Op.WRITE_STARTED in activity.traced and not has_written:
-            yield Proof(activity, Op.TOUCH)
+        has_written = (activity.traced | activity.reported) & {
+            Action.WRITE,
+            Action.ALTER,
+            Action.OUTPUT,
+        }
+        if Action.WRITE_STARTED in activity.traced and not has_written:
+            yield Proof(activity, Action.TOUCH)
 
 
 def sole_touch(file: FileHistory) -> Proofs:
@@ -167,15 +179,17 @@ def sole_touch(file: FileHistory) -> Proofs:
     has_other_writers = file.outside_ops - READING or file.conditions & _OTHER_WRITERS
     # A write that nothing reports leaves the atime alone, and an mtime of when it happened.
     is_recent = before.ctime - FILE_TIME_TICK <= after.mtime <= after.ctime
-    may_be_a_write = Op.WRITE in file.reported or (is_recent and before.atime == after.atime)
+    may_be_a_write = Action.WRITE in file.reported or (is_recent and before.atime == after.atime)
     if has_other_writers or may_be_a_write:
         return
-    yield from (Proof(a, Op.TOUCH) for a in file.own.values() if Op.METADATA in a.reported)
+    yield from (Proof(a, Action.TOUCH) for a in file.own.values() if Action.METADATA in a.reported)
 
 
 def attributes(file: FileHistory) -> Proofs:
     """fanotify reported that a member set the file's mode, owner or other attributes."""
-    yield from (Proof(a, Op.METADATA) for a in file.own.values() if Op.METADATA in a.reported)
+    yield from (
+        Proof(a, Action.METADATA) for a in file.own.values() if Action.METADATA in a.reported
+    )
 
 
 def _confirmed(file: FileHistory) -> Iterator[FileActivity]:
@@ -184,13 +198,13 @@ def _confirmed(file: FileHistory) -> Iterator[FileActivity]:
     is_exact = Sight.INODES in file.sight and file.has_changed
     for activity in file.own.values():
         # A descriptor can come to mean another file during the call, so it proves nothing alone.
-        if is_exact or is_own or activity.reported & {Op.WRITE, Op.METADATA}:
+        if is_exact or is_own or activity.reported & {Action.WRITE, Action.METADATA}:
             yield activity
 
 
 def _may_be_special(file: FileHistory) -> bool:
     """Whether it was gone before anyone looked, and may have been a link, pipe or socket."""
-    return not file.type and file.reported == {Op.CREATE} and not file.traced
+    return not file.type and file.reported == {Action.CREATE} and not file.traced
 
 
 # ---- Doubts ----
@@ -210,7 +224,7 @@ def relayed(file: FileHistory) -> str | None:
 
 def relaying_daemon(file: FileHistory) -> ProcessInfo | None:
     ops = {op for pid in file.relayed for op in file.outside[pid]}
-    if Op.CREATE in ops and Op.DELETE in ops and not file.before and not file.after:
+    if Action.CREATE in ops and Action.DELETE in ops and not file.before and not file.after:
         return None
     for pid, daemon in file.relayed.items():
         # It may only have set the mode, or have opened the file without writing.
@@ -233,12 +247,12 @@ def uncertain_pid(file: FileHistory) -> str | None:
 def hidden_write(file: FileHistory) -> str | None:
     """The file changed while the tree could write to it in a way that the backend can't see."""
     reported, outside = file.reported, file.outside.values()
-    could_write = Op.POSSIBLE_WRITE in file.traced
+    could_write = Action.POSSIBLE_WRITE in file.traced
     if Sight.WRITES not in file.sight:
-        could_write |= Op.OPEN_WRITABLE in reported | file.traced
+        could_write |= Action.OPEN_WRITABLE in reported | file.traced
         # The last close can fall to a kernel worker, and come late or under its pid.
-        could_write |= Op.OPEN in reported and (
-            Op.CLOSE_READ not in reported or {Op.OPEN_WRITABLE} in outside
+        could_write |= Action.OPEN in reported and (
+            Action.CLOSE_READ not in reported or {Action.OPEN_WRITABLE} in outside
         )
     is_new_and_empty = not file.before and file.after and not file.after.size
     if could_write and file.is_regular and file.has_changed and not is_new_and_empty:
@@ -252,8 +266,8 @@ def hidden_write(file: FileHistory) -> str | None:
 def output_or_write(file: FileHistory) -> str | None:
     """A member modified the file that holds the run's output, and the probes did not see how."""
     if Condition.REDIRECTED in file.conditions and any(
-        Op.WRITE in each.reported
-        and (Op.OUTPUT not in each.traced or Sight.WRITES not in file.sight)
+        Action.WRITE in each.reported
+        and (Action.OUTPUT not in each.traced or Sight.WRITES not in file.sight)
         for each in file.own.values()
     ):
         return (
@@ -285,7 +299,7 @@ def unwatched_folder(file: FileHistory) -> str | None:
 
 def emptied_folder(file: FileHistory) -> str | None:
     """Something was removed from a folder that the tree had made, before that had a mark."""
-    is_own = any(Op.CREATE in folder.reported for folder in (file, *file.folders))
+    is_own = any(Action.CREATE in folder.reported for folder in (file, *file.folders))
     if Condition.EMPTIED in file.conditions and is_own and not file.sight:
         return (
             "A file came and went in this new folder before it could be watched, and another "
@@ -344,7 +358,7 @@ def named_by_outsider(file: FileHistory) -> str | None:
 
 def restored_mtime(file: FileHistory) -> str | None:
     """The tree wrote the file, and its size and mtime are as before. Only `net` asks for more."""
-    if not file.differs and _changes(file) & {Op.WRITE, Op.TRUNCATE}:
+    if not file.differs and _changes(file) & {Action.WRITE, Action.TRUNCATE}:
         return (
             "The test wrote it and put its size and mtime back, so it is unknown whether its "
             "content differs; have the test work on a copy."
@@ -490,7 +504,7 @@ def depends_on_unreported_change(file: FileHistory) -> bool:
     """Whether a late report from an outsider, or its mapping, would change the rules' answer."""
     if not file.is_regular or not file.is_unexplained or hidden_write(file):
         return False
-    return _changes(file) <= {Op.METADATA}
+    return _changes(file) <= {Action.METADATA}
 
 
 def proofs(file: FileHistory) -> Proofs:
@@ -498,5 +512,5 @@ def proofs(file: FileHistory) -> Proofs:
     return (proof for rule in RULES if rule.prove for proof in rule.prove(file))
 
 
-def _changes(file: FileHistory) -> set[Op]:
+def _changes(file: FileHistory) -> set[Action]:
     return {proof.op for proof in proofs(file)}

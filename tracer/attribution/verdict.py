@@ -11,6 +11,7 @@ from tracer import limits
 from tracer.attribution.changes import Attribution, ProvenChange
 from tracer.attribution.history import RunHistory
 from tracer.attribution.lineage import Program, script_in
+from tracer.events import Action
 from tracer.results import Ending, Op, Outcome, OutsideWriter, Process, Reason, Verdict, Write
 
 _OUTCOME_REASONS = {
@@ -19,13 +20,13 @@ _OUTCOME_REASONS = {
     Outcome.UNRUNNABLE: Reason.UNRUNNABLE,
 }
 _OUTSIDE_OPS = {
-    Op.WRITE: Op.WRITE,
-    Op.MOVE_IN: Op.REPLACE,
-    Op.CARRIED_IN: Op.CREATE,
-    Op.CREATE: Op.CREATE,
-    Op.DELETE: Op.DELETE,
-    Op.MOVE_OUT: Op.DELETE,
-    Op.METADATA: Op.METADATA,
+    Action.WRITE: Op.WRITE,
+    Action.MOVE_IN: Op.REPLACE,
+    Action.CARRIED_IN: Op.CREATE,
+    Action.CREATE: Op.CREATE,
+    Action.DELETE: Op.DELETE,
+    Action.MOVE_OUT: Op.DELETE,
+    Action.METADATA: Op.METADATA,
 }
 _CHECKPOINT = (
     "this is probably a SQLite checkpoint, which the last connection makes when it closes, "
@@ -70,23 +71,25 @@ def list_writes(changes: list[ProvenChange]) -> tuple[tuple[Process, ...], tuple
     """The writes, most telling files first, and just the processes that lead to them."""
     processes: list[Process] = []
     places: dict[Program, int] = {}
-    writes: dict[tuple[int, bytes, Op], Write] = {}
+    writes: dict[tuple[int, bytes, Action], Write] = {}
     # To move a file onto a name that another file loses is one change: it replaces that file.
     lost = {
-        _pid_and_name(c) for c in changes if c.op in (Op.DELETE, Op.REPLACE) and c.category.durable
+        _pid_and_name(c)
+        for c in changes
+        if c.op in (Action.DELETE, Action.REPLACE) and c.category.durable
     }
     replaced = {_pid_and_name(c) for c in changes if _is_moved_in(c) and _pid_and_name(c) in lost}
-    wal_writers = {change.name for change in changes if change.op is Op.WRITE}
-    wal_removers = {_pid_and_name(change) for change in changes if change.op is Op.DELETE}
+    wal_writers = {change.name for change in changes if change.op is Action.WRITE}
+    wal_removers = {_pid_and_name(change) for change in changes if change.op is Action.DELETE}
     for change in sorted(changes, key=lambda change: (change.category.rank, change.name)):
         activity, name, op = change.activity, change.name, change.op
         process = _index_of(activity.program, places, processes)
-        if op in (Op.CREATE, Op.DELETE) and _pid_and_name(change) in replaced:
-            op = Op.REPLACE
-        if op is not Op.WRITE:
-            size = None if op in (Op.REPLACE, Op.OUTPUT) or _is_moved_in(change) else 0
+        if op in (Action.CREATE, Action.DELETE) and _pid_and_name(change) in replaced:
+            op = Action.REPLACE
+        if op is not Action.WRITE:
+            size = None if op in (Action.REPLACE, Action.OUTPUT) or _is_moved_in(change) else 0
             how = {"evidence": change.evidence, "landed": activity.landed}
-            shown = Op.WRITE if op is Op.OUTPUT else op
+            shown = Op.WRITE if op is Action.OUTPUT else Op(op)
             write = replace(Write(name, shown, change.category, size, process), **how)
             writes.setdefault((process, name, op), write)
             continue
@@ -107,7 +110,7 @@ def _pid_and_name(change: ProvenChange) -> tuple[int, bytes]:
 
 def _is_moved_in(change: ProvenChange) -> bool:
     how = change.activity.added.get(change.name)
-    return change.op is Op.CREATE and how in (Op.MOVE_IN, Op.CARRIED_IN)
+    return change.op is Action.CREATE and how in (Action.MOVE_IN, Action.CARRIED_IN)
 
 
 def _content_write(change: ProvenChange, process: int, hint: str | None) -> Write:
@@ -157,7 +160,7 @@ def list_others(run: RunHistory) -> tuple[tuple[OutsideWriter, ...], int]:
 
 
 @cache
-def _listed_op(ops: frozenset[Op]) -> Op | None:
+def _listed_op(ops: frozenset[Action]) -> Op | None:
     return next((listed for op, listed in _OUTSIDE_OPS.items() if op in ops), None)
 
 

@@ -9,7 +9,17 @@ from msgspec.structs import replace
 
 from bpf import Unavailable
 from tracer.errors import Failure, as_shortage
-from tracer.events import Birth, Condition, Counted, Event, FileId, Noted, Settlement, Sight, Traced
+from tracer.events import (
+    Birth,
+    BytesWritten,
+    Condition,
+    ConditionFound,
+    Event,
+    FileId,
+    Settlement,
+    Sight,
+    Traced,
+)
 from tracer.results import BackendName
 from tracer.watch.filesystems import Filesystem
 from tracer.watch.scanner import WatchSettings
@@ -104,7 +114,7 @@ class Backend:
         watched += (event for drain in copies for event in drain())
         events = [*self.joined(self.tracker.drain()), *watched]
         for event in watched:
-            if not isinstance(event, Noted) or event.condition is not Condition.UNWATCHED:
+            if not isinstance(event, ConditionFound) or event.condition is not Condition.UNWATCHED:
                 continue
             if node := index.by_id.get(event.file):
                 events += self.tracker.origins(node.id, node.paths[0])
@@ -114,13 +124,13 @@ class Backend:
         """The tracker's events, with each file identified as the index has it."""
         index = self.watcher.index
         for event in events:
-            traced = event.first if isinstance(event, Counted) else event
+            traced = event.first if isinstance(event, BytesWritten) else event
             if not isinstance(traced, Traced):
                 yield event
             elif node := index.by_id.get(traced.file) or index.by_number.get(traced.file[:2]):
                 index.stale.add(node)
                 traced = replace(traced, file=node.id)
-                yield replace(event, first=traced) if isinstance(event, Counted) else traced
+                yield replace(event, first=traced) if isinstance(event, BytesWritten) else traced
             else:
                 yield event
 

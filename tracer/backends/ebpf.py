@@ -25,10 +25,11 @@ from bpf.records import (
 )
 from tracer import limits
 from tracer.events import (
+    Action,
     Birth,
+    BytesWritten,
     Contacted,
     Control,
-    Counted,
     Event,
     Execed,
     Exited,
@@ -40,7 +41,7 @@ from tracer.events import (
     Sight,
     Traced,
 )
-from tracer.results import Op, ProcessInfo
+from tracer.results import ProcessInfo
 from tracer.system.paths import open_fd
 from tracer.system.processes import argv_of, executable_of, is_descendant, stat_of, words_in
 from tracer.watch import fanotify
@@ -87,7 +88,7 @@ RELAY_HOOKS = (
 SKIP_HOOK = Hook("sched_switch", "on_switch")
 _BYTE_COUNTERS = frozenset({"on_write_end", "on_direct_io_end", "on_syscall_exit", "on_uring_done"})
 
-OPS = (None, *Op)
+OPS = (None, *Action)
 CONSTANTS = {
     **{f"OP_{op.name}": number for number, op in enumerate(OPS) if op},
     **{f"SEES_{name}": int(bit) for name, bit in Sight.__members__.items()},
@@ -160,7 +161,7 @@ class Ebpf:
         with suppress(OSError), open_fd(path, os.O_PATH | os.O_NOFOLLOW) as descriptor:
             creator, mover = self._probes.origin_of(descriptor)
             if os.fstat(descriptor).st_ino == file.inode:
-                found = ((creator, Op.MADE_HERE), (mover, Op.MOVED_ANYWHERE))
+                found = ((creator, Action.MADE_HERE), (mover, Action.MOVED_ANYWHERE))
                 return [Traced(0, pid, op, file) for pid, op in found if pid]
         return []
 
@@ -298,15 +299,15 @@ class Ebpf:
         folder = file_id(record.folder) if record.folder.inode else None
         if tree is None or op is None or record.pid == tree.supervisor:
             self._probes.drop_tally(key)
-            return [Control(self.name, record.pid, folder)] if tree and op is Op.WRITE else []
+            return [Control(self.name, record.pid, folder)] if tree and op is Action.WRITE else []
         file, names = (
             file_id(record.key.file),
             raw[ctypes.sizeof(FileRecord) :].split(b"\0")[-2::-1],
         )
-        if op is Op.WRITE and record.key.name in tree.streams:
-            op = Op.OUTPUT
-        tree.has_written |= op is Op.WRITE
-        if op is Op.NEW_INODE:
+        if op is Action.WRITE and record.key.name in tree.streams:
+            op = Action.OUTPUT
+        tree.has_written |= op is Action.WRITE
+        if op is Action.NEW_INODE:
             names.append(b"#%d" % file.inode)
         sample = bytes(record.sample)[: record.sampled]
         traced = Traced(record.tree, record.pid, op, file, folder, b"/".join(names), sample)
@@ -325,12 +326,12 @@ class Ebpf:
     def _count(self, tallies: dict[bytes, _OpenTally]) -> list[Event]:
         events: list[Event] = []
         for key, tally in tallies.items():
-            if tally.first.op is not Op.WRITE:
+            if tally.first.op is not Action.WRITE:
                 self._probes.drop_tally(key)
             elif summed := self._probes.take_tally(key):
                 ranges = (*tally.ranges, (summed.start, summed.end)) if summed.ranges else ()
                 clipped = summed.ranges > min(len(ranges), MAX_RANGES)
-                events.append(Counted(tally.first, summed.total, ranges, clipped))
+                events.append(BytesWritten(tally.first, summed.total, ranges, clipped))
         return events
 
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from tracer import limits
 from tracer.attribution.history import CONTENT, FileHistory, RunHistory
 from tracer.containment.storage import is_nearly_full
-from tracer.events import Condition, Names
-from tracer.results import Containment, Ending, Op, Outcome
+from tracer.events import Action, Condition, Names
+from tracer.results import Containment, Ending, Outcome
 from tracer.runner.protocol import Contain
 from tracer.system.paths import is_locked, open_regular
 
@@ -43,8 +43,10 @@ def _mark_checkpoints(
     written the journal too.
     """
     journals = [path for path in seen.opened if path.endswith(_JOURNAL_ENDINGS)]
+    if not journals:
+        return
     by_name: dict[bytes, list[FileHistory]] = defaultdict(list)
-    for file in run.files.values() if journals else ():
+    for file in run.files.values():
         for name in file.names:
             by_name[name].append(file)
 
@@ -59,8 +61,10 @@ def _mark_checkpoints(
             continue
         if any(CONTENT & (file.reported | file.traced) for file in journal):
             continue
-        removers = {who for f in journal for who, it in f.own.items() if Op.DELETE in it.reported}
-        writers = {who for f in content for who, it in f.own.items() if Op.WRITE in it.reported}
+        removers = {
+            who for f in journal for who, it in f.own.items() if Action.DELETE in it.reported
+        }
+        writers = {who for f in content for who, it in f.own.items() if Action.WRITE in it.reported}
         for file in journal + content:
             for who in removers & writers & file.own.keys():
                 file.own[who].is_checkpoint = not (file in files_at(database) and not file.after)

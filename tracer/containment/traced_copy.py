@@ -10,8 +10,17 @@ from contextlib import suppress
 from bpf.records import EXT4_MAGIC
 from tracer.attribution.history import CONTENT, FileActivity, FileHistory, RunHistory
 from tracer.containment.copy import Copy
-from tracer.events import Blind, Condition, Event, FileId, Lost, Reported, Reports
-from tracer.results import Ending, Op
+from tracer.events import (
+    Action,
+    Blind,
+    Condition,
+    Event,
+    FanotifyBatch,
+    FanotifyEvent,
+    FileId,
+    Lost,
+)
+from tracer.results import Ending
 from tracer.runner.protocol import Contain, Supervisor
 from tracer.system import libc
 from tracer.system.paths import by_descriptor
@@ -23,7 +32,7 @@ from tracer.watch.watcher import SOURCE, Watcher, content_ops
 
 # An overlay's file handle wraps that of the real or the upper file: struct ovl_fb, after 3 bytes.
 _OVERLAY_HANDLE, _FB_START, _FB_BYTES, _FB_IS_UPPER = 0xF8, 19, 21, 0x4
-_TRACED_IN_COPY = CONTENT | {Op.WRITE_STARTED, Op.POSSIBLE_WRITE, Op.OPEN_WRITABLE}
+_TRACED_IN_COPY = CONTENT | {Action.WRITE_STARTED, Action.POSSIBLE_WRITE, Action.OPEN_WRITABLE}
 
 _ORIGIN = "trusted.overlay.origin"  # on an upper file that is a copy of a real one
 
@@ -42,7 +51,7 @@ class TracedCopy(Copy):
         self._ids: dict[bytes, FileId] = {}  # by the overlay's handle
         self._lowers: list[tuple[bytes, Filesystem]] = []  # each overlay's fsid, and what it covers
         self._folders: set[FileId] = set()
-        self._reports: list[Reported] = []
+        self._reports: list[FanotifyEvent] = []
         super().__init__(plan, supervisor, watcher.index)
 
     def close(self) -> None:
@@ -84,7 +93,9 @@ class TracedCopy(Copy):
                 self._apply(raw, file, place, new_place)
         reports, self._reports = self._reports, []
         return (
-            [*events, Reports(batch.since, batch.until, reports, self._tree)] if reports else events
+            [*events, FanotifyBatch(batch.since, batch.until, reports, self._tree)]
+            if reports
+            else events
         )
 
     def _moved_folders(self, *places: DirEntry | None) -> Iterator[Blind]:
@@ -135,19 +146,19 @@ class TracedCopy(Copy):
         if raw.mask & fan.ON_FOLDER:
             self._folders.add(file)
         if raw.mask & fan.RENAME and place and new_place:
-            self._remove(raw.pid, file, place, Op.MOVE_OUT)
+            self._remove(raw.pid, file, place, Action.MOVE_OUT)
             if (displaced := branch.at(new_place)) and displaced != file:
-                self._remove(raw.pid, displaced, new_place, Op.REPLACE)
-            self._add(raw.pid, file, new_place, Op.MOVE_IN)
+                self._remove(raw.pid, displaced, new_place, Action.REPLACE)
+            self._add(raw.pid, file, new_place, Action.MOVE_IN)
         if raw.mask & fan.CREATE and place:
-            self._add(raw.pid, file, place, Op.CREATE)
+            self._add(raw.pid, file, place, Action.CREATE)
         if ops := content_ops(raw):
             self._report(raw.pid, ops, file, branch.paths_of(file))
         if raw.mask & fan.DELETE and place:
-            self._remove(raw.pid, file, place, Op.DELETE)
+            self._remove(raw.pid, file, place, Action.DELETE)
             # Merging hides the order: the name may have been made again after its removal.
             if raw.mask & fan.CREATE and self._is_there(place, raw.handle):
-                self._add(raw.pid, file, place, Op.CREATE)
+                self._add(raw.pid, file, place, Action.CREATE)
 
     def _is_there(self, place: DirEntry, handle: bytes | None) -> bool:
         with suppress(OSError):
@@ -155,27 +166,29 @@ class TracedCopy(Copy):
                 return libc.file_handle(self.locate(path)) == (handle or b"")[8:]
         return False
 
-    def _add(self, pid: int, file: FileId, place: DirEntry, op: Op) -> None:
+    def _add(self, pid: int, file: FileId, place: DirEntry, op: Action) -> None:
         self._branch.add(file, place)
-        self._report_names(pid, file, place, op, Op.CARRIED_IN)
+        self._report_names(pid, file, place, op, Action.CARRIED_IN)
 
-    def _remove(self, pid: int, file: FileId, place: DirEntry, op: Op) -> None:
-        self._report_names(pid, file, place, op, Op.MOVE_OUT)
+    def _remove(self, pid: int, file: FileId, place: DirEntry, op: Action) -> None:
+        self._report_names(pid, file, place, op, Action.MOVE_OUT)
         self._branch.remove(file, place)
 
-    def _report_names(self, pid: int, file: FileId, place: DirEntry, op: Op, op_below: Op) -> None:
+    def _report_names(
+        self, pid: int, file: FileId, place: DirEntry, op: Action, op_below: Action
+    ) -> None:
         if not (path := self._branch.path_at(place)):
             return
         self._report(pid, frozenset({op}), file, [path])
-        if op not in (Op.CREATE, Op.DELETE):
+        if op not in (Action.CREATE, Action.DELETE):
             for child, below in self._branch.below(file, path):
                 self._report(pid, frozenset({op_below}), child, [below])
 
-    def _report(self, pid: int, ops: frozenset[Op], file: FileId, paths: list[bytes]) -> None:
+    def _report(self, pid: int, ops: frozenset[Action], file: FileId, paths: list[bytes]) -> None:
         node, new_kind = self._index.by_id.get(file), stat.S_IFDIR if file in self._folders else 0
         if names := tuple(name for path in paths for name in self._index.names_in_copy(file, path)):
             kind, named_pid = (node.type, node.named_pid) if node else (new_kind, 0)
-            self._reports.append(Reported(pid, ops, file, names, kind, named_pid))
+            self._reports.append(FanotifyEvent(pid, ops, file, names, kind, named_pid))
 
     # ---- After the run ----
 
@@ -257,7 +270,7 @@ def _merge(source: FileHistory, target: FileHistory) -> None:
         if not traced.traced:
             continue
         activity = target.own.setdefault(lifetime, FileActivity(traced.program, in_copy=True))
-        if Op.WRITE in traced.traced and Op.WRITE not in activity.traced:
+        if Action.WRITE in traced.traced and Action.WRITE not in activity.traced:
             activity.program, activity.sample = traced.program, traced.sample
         activity.traced |= traced.traced
         activity.ranges += traced.ranges

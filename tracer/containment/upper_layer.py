@@ -21,18 +21,19 @@ from tracer.containment.copy import Copy
 from tracer.containment.diff import common_length
 from tracer.containment.snapshot import DiskSnapshot, differs, state_now
 from tracer.events import (
+    Action,
     Blind,
+    BytesWritten,
     Condition,
-    Counted,
     Event,
+    FanotifyBatch,
+    FanotifyEvent,
     FileId,
     FileState,
     Lost,
-    Reported,
-    Reports,
     Traced,
 )
-from tracer.results import Attempts, Ending, Op
+from tracer.results import Attempts, Ending
 from tracer.runner.namespace import is_copied_up, is_whiteout
 from tracer.runner.protocol import Contain, Supervisor
 from tracer.system import inotify
@@ -40,12 +41,12 @@ from tracer.system.paths import open_regular, with_folders_above
 from tracer.watch.index import read_named_pid, state_of
 
 _NAME_OPS = {
-    inotify.CREATE: Op.CREATE,
-    inotify.MOVED_TO: Op.MOVE_IN,
-    inotify.DELETE: Op.DELETE,
-    inotify.MOVED_FROM: Op.MOVE_OUT,
+    inotify.CREATE: Action.CREATE,
+    inotify.MOVED_TO: Action.MOVE_IN,
+    inotify.DELETE: Action.DELETE,
+    inotify.MOVED_FROM: Action.MOVE_OUT,
 }
-_FILE_OPS = {inotify.MODIFY: Op.WRITE, inotify.ATTRIB: Op.METADATA}
+_FILE_OPS = {inotify.MODIFY: Action.WRITE, inotify.ATTRIB: Action.METADATA}
 _MASK = sum(_NAME_OPS) | sum(_FILE_OPS) | inotify.ONLY_FOLDER | inotify.NOT_AFTER_UNLINK
 
 
@@ -53,18 +54,18 @@ _MASK = sum(_NAME_OPS) | sum(_FILE_OPS) | inotify.ONLY_FOLDER | inotify.NOT_AFTE
 class _PathActivity:
     """What inotify reported at one path."""
 
-    first: Op | None = None  # the first and the last time that the name was given or taken away
-    last: Op | None = None
-    on_old: set[Op] = field(default_factory=set)  # to the file that had the name before `first`
-    on_new: set[Op] = field(default_factory=set)  # to the one that has had it since `last`
+    first: Action | None = None  # the first and the last time that the name was given or taken away
+    last: Action | None = None
+    on_old: set[Action] = field(default_factory=set)  # to the file that had the name before `first`
+    on_new: set[Action] = field(default_factory=set)  # to the one that has had it since `last`
     temporary: int | None = None  # the type of a file that was given the name and lost it again
-    on_temporary: set[Op] = field(default_factory=set)
+    on_temporary: set[Action] = field(default_factory=set)
 
     def note(self, mask: int) -> None:
         if op := _FILE_OPS.get(mask & ~inotify.IS_FOLDER):
             (self.on_new if self.first else self.on_old).add(op)
         elif op := _NAME_OPS.get(mask & ~inotify.IS_FOLDER):
-            if self.last in (Op.CREATE, Op.MOVE_IN):
+            if self.last in (Action.CREATE, Action.MOVE_IN):
                 self.temporary = stat.S_IFDIR if mask & inotify.IS_FOLDER else stat.S_IFREG
                 self.on_temporary |= self.on_new
             self.first, self.last, self.on_new = self.first or op, op, set()
@@ -83,7 +84,7 @@ class UpperLayer(Copy):
         self._changed: set[bytes] = set()
         self._unwatched: list[bytes] = []
         self._paths: dict[FileId, list[bytes]] = {}
-        self._reports: list[Reported] = []
+        self._reports: list[FanotifyEvent] = []
         self._events: list[Event] = []
         super().__init__(plan, supervisor, snapshot.index)
 
@@ -131,7 +132,7 @@ class UpperLayer(Copy):
         for path in sorted({*self._upper, *self._activity}):
             self._report_path(path)
         self._index.open_baseline(self._tree)  # Outsiders' new files count as they are now.
-        return [Reports(0, time.monotonic_ns(), self._reports, self._tree), *self._events]
+        return [FanotifyBatch(0, time.monotonic_ns(), self._reports, self._tree), *self._events]
 
     def amend(self, run: RunHistory) -> None:
         for file in run.files.values():
@@ -170,22 +171,22 @@ class UpperLayer(Copy):
         folder, seen = os.path.dirname(path), self._activity.get(path) or _PathActivity()
         before, after = self._snapshot.states.get(path), self._upper.get(path)
         is_watched = path in self.plan.layers or self._was_watched(folder)
-        added: Op | None = None
-        removed: Op | None = None
-        if seen.first in (Op.DELETE, Op.MOVE_OUT):
+        added: Action | None = None
+        removed: Action | None = None
+        if seen.first in (Action.DELETE, Action.MOVE_OUT):
             removed = seen.first
-        elif seen.first is Op.MOVE_IN and before:
-            removed = Op.REPLACE
+        elif seen.first is Action.MOVE_IN and before:
+            removed = Action.REPLACE
         elif path in self._upper and not after and not seen.first:
-            removed = Op.DELETE
+            removed = Action.DELETE
         if after and (seen.first or folder in self._made_folders):
-            added = Op.MOVE_IN if seen.last is Op.MOVE_IN else Op.CREATE
+            added = Action.MOVE_IN if seen.last is Action.MOVE_IN else Action.CREATE
         elif after and not is_watched and not self._is_copy(path) and not os.path.lexists(path):
-            added = Op.CREATE
+            added = Action.CREATE
         if added and after and stat.S_ISDIR(after.mode):
             self._made_folders.add(path)
         if seen.temporary:
-            ops = [Op.CREATE, *seen.on_temporary & {Op.WRITE}, Op.DELETE]
+            ops = [Action.CREATE, *seen.on_temporary & {Action.WRITE}, Action.DELETE]
             self._report(self._snapshot.new_id(), path, ops, seen.temporary)
         if added and removed and before and after and self._is_back(path, before, after, seen):
             self._report_real(path, [removed, added])
@@ -199,16 +200,18 @@ class UpperLayer(Copy):
         elif after:
             self._report_copied(path, after, seen, is_watched)
 
-    def _report_added(self, path: bytes, after: FileState, how: Op, seen: _PathActivity) -> None:
+    def _report_added(
+        self, path: bytes, after: FileState, how: Action, seen: _PathActivity
+    ) -> None:
         is_regular = stat.S_ISREG(after.mode)
         is_only_opened = is_regular and not after.size and not seen.on_new
         is_outsiders = path in self._snapshot.states or os.path.lexists(path)
         # The run only opened it for append, at a moment when an outsider had removed it.
-        if is_only_opened and is_outsiders and seen.first is seen.last is Op.CREATE:
+        if is_only_opened and is_outsiders and seen.first is seen.last is Action.CREATE:
             return
         file = self._snapshot.new_id()
-        is_filled = how is Op.CREATE and is_regular and after.size and not self._is_copy(path)
-        self._report(file, path, [how, *seen.on_new, *([Op.WRITE] if is_filled else [])])
+        is_filled = how is Action.CREATE and is_regular and after.size and not self._is_copy(path)
+        self._report(file, path, [how, *seen.on_new, *([Action.WRITE] if is_filled else [])])
         if is_filled:
             self._count(file, 0, after.size)
 
@@ -220,16 +223,16 @@ class UpperLayer(Copy):
             self._report_real(path, ops)
             return
         before, is_busy = self._snapshot.states.get(path), self._snapshot.has_changed(path)
-        if is_busy and is_timed and Op.METADATA in ops:
-            ops.add(Op.TOUCH)
-        elif before and not is_busy and Op.WRITE not in ops and differs(before, after):
-            ops.add(Op.TOUCH if is_timed and before.size == after.size else Op.WRITE)
+        if is_busy and is_timed and Action.METADATA in ops:
+            ops.add(Action.TOUCH)
+        elif before and not is_busy and Action.WRITE not in ops and differs(before, after):
+            ops.add(Action.TOUCH if is_timed and before.size == after.size else Action.WRITE)
         file = self._report_real(path, ops)
-        if is_busy and not is_watched and not ops & {Op.WRITE, Op.TOUCH}:
+        if is_busy and not is_watched and not ops & {Action.WRITE, Action.TOUCH}:
             real = state_now(path)
             if not real or differs(real, after) or real.mode != after.mode:
                 self._unwatched.append(path)
-        is_grown = before and not is_busy and Op.WRITE in ops and after.size > before.size
+        is_grown = before and not is_busy and Action.WRITE in ops and after.size > before.size
         if before and is_grown and _starts_with(self.locate(path), path):
             self._count(file, before.size, after.size)
 
@@ -237,44 +240,48 @@ class UpperLayer(Copy):
         self, path: bytes, before: FileState, after: FileState, seen: _PathActivity
     ) -> bool:
         """Whether a name that the run took away and gave again holds what it did at first."""
-        if before.mode != after.mode or Op.WRITE in seen.on_old:
+        if before.mode != after.mode or Action.WRITE in seen.on_old:
             return False
         if not stat.S_ISREG(after.mode):
             return not stat.S_ISLNK(after.mode)  # Links are compared by where they lead.
         if self._snapshot.has_changed(path):
-            is_moved_back = (seen.first, seen.last) == (Op.MOVE_OUT, Op.MOVE_IN)
+            is_moved_back = (seen.first, seen.last) == (Action.MOVE_OUT, Action.MOVE_IN)
             return is_moved_back and not seen.on_new and self._is_copy(path)
         with suppress(OSError):
             return not differs(before, after) and filecmp.cmp(path, self.locate(path), False)
         return False
 
-    def _report_real(self, path: bytes, ops: Iterable[Op]) -> FileId:
+    def _report_real(self, path: bytes, ops: Iterable[Action]) -> FileId:
         """Report on a file that the real folder has, or had, and on any outsider's change to it."""
         node = self._snapshot.node_at(path)
         named_pid = (path.endswith(b".pid") and read_named_pid(path)) or node.named_pid
         self._report(node.id, path, ops, node.type, named_pid)
         if node.type in (stat.S_IFREG, 0) and self._snapshot.has_changed(path):
-            by_outsider = Reported(0, frozenset({Op.WRITE}), node.id, ())
-            self._events.append(Reports(0, 0, [by_outsider]))
+            by_outsider = FanotifyEvent(0, frozenset({Action.WRITE}), node.id, ())
+            self._events.append(FanotifyBatch(0, 0, [by_outsider]))
             may_write = self._attempts.may_write_any or path in self._attempts.writable
             if may_write and self._paths[node.id]:
-                self._events.append(Traced(self._tree, self._pid, Op.POSSIBLE_WRITE, node.id))
+                self._events.append(Traced(self._tree, self._pid, Action.POSSIBLE_WRITE, node.id))
         return node.id
 
     def _report(
-        self, file: FileId, path: bytes, ops: Iterable[Op], kind: int = 0, named_pid: int = 0
+        self, file: FileId, path: bytes, ops: Iterable[Action], kind: int = 0, named_pid: int = 0
     ) -> None:
         """`ops` are in order, so the last says whether the file still has the name."""
         self._paths[file], names = [path], self._index.names_at(path)
         for op in ops:
-            self._reports.append(Reported(self._pid, frozenset({op}), file, names, kind, named_pid))
-            self._paths[file] = [] if op in (Op.DELETE, Op.MOVE_OUT, Op.REPLACE) else [path]
-            if op is not Op.METADATA:
+            self._reports.append(
+                FanotifyEvent(self._pid, frozenset({op}), file, names, kind, named_pid)
+            )
+            self._paths[file] = (
+                [] if op in (Action.DELETE, Action.MOVE_OUT, Action.REPLACE) else [path]
+            )
+            if op is not Action.METADATA:
                 self._changed.add(path)
 
     def _count(self, file: FileId, start: int, end: int) -> None:
-        first = Traced(self._tree, self._pid, Op.WRITE, file)
-        self._events.append(Counted(first, end - start, ((start, end),)))
+        first = Traced(self._tree, self._pid, Action.WRITE, file)
+        self._events.append(BytesWritten(first, end - start, ((start, end),)))
 
     def _is_copy(self, path: bytes) -> bool:
         return is_copied_up(self.plan.upper_of(path))

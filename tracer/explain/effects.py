@@ -4,18 +4,25 @@ import os
 from collections.abc import Iterable
 from functools import cache
 
-from tracer.events import Addressed, Changed, Event
+from tracer.events import Action, Addressed, Changed, Event
 from tracer.results import ChangedFile, Effects, Op, Run, SentSignal
 from tracer.system.paths import folders_above, is_within
 
-_FOLLOWS_LINKS = frozenset({Op.TOUCH, Op.TRUNCATE, Op.METADATA})
+_FOLLOWS_LINKS = frozenset({Action.TOUCH, Action.TRUNCATE, Action.METADATA})
 # Of several changes to one file, the first of these is the one that is listed.
-_LISTED = (Op.CREATE, Op.REPLACE, Op.WRITE, Op.TRUNCATE, Op.TOUCH, Op.METADATA)
+_LISTED = (
+    Action.CREATE,
+    Action.REPLACE,
+    Action.WRITE,
+    Action.TRUNCATE,
+    Action.TOUCH,
+    Action.METADATA,
+)
 _ANY_HOST = (b"0.0.0.0", b"[::]")
 _LOOPBACK = (b"127.", b"[::1]", b"[::ffff:127.", *_ANY_HOST)
 
 
-def resolved_path(path: bytes, op: Op) -> bytes:
+def resolved_path(path: bytes, op: Action) -> bytes:
     """The file that a call of this kind acted on, with the links on its way resolved."""
     folder, name = os.path.split(path)
     if op in _FOLLOWS_LINKS:
@@ -32,7 +39,7 @@ def effects_of(run: Run, events: list[Event], ignored: Iterable[bytes]) -> Effec
     folders = [os.path.realpath(folder) for folder in ignored]
     judged = {os.path.realpath(write.path) for write in run.writes}
     changed = (
-        ChangedFile(path, op)
+        ChangedFile(path, Op(op))
         for path, op in sorted(files.lasting(run.started).items())
         if path not in judged and not any(is_within(path, folder) for folder in folders)
     )
@@ -53,7 +60,7 @@ class _Files:
     """What has happened to each path so far."""
 
     def __init__(self) -> None:
-        self._ops: dict[bytes, set[Op]] = {}
+        self._ops: dict[bytes, set[Action]] = {}
         self._folders: set[bytes] = set()  # above those paths
         self._old: dict[int, tuple[bytes, bool]] = {}  # by pid: a rename's source, and if it is new
 
@@ -64,35 +71,37 @@ class _Files:
             source, is_new = self._old.pop(change.pid)
             self._move_below(source, path)
             # rename() does not say whether the name was in use. If it was not, this is temporary.
-            ops |= {Op.MOVE_IN} if is_new and not ops else set()
-        if op in (Op.DELETE, Op.MOVE_OUT):
-            is_new = bool(ops & {Op.CREATE, Op.MOVE_IN})
-            self._ops[path] = set() if is_new else {Op.DELETE}
-            if op is Op.MOVE_OUT:
+            ops |= {Action.MOVE_IN} if is_new and not ops else set()
+        if op in (Action.DELETE, Action.MOVE_OUT):
+            is_new = bool(ops & {Action.CREATE, Action.MOVE_IN})
+            self._ops[path] = set() if is_new else {Action.DELETE}
+            if op is Action.MOVE_OUT:
                 self._old[change.pid] = path, is_new
-        elif op in (Op.CREATE, Op.MOVE_IN, Op.REPLACE) and Op.DELETE in ops:
-            self._ops[path] = {Op.REPLACE}
+        elif op in (Action.CREATE, Action.MOVE_IN, Action.REPLACE) and Action.DELETE in ops:
+            self._ops[path] = {Action.REPLACE}
         else:
-            ops.add({Op.MOVE_IN: Op.CREATE, Op.ALTER: Op.WRITE}.get(op, op))
+            ops.add({Action.MOVE_IN: Action.CREATE, Action.ALTER: Action.WRITE}.get(op, op))
 
-    def lasting(self, began: float) -> dict[bytes, Op]:
-        found: dict[bytes, Op] = {}
+    def lasting(self, began: float) -> dict[bytes, Action]:
+        found: dict[bytes, Action] = {}
         for path, ops in self._ops.items():
             try:
                 mtime = os.lstat(path).st_mtime
             except (FileNotFoundError, NotADirectoryError):
-                found |= {path: Op.DELETE} if Op.DELETE in ops else {}
+                found |= {path: Action.DELETE} if Action.DELETE in ops else {}
                 continue
             except OSError:
                 mtime = began
             # A mapping may never have been stored to.
-            ops = ops | {Op.WRITE} if Op.POSSIBLE_WRITE in ops and mtime >= began else ops
-            if op := next((op for op in (*_LISTED, Op.DELETE) if op in ops), None):
+            ops = ops | {Action.WRITE} if Action.POSSIBLE_WRITE in ops and mtime >= began else ops
+            if op := next((op for op in (*_LISTED, Action.DELETE) if op in ops), None):
                 found[path] = op
         return found
 
     def _move_below(self, source: bytes, target: bytes) -> None:
-        for path in [*self._ops] if source in self._folders else ():
+        if source not in self._folders:
+            return
+        for path in [*self._ops]:
             if path.startswith(source + b"/"):
                 moved = target + path[len(source) :]
                 self._ops[moved] = self._ops.pop(path)

@@ -10,9 +10,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from tracer import limits
-from tracer.events import Changed, Event, Execed, Exited, Forked
+from tracer.events import Action, Changed, Event, Execed, Exited, Forked
 from tracer.explain.trace import Kind, Record
-from tracer.results import Op
 
 _NEVER = 2**63
 _TRAPS = 16
@@ -74,9 +73,7 @@ class Image:
     origin: ProcessMoment | None  # the fork or exec that began it
     is_fork: bool
     until: int = _NEVER
-    moments: list[ProcessMoment] = field(
-        default_factory=list
-    )  # those not yet reached, the latest first
+    moments: list[ProcessMoment] = field(default_factory=list)  # not yet reached, the latest first
     position: Position | None = None
     position_since: int = 0
     has_records: bool = False
@@ -189,7 +186,7 @@ class Timeline:
         if not image.has_records:
             return None if change else image.position
         name = os.path.basename(change.path) if change else b""
-        if change and change.op is Op.WRITE and (logged := image.take_call(Kind.LOG, name)):
+        if change and change.op is Action.WRITE and (logged := image.take_call(Kind.LOG, name)):
             return Position(logged)
         if change and change.opened not in (0, change.at):
             return self._openings.get(change.opened)

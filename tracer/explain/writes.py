@@ -6,7 +6,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from tracer.events import Changed
+from tracer.events import Action, Changed
 from tracer.explain.effects import resolved_path
 from tracer.explain.stacks import Stack, Stacks
 from tracer.explain.timeline import ProcessMoment, Timeline
@@ -15,16 +15,20 @@ from tracer.system.paths import folders_above
 
 # The calls that can be behind each kind of write.
 _CALLS = {
-    Op.WRITE: {Op.WRITE, Op.POSSIBLE_WRITE, Op.ALTER},
-    Op.TRUNCATE: {Op.TRUNCATE},
-    Op.TOUCH: {Op.TOUCH},
-    Op.METADATA: {Op.METADATA},
-    Op.CREATE: {Op.CREATE, Op.MOVE_IN, Op.REPLACE},
-    Op.REPLACE: {Op.CREATE, Op.MOVE_IN, Op.REPLACE},
-    Op.DELETE: {Op.DELETE, Op.MOVE_OUT, Op.REPLACE},
+    Op.WRITE: {Action.WRITE, Action.POSSIBLE_WRITE, Action.ALTER},
+    Op.TRUNCATE: {Action.TRUNCATE},
+    Op.TOUCH: {Action.TOUCH},
+    Op.METADATA: {Action.METADATA},
+    Op.CREATE: {Action.CREATE, Action.MOVE_IN, Action.REPLACE},
+    Op.REPLACE: {Action.CREATE, Action.MOVE_IN, Action.REPLACE},
+    Op.DELETE: {Action.DELETE, Action.MOVE_OUT, Action.REPLACE},
 }
-_CARRIED = _CALLS[Op.WRITE] | {Op.TRUNCATE, Op.TOUCH, Op.METADATA}  # to a file's later names
-_MOVES = {Op.MOVE_IN, Op.MOVE_OUT, Op.REPLACE}
+_CARRIED = _CALLS[Op.WRITE] | {
+    Action.TRUNCATE,
+    Action.TOUCH,
+    Action.METADATA,
+}  # to a file's later names
+_MOVES = {Action.MOVE_IN, Action.MOVE_OUT, Action.REPLACE}
 _UNTIMED = "the system call behind it was not recorded; see the limits of `explain`"
 
 
@@ -44,7 +48,7 @@ class WriteStacks:
                 continue
             moment, path = image.moment(change.at, change), self._resolve(change.path, change.op)
             self._moments[change.pid, path].append(moment)
-            if change.op is Op.WRITE:
+            if change.op is Action.WRITE:
                 self._first_writes.setdefault(change.opened, moment)
             if change.op in _CARRIED:
                 content[path].append(moment)
@@ -52,7 +56,7 @@ class WriteStacks:
                 content[path] = content.pop(old_names.get(change.pid, b""), [])
                 for each in content[path]:
                     self._moments[each.image.pid, path].append(each)
-            elif change.op is Op.DELETE:
+            elif change.op is Action.DELETE:
                 content.pop(path, None)
             old_names[change.pid] = path
 
@@ -86,7 +90,7 @@ class WriteStacks:
             yield part
 
     def _moments_of(self, pid: int, write: Write) -> list[ProcessMoment]:
-        names = {self._resolve(write.path, op) for op in (Op.CREATE, Op.TOUCH)}
+        names = {self._resolve(write.path, op) for op in (Action.CREATE, Action.TOUCH)}
         above = {folder for name in names for folder in folders_above(name)}
         for paths, ops in ((names, _CALLS[write.op]), (above, _CALLS[write.op] & _MOVES)):
             moments = {each for path in paths for each in self._moments.get((pid, path), ())}

@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from tracer import limits
 from tracer.attribution.changes import ProvenChange
 from tracer.attribution.history import READING, REMOVING, FileHistory
-from tracer.events import FileState
-from tracer.results import Actor, FileEffect, LedgerEntry, Op
+from tracer.events import Action, FileState
+from tracer.results import Actor, FileEffect, LedgerEntry
 from tracer.store.writer import Writer
 
 
 def file_entries(
     file: FileHistory,
-    op: Op,
+    op: Action,
     actor: Actor,
     program: bytes,
     earlier: Mapping[bytes, FileState | None],
@@ -29,8 +29,8 @@ def file_entries(
             # A removal leaves no ctime to read.
             path, now = os.path.realpath(name), time.time_ns()
             yield LedgerEntry(path, now, actor, program, FileEffect.REMOVED, before.mtime, 0)
-    elif op not in REMOVING and op is not Op.METADATA and after:
-        is_renamed = op is Op.CREATE and before and before.mtime == after.mtime
+    elif op not in REMOVING and op is not Action.METADATA and after:
+        is_renamed = op is Action.CREATE and before and before.mtime == after.mtime
         for name in file.names_after:
             old = earlier.get(name) or before
             effect = FileEffect.RENAMED if is_renamed else _effect(op, old, after)
@@ -38,8 +38,8 @@ def file_entries(
             yield LedgerEntry(os.path.realpath(name), after.ctime, actor, program, effect, *mtimes)
 
 
-def _effect(op: Op, old: FileState | None, new: FileState) -> FileEffect:
-    if op is Op.TOUCH:
+def _effect(op: Action, old: FileState | None, new: FileState) -> FileEffect:
+    if op is Action.TOUCH:
         return FileEffect.TOUCHED
     if old is None or new.size > old.size:
         return FileEffect.EXTENDED

@@ -13,6 +13,7 @@ from tracer.attribution.verdict import judge, list_others, list_writes
 from tracer.containment.diff import FilePair, unified_diff
 from tracer.containment.kept import keep
 from tracer.corpus.syntax import has_syntax_error
+from tracer.events import Action
 from tracer.ledger.entries import run_entries
 from tracer.results import (
     Category,
@@ -20,7 +21,6 @@ from tracer.results import (
     Ending,
     Fingerprint,
     LedgerEntry,
-    Op,
     Outcome,
     Reason,
     RuleSet,
@@ -52,7 +52,7 @@ def _file_pairs(found: Attribution, locate: Callable[[bytes], bytes]) -> list[Fi
     for change in sorted(found.changes, key=lambda change: (change.category.rank, change.name)):
         file, name = change.file, change.name
         if not change.activity.landed and change.category not in _WITHOUT_EFFECT:
-            size = file.before.size if file.before and Op.WRITE in file.outside_ops else None
+            size = file.before.size if file.before and Action.WRITE in file.outside_ops else None
             path = os.path.realpath(name) if file.is_regular else name
             pairs[name] = FilePair(name, path, locate(path), size)
     return list(pairs.values())

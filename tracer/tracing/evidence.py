@@ -13,13 +13,14 @@ from tracer import limits
 from tracer.attribution.changes import ProvenChange
 from tracer.attribution.verdict import merged
 from tracer.corpus.source import digest_of
+from tracer.events import Action
 from tracer.ledger.spans import anchor_of, range_digest
-from tracer.results import Fingerprint, Op, Process, Write
+from tracer.results import Fingerprint, Process, Write
 from tracer.system.libc import file_handle
 from tracer.system.paths import open_regular
 
 _FIRST_LINES_BYTES = 512
-_DISCARDING = frozenset({Op.TRUNCATE, Op.REPLACE, Op.DELETE})
+_DISCARDING = frozenset({Action.TRUNCATE, Action.REPLACE, Action.DELETE})
 
 Range = tuple[int, int]
 
@@ -103,7 +104,7 @@ def _rewritten_logs(changes: Collection[ProvenChange]) -> dict[bytes, list[_Sequ
     found = {change.name: list[_Sequence]() for change in changes if change.op in _DISCARDING}
     for change in changes:
         activity, after = change.activity, change.file.after
-        if change.op is not Op.WRITE or change.name not in found or not activity.landed:
+        if change.op is not Action.WRITE or change.name not in found or not activity.landed:
             continue
         sample, reached = activity.sample, None
         for start, end in activity.ranges:

@@ -15,8 +15,8 @@ from tracer.attribution.history import (
     RunHistory,
 )
 from tracer.containment.copy import Copy
-from tracer.events import Condition, Settlement, Sight
-from tracer.results import Op, ProcessInfo
+from tracer.events import Action, Condition, Settlement, Sight
+from tracer.results import ProcessInfo
 from tracer.system import processes
 from tracer.system.paths import folders_above
 from tracer.watch.index import Index
@@ -38,7 +38,7 @@ def describe_files(
     files = [file for file in run.files.values() if file.is_relevant]
     folders = [each for file in files if file.type == stat.S_IFDIR for each in file.own.values()]
     removed = {name for each in folders for name in each.removed}
-    moved_in = {name for each in folders for name, op in each.added.items() if op is Op.MOVE_IN}
+    moved_in = {name for each in folders for name, op in each.added.items() if op is Action.MOVE_IN}
     for file in files:
         device = copy.device if copy and copy.paths_of(file.id) is not None else file.id.device
         file.sight = settlement.sight.get(device, Sight.NONE)
@@ -86,8 +86,8 @@ def _name_by_probes(file: FileHistory, index: Index) -> None:
     if node := index.by_id.get(folder):
         file.names = dict.fromkeys(index.names_at(node.paths[0] + b"/" + below))
     for name in file.names:
-        if Op.DELETE in file.outside_ops:
-            file.outside_names[name] = {Op.DELETE}
+        if Action.DELETE in file.outside_ops:
+            file.outside_names[name] = {Action.DELETE}
 
 
 def _wrote_pid_file(file: FileHistory) -> bool:
@@ -95,7 +95,7 @@ def _wrote_pid_file(file: FileHistory) -> bool:
     if not file.named_pid or not processes.is_running(file.named_pid):
         return False
     started = time.time() - processes.age_of(file.named_pid)
-    is_rewritten = file.before is None or Op.WRITE in file.outside_ops
+    is_rewritten = file.before is None or Action.WRITE in file.outside_ops
     return is_rewritten or bool(
         file.before and started <= file.before.ctime / 1e9 + _CLOCK_SLACK_SECONDS
     )

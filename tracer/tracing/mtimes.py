@@ -15,17 +15,17 @@ from tracer.attribution.lineage import PidLifetime, Program
 from tracer.attribution.policy import Policy
 from tracer.attribution.recorder import enter_report
 from tracer.attribution.rules import proofs
-from tracer.events import FileId, FileState, Names, Reported
+from tracer.events import Action, FanotifyEvent, FileId, FileState, Names
 from tracer.ledger.entries import file_entries
-from tracer.results import Actor, LedgerEntry, Op
+from tracer.results import Actor, LedgerEntry
 from tracer.system.processes import comm_of
 from tracer.watch.index import Index
 
 # A shell creates or empties a redirected file before the exec that shows it to be a dry run's.
 _REDIRECT_NANOSECONDS = 300_000_000
-_MOVES_MTIME = (Op.WRITE, Op.TOUCH, Op.CREATE)
+_MOVES_MTIME = (Action.WRITE, Action.TOUCH, Action.CREATE)
 
-_Reports = set[tuple[Reported, Actor, bytes]]  # each with its dry run's tool, if any
+_Reports = set[tuple[FanotifyEvent, Actor, bytes]]  # each with its dry run's tool, if any
 
 
 @dataclass(slots=True)
@@ -56,7 +56,7 @@ class MtimeLog:
         self._files: dict[FileId, _Pending] = defaultdict(_Pending)
         self._redirects: list[tuple[FileId, Collection[int], bytes]] = []
 
-    def add(self, report: Reported, tool: bytes | None, is_certain: bool) -> None:
+    def add(self, report: FanotifyEvent, tool: bytes | None, is_certain: bool) -> None:
         """`tool` is None for a process outside every dry run."""
         pending = self._files[report.file]
         if report.ops <= READING:
@@ -71,9 +71,9 @@ class MtimeLog:
         self._files[file].is_traced = True
 
     def add_loss(self) -> None:
-        """Reports are missing, so anybody may have changed these files too."""
+        """FanotifyBatch are missing, so anybody may have changed these files too."""
         for file in self._files:
-            self.add(Reported(0, frozenset({Op.WRITE}), file, ()), None, is_certain=False)
+            self.add(FanotifyEvent(0, frozenset({Action.WRITE}), file, ()), None, is_certain=False)
 
     def add_redirect(self, file: FileId, pids: Collection[int], tool: bytes) -> None:
         """What these processes have just done to the file was to set up a dry run's output."""
@@ -118,7 +118,7 @@ def _has_new_mtime(file: FileHistory) -> bool:
     return bool(file.after and (not file.before or file.before.mtime != file.after.mtime))
 
 
-def _judge(file: FileHistory, reports: _Reports) -> set[tuple[Op, Actor, bytes]]:
+def _judge(file: FileHistory, reports: _Reports) -> set[tuple[Action, Actor, bytes]]:
     """Who did what to the file."""
     actors = {actor for _, actor, _ in reports}
     histories = {actor: _history(file, reports, actor) for actor in actors}
@@ -132,10 +132,10 @@ def _judge(file: FileHistory, reports: _Reports) -> set[tuple[Op, Actor, bytes]]
         return found
     # fanotify reports a touch as it does chmod, and of a write through a mapping only the close.
     for report, actor, tool in reports:
-        if Op.METADATA in report.ops:
-            found.add((Op.TOUCH, Actor.UNKNOWN if actor is Actor.REAL_RUN else actor, tool))
-        elif Op.OPEN_WRITABLE in report.ops and actor is not Actor.REAL_RUN:
-            found.add((Op.WRITE, actor, tool))
+        if Action.METADATA in report.ops:
+            found.add((Action.TOUCH, Actor.UNKNOWN if actor is Actor.REAL_RUN else actor, tool))
+        elif Action.OPEN_WRITABLE in report.ops and actor is not Actor.REAL_RUN:
+            found.add((Action.WRITE, actor, tool))
     return found
 
 

@@ -20,7 +20,7 @@ from tracer.attribution.exec_boundary import Root, split_at_exec
 from tracer.attribution.policy import Policy
 from tracer.backends.starts import ObservingEbpf, TreeStart
 from tracer.errors import Failure
-from tracer.events import Blind, Event, Exited, Lost, Reports, Traced
+from tracer.events import Blind, Event, Exited, FanotifyBatch, Lost, Traced
 from tracer.results import Ending, LedgerEntry, Outcome, ProcessInfo, RunSource, Verdict
 from tracer.runner.spawn import write_control
 from tracer.runner.tree import described, is_spared
@@ -132,17 +132,18 @@ class Observer:
         """Only a process with one of these among its first arguments can be a dry run."""
         self._tracker.set_words(words)
         added, self._words = words - self._words, frozenset(words)
-        for pid in processes.all_pids() if added else ():
+        if not added:
+            return
+        for pid in processes.all_pids():
             if not added.isdisjoint(argv := processes.argv_of(pid) or ()):
                 started = Started(processes.executable_of(pid), argv, processes.cwd_of(pid))
                 if (dry_run := self._recognise(started)) and pid not in self._by_root:
                     self._earlier[pid] = (
                         time.monotonic() + dry_run.invocation.limit - processes.age_of(pid)
                     )
-        if added:
-            self._has_words = False
-            self._sources.drain()
-            self._has_words = True
+        self._has_words = False
+        self._sources.drain()
+        self._has_words = True
 
     def set_policy(self, policy: Policy) -> None:
         self._sources.policy = policy
@@ -266,7 +267,7 @@ class Observer:
                 followed.exit_code = os.waitstatus_to_exitcode(event.status)
             if isinstance(event, Traced):
                 self._mtimes.add_trace(event.file)
-            if not isinstance(event, Reports):
+            if not isinstance(event, FanotifyBatch):
                 continue
             for report in event.reports:
                 tree, *others = self._recorder.trees_of(report, event)

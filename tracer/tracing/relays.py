@@ -51,7 +51,9 @@ class Relays:
 
     def note_changes(self, birth_of: Callable[[int], Birth | None]) -> None:
         """Enter in each file's history which outside writers acted for one of the daemons."""
-        for file in self._run.files.values() if self._daemons else ():
+        if not self._daemons:
+            return
+        for file in self._run.files.values():
             for pid, position in file.last_outside_change.items():
                 daemon = self._daemons.get(pid)
                 if not daemon or position <= daemon.position:
@@ -79,7 +81,9 @@ def _receivers(run: RunHistory) -> Iterator[Daemon]:
             yield _woken(contact, contact.process, position)
         elif contact.channel not in answered:
             queued.setdefault(contact.queue, (contact, position))
-    for pid, queue in processes.readers_of(queued.keys()) if queued else ():
+    if not queued:
+        return
+    for pid, queue in processes.readers_of(queued.keys()):
         contact, position = queued[queue]
         yield _running(pid, position, contact.at)
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
-from tracer.events import Condition, Noted
+from tracer.events import Condition, ConditionFound
 from tracer.system import processes
 from tracer.system.paths import steps
 from tracer.watch.index import Node
@@ -28,7 +28,7 @@ class Comparison:
         self._mappers: set[int] = set()
         self._link_changes = self._index.link_changes
 
-    def compare(self) -> list[Noted]:
+    def compare(self) -> list[ConditionFound]:
         """Note the files that changed with no event from anybody, and that nobody has mapped."""
         index, watcher, found = self._index, self._watcher, []
         watcher.filesystems.flush_images(index.by_path)
@@ -120,7 +120,7 @@ class Comparison:
                 found.add(node)
         return found
 
-    def _accept(self, node: Node, is_explained: bool) -> list[Noted]:
+    def _accept(self, node: Node, is_explained: bool) -> list[ConditionFound]:
         """Bring the index in line with a file or folder that differs from it."""
         index, watcher, found = self._index, self._watcher, []
 
@@ -143,7 +143,7 @@ class Comparison:
                 note(entry)
         return found
 
-    def check_links(self) -> list[Noted]:
+    def check_links(self) -> list[ConditionFound]:
         """Note the links that lead elsewhere because something on their way has changed."""
         index, watcher, found = self._index, self._watcher, []
         with watcher.scanning():

@@ -144,10 +144,11 @@ class Index:
     def _spell(self, path: bytes, hidden: int, links: int) -> dict[bytes, int]:
         """Each full name of a path, and how many of its last components must be hidden."""
         starts = [(at, name, 0) for at, name in self.roots.items() if is_within(path, at)]
-        for top in with_folders_above(path) if links else ():
-            for link in sorted(self.links_to.get(top, ())):
-                spellings = self._spell(link, self.hidden_depth(link), links - 1)
-                starts += [(top, name, depth) for name, depth in spellings.items()]
+        if links:
+            for top in with_folders_above(path):
+                for link in sorted(self.links_to.get(top, ())):
+                    spellings = self._spell(link, self.hidden_depth(link), links - 1)
+                    starts += [(top, name, depth) for name, depth in spellings.items()]
         names = {}
         for top, name, depth in starts:
             below = path.count(b"/", len(top))
@@ -200,10 +201,10 @@ class Index:
     def set_target(self, link: bytes, target: bytes | None) -> None:
         if (former := self.targets.get(link)) == target:
             return
-        # Their names are about to change.
-        for top in filter(None, (former, target)) if self._baselines else ():
-            for path in self.walk(top):
-                self._remember(self.by_path[path])
+        if self._baselines:  # Their names are about to change.
+            for top in filter(None, (former, target)):
+                for path in self.walk(top):
+                    self._remember(self.by_path[path])
         if former:
             del self.targets[link]
             self.links_to[former].discard(link)

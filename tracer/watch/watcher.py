@@ -9,19 +9,19 @@ from typing import NamedTuple
 from tracer.errors import Failure
 from tracer.events import (
     UNKNOWN_PID,
+    Action,
     Blind,
     Condition,
+    ConditionFound,
     Control,
     Event,
+    FanotifyBatch,
+    FanotifyEvent,
     FileId,
     Lost,
     Names,
-    Noted,
-    Reported,
-    Reports,
     Sight,
 )
-from tracer.results import Op
 from tracer.system.paths import is_within
 from tracer.text import plain
 from tracer.watch import fanotify as fan
@@ -31,22 +31,22 @@ from tracer.watch.scanner import Scanner, WatchSettings
 
 SOURCE = "fanotify"
 _CONTENT_OPS = {
-    fan.MODIFY: Op.WRITE,
-    fan.ATTRIB: Op.METADATA,
-    fan.OPEN: Op.OPEN,
-    fan.CLOSE_NOWRITE: Op.CLOSE_READ,
-    fan.CLOSE_WRITE: Op.OPEN_WRITABLE,
+    fan.MODIFY: Action.WRITE,
+    fan.ATTRIB: Action.METADATA,
+    fan.OPEN: Action.OPEN,
+    fan.CLOSE_NOWRITE: Action.CLOSE_READ,
+    fan.CLOSE_WRITE: Action.OPEN_WRITABLE,
 }
 _CONTENT = sum(_CONTENT_OPS)
 _READING = fan.OPEN | fan.CLOSE_NOWRITE
-_ONLY = {op: frozenset({op}) for op in Op}
+_ONLY = {op: frozenset({op}) for op in Action}
 
 
 class Arrival(NamedTuple):
     """A new entry that has no mark yet."""
 
     pid: int
-    op: Op
+    op: Action
     since: int  # by the clock that stamps files, it came no earlier than this
     is_overdue: bool = False
 
@@ -63,7 +63,7 @@ class Watcher:
         self._arrivals: dict[Node, Arrival] = {}
         self._just_removed: dict[bytes, tuple[Node, Names]] = {}
         self._displaced: dict[tuple[bytes, bytes], list[tuple[bytes, Node, Names]]] = {}
-        self._reports: list[tuple[int, frozenset[Op], Node, Names, int]] = []
+        self._reports: list[tuple[int, frozenset[Action], Node, Names, int]] = []
         self._events: list[Event] = []
         self._pid_files: set[Node] = set()
         self._since = 0
@@ -109,9 +109,11 @@ class Watcher:
                 names = index.names_at(point) or ("a link's target",)
                 self._blind(f"something was mounted or unmounted on {plain(names[0])}")
 
-    def note(self, condition: Condition, node: Node, folders: tuple[FileId, ...] = ()) -> Noted:
+    def note(
+        self, condition: Condition, node: Node, folders: tuple[FileId, ...] = ()
+    ) -> ConditionFound:
         """Tell the runs under way, with the next drain."""
-        noted = Noted(condition, node.id, self.index.names_of(node), node.type, folders)
+        noted = ConditionFound(condition, node.id, self.index.names_of(node), node.type, folders)
         self._events.append(noted)
         return noted
 
@@ -140,13 +142,13 @@ class Watcher:
                 node.named_pid = read_named_pid(node.paths[0]) or node.named_pid
         # Made only now, because a new file's type is known once it has been marked.
         reports = [
-            Reported(pid, ops, node.id, names, node.type, named_pid)
+            FanotifyEvent(pid, ops, node.id, names, node.type, named_pid)
             for pid, ops, node, names, named_pid in self._reports
         ]
         events, self._events, self._reports = self._events, [], []
-        return [Reports(batch.since, batch.until, reports), *events] if reports else events
+        return [FanotifyBatch(batch.since, batch.until, reports), *events] if reports else events
 
-    def _report(self, pid: int, ops: frozenset[Op], node: Node, names: Names) -> None:
+    def _report(self, pid: int, ops: frozenset[Action], node: Node, names: Names) -> None:
         if names and pid not in self.supervisors:
             self._reports.append((pid, ops, node, names, node.named_pid))
 
@@ -173,18 +175,18 @@ class Watcher:
         if mask & fan.RENAME:
             self._move(raw, handle)
         if mask & fan.CREATE:
-            self._add_name(raw, handle, place, Op.CREATE)
+            self._add_name(raw, handle, place, Action.CREATE)
         if mask & _CONTENT:
             self._change(raw, handle)
         if mask & fan.DELETE:
-            removed = self._remove_name(raw, handle, Op.DELETE)
+            removed = self._remove_name(raw, handle, Action.DELETE)
             # A merged event keeps its first place in the queue, ahead of others' writes.
             if removed and mask & ~fan.ON_FOLDER != fan.DELETE:
                 self._just_removed[handle] = removed[0][1:]
             # Merging also hides the order: the name may have been made again after its removal.
             path = self.index.path_of(place)
             if mask & fan.CREATE and path and self.index.is_at(handle, path):
-                self._add_name(raw, handle, place, Op.CREATE)
+                self._add_name(raw, handle, place, Action.CREATE)
 
     def _change(self, raw: fan.RawEvent, handle: bytes) -> None:
         index = self.index
@@ -219,7 +221,7 @@ class Watcher:
         return self.index.path_of(place)
 
     def _remove_name(
-        self, raw: fan.RawEvent, handle: bytes, op: Op
+        self, raw: fan.RawEvent, handle: bytes, op: Action
     ) -> list[tuple[bytes, Node, Names]]:
         index, path = self.index, self._path_changed(raw.place)
         if path is None:
@@ -240,7 +242,7 @@ class Watcher:
         return removed
 
     def _add_name(
-        self, raw: fan.RawEvent, handle: bytes, place: fan.Place | None, op: Op
+        self, raw: fan.RawEvent, handle: bytes, place: fan.Place | None, op: Action
     ) -> bytes | None:
         index, path = self.index, self._path_changed(place)
         if path is None:
@@ -252,11 +254,11 @@ class Watcher:
                 self._report(raw.pid, _ONLY[op], node, index.names_at(path))
                 return None
             removed = index.remove(path)
-            if displaced and op is Op.MOVE_IN and not index.is_at(displaced.handle, path):
+            if displaced and op is Action.MOVE_IN and not index.is_at(displaced.handle, path):
                 # If this is an exchange, the displaced half is reported next.
                 self._displaced[path, displaced.handle] = removed
                 for _, each, names in removed:
-                    lost = Op.REPLACE if each is displaced else Op.MOVE_OUT
+                    lost = Action.REPLACE if each is displaced else Action.MOVE_OUT
                     self._report(raw.pid, _ONLY[lost], each, names)
             else:
                 # A scan has run ahead, and this file was created and removed before it.
@@ -269,10 +271,10 @@ class Watcher:
         return path
 
     def _move(self, raw: fan.RawEvent, handle: bytes) -> None:
-        index, carried = self.index, self._remove_name(raw, handle, Op.MOVE_OUT)
+        index, carried = self.index, self._remove_name(raw, handle, Action.MOVE_OUT)
         if carried:
             self._just_removed.pop(handle, None)
-        new_path = self._add_name(raw, handle, raw.new_place, Op.MOVE_IN)
+        new_path = self._add_name(raw, handle, raw.new_place, Action.MOVE_IN)
         if new_path is None:
             return
         if carried and (moved := index.by_path[new_path]).state is None:
@@ -284,7 +286,7 @@ class Watcher:
             if path not in index.by_path and not (node.children is not None and node.paths):
                 index.add(path, index.by_handle.get(node.handle, node))
                 index.stale.add(index.by_path[path])
-                self._report(raw.pid, _ONLY[Op.CARRIED_IN], node, index.names_at(path))
+                self._report(raw.pid, _ONLY[Action.CARRIED_IN], node, index.names_at(path))
 
     def _bare_node(self, raw: fan.RawEvent, handle: bytes) -> Node:
         return self.index.new_node(handle, bool(raw.mask & fan.ON_FOLDER))
@@ -310,8 +312,8 @@ class Watcher:
         index, found = self.index, list(self.scanner.scan(top))
         # The folder's ctime alone is no bound: an outsider's first file in it moves that too.
         moved_at = min(arrival.since, node.state.ctime) if node.state else 0
-        carried = {top} if arrival.op is Op.MOVE_IN else set()
-        if arrival.op is Op.CREATE:
+        carried = {top} if arrival.op is Action.MOVE_IN else set()
+        if arrival.op is Action.CREATE:
             for folder in filter(self._has_lost_entry, {node, *(entry for _, entry in found)}):
                 self.note(Condition.EMPTIED, folder)
         for path, entry in found:
@@ -320,7 +322,7 @@ class Watcher:
             # Making, linking or moving an entry sets its ctime, so an older one came with it.
             if os.path.dirname(path) in carried and entry.state and entry.state.ctime < moved_at:
                 carried.add(path)
-                self._report(arrival.pid, _ONLY[Op.CARRIED_IN], entry, index.names_at(path))
+                self._report(arrival.pid, _ONLY[Action.CARRIED_IN], entry, index.names_at(path))
                 continue
             self._note_unwatched(entry, path)
 
@@ -328,7 +330,9 @@ class Watcher:
         names, folders = self.index.names_at(path), []
         while folder := self.index.by_path.get(path := os.path.dirname(path)):
             folders.append(folder.id)
-        self._events.append(Noted(Condition.UNWATCHED, node.id, names, node.type, tuple(folders)))
+        self._events.append(
+            ConditionFound(Condition.UNWATCHED, node.id, names, node.type, tuple(folders))
+        )
 
     def _has_lost_entry(self, folder: Node) -> bool:
         """Whether a new folder changed later than its making or any entry in it can explain."""
@@ -339,7 +343,7 @@ class Watcher:
         return folder.state.mtime > max(times)
 
 
-def content_ops(raw: fan.RawEvent) -> frozenset[Op]:
+def content_ops(raw: fan.RawEvent) -> frozenset[Action]:
     """What an event says was done to the file itself, apart from its names."""
     # Without a name, ATTRIB is only the link count changing.
     is_named = raw.place or raw.mask & fan.ON_FOLDER
@@ -347,7 +351,7 @@ def content_ops(raw: fan.RawEvent) -> frozenset[Op]:
 
 
 @cache
-def _ops_in(mask: int) -> frozenset[Op]:
+def _ops_in(mask: int) -> frozenset[Action]:
     return frozenset(op for bit, op in _CONTENT_OPS.items() if mask & bit)
 
 
