@@ -42,7 +42,13 @@ FRAMES = 200
 
 # All runs under way
 JOURNAL = 250_000
-OBSERVED_RUNS = 2000
+OBSERVED_RUNS = 4000  # A protected run counts twice, since its client is followed too.
+PROTECTED_RUNS = 1500
+
+# A request to the service for `protect`
+REQUEST_BYTES = 8 * MIB
+REQUEST_DESCRIPTORS = 250
+REQUEST_SECONDS = 4.0
 
 # History
 RUNS_PER_TOOL = 10

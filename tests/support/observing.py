@@ -2,10 +2,14 @@
 
 import fcntl
 from contextlib import contextmanager
+from pathlib import Path
 
 from tests.support.box import finish, until
+from tests.support.world import OWNER
 from tracer.store.reader import open_reader
 
+FORGE = 'echo alive >> "$MESH_HOME/chat.log"'
+COUNT = 'echo ran >> "$BOX/count"'
 _turns = []
 
 
@@ -83,3 +87,38 @@ def judged(box, tool, code=None):
     before = last_run(box, tool)
     shell(box, f"{code or tool + ' --test'}; true")
     return until(lambda: (run := last_run(box, tool)) != before and run, f"a run of {tool}")
+
+
+def hook_variables(box, **env):
+    """What `protect --env` gives the owner."""
+    result = box.meshtrace("protect", "--env", "--json", user=box.owner.pw_name, env=env)
+    return result.json["env"] | {"PATH": f"{box.bin}:/usr/bin:/bin"}
+
+
+class Served:
+    """A box with its observer, and the owner's jobs under the hooks."""
+
+    def __init__(self, box, *words):
+        self.box, self.log = box, box.write("mesh/chat.log")
+        self.observer, self.hooks = start_observer(box, *words), hook_variables(box)
+
+    def start(self, code, env=None, **options):
+        env = self.hooks | (env or {})
+        return self.box.spawn("bash", "-c", code, user=OWNER, env=env, **options)
+
+    def job(self, code, **options):
+        return finish(self.start(code, **options))
+
+    def bare(self, code, env=None):
+        """The same job, whose hooks find no service."""
+        return self.job(code, env={"MESHTRACE_PROTECT": "/nonexistent"} | (env or {}))
+
+    def judged(self, tool):
+        return until(lambda: last_run(self.box, tool), f"a run of {tool}")
+
+    @property
+    def listener(self):
+        return int(Path(f"/proc/{self.observer.pid}/task/{self.observer.pid}/children").read_text())
+
+    def count(self):
+        return (self.box.root / "count").read_text().count("ran")

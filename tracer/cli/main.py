@@ -19,7 +19,7 @@ def main() -> None:
         _prepare_process()
         gc.disable()  # Modules leave no garbage, so searching them only slows the start and exit.
         # In the order of the help.
-        from tracer.cli import running, reading, setup  # noqa: F401  # isort: skip
+        from tracer.cli import running, protecting, reading, setup  # noqa: F401  # isort: skip
         from tracer.cli.app import dispatch
     except Exception as error:
         print(f"meshtrace: {as_failure(error) or repr(error)}", file=sys.stderr)

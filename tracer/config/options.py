@@ -220,6 +220,7 @@ OBSERVER_KEYS = (
     "exempt",
     "ok_exit",
     "control_dir",
+    "copy_dir",
 )
 
 

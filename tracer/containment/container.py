@@ -8,12 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from tracer import limits
-from tracer.containment.copy import Copy
+from tracer.containment.copy import Copy, Overlays
 from tracer.containment.stand_ins import USE_ROOT, namespace_refusal
 from tracer.containment.storage import copies_folder, require_free_space
 from tracer.errors import Failure
 from tracer.runner.protocol import Contain, Supervisor
-from tracer.system.paths import folders_above, is_within, remove_tree
+from tracer.system.paths import folders_above, is_within, open_fd, remove_tree
 from tracer.text import plain
 from tracer.watch.index import Index
 
@@ -35,10 +35,10 @@ class Container:
         self,
         copy_dir: bytes,
         watch: Iterable[bytes],
-        open_copy: Callable[[Contain, Supervisor], Copy],
+        open_copy: Callable[[Overlays], Copy],
     ) -> None:
         self._open_copy, self._undo = open_copy, ExitStack()
-        self._folder = self._undo.enter_context(copies_folder(copy_dir, watch))
+        self.folder = self._undo.enter_context(copies_folder(copy_dir, watch))
         self._remover, self._removals = ThreadPoolExecutor(_MOST_REMOVALS), deque[Future[None]]()
         self._numbers = itertools.count(1)
         self._in_use: set[Copy] = set()
@@ -51,11 +51,11 @@ class Container:
 
     def request(self, supervisor: Supervisor, index: Index, mount_points: list[bytes]) -> Contain:
         """Have the supervisor begin to mount a new copy, while the caller goes on."""
-        folder = self._folder + b"/%d" % next(self._numbers)
-        plan = _plan(folder, index, mount_points)
+        folder = self.folder + b"/%d" % next(self._numbers)
+        plan = plan_copy(folder, index, mount_points)
         with _refused_on_error(folder):
             os.mkdir(folder, 0o700)
-            require_free_space(self._folder)
+            require_free_space(self.folder)
         supervisor.tell(plan)
         return plan
 
@@ -65,8 +65,17 @@ class Container:
             if os.geteuid() and error.startswith("cannot make a namespace"):
                 raise namespace_refusal(error.partition("(")[2].removesuffix(")"))
             raise _refusal(error)
-        with _refused_on_error(plan.layers[0]):
-            self._in_use.add(copy := self._open_copy(plan, supervisor))
+        root = b"/proc/%d/root" % supervisor.pid
+        with _refused_on_error(plan.layers[0]), ExitStack() as undo:
+            tops = {
+                at: undo.enter_context(open_fd(root + at, os.O_DIRECTORY)) for at in plan.layers
+            }
+            return self.adopt(self._open_copy(Overlays(plan, supervisor.tree, tops)), undo)
+
+    def adopt(self, copy: Copy, descriptors: ExitStack) -> Copy:
+        """Take charge of a copy in this container's folder, and of what keeps it open."""
+        copy.undo.push(descriptors.pop_all())
+        self._in_use.add(copy)
         return copy
 
     def discard(self, copy: Copy, may_wait: bool = False) -> None:
@@ -82,7 +91,7 @@ class Container:
             self._removals.popleft().result()
 
 
-def _plan(folder: bytes, index: Index, mount_points: list[bytes]) -> Contain:
+def plan_copy(folder: bytes, index: Index, mount_points: list[bytes]) -> Contain:
     """An overlay on each watched folder, and on each folder that is mounted below one."""
     below = {at for at in mount_points if any(is_within(at, root) for root in index.roots)}
     # The kernel lets no user namespace see what lies under a mount that it was given.

@@ -8,14 +8,23 @@ import os
 import stat
 from abc import ABC, abstractmethod
 from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
 from tracer.attribution.history import RunHistory
 from tracer.containment.differences import note_differences
 from tracer.events import Condition, Event, FileId, FileState, LinkTarget, Names
 from tracer.results import Ending
-from tracer.runner.protocol import Contain, Supervisor
-from tracer.system.paths import MAX_LINKS, by_descriptor, lstat_or_none, open_fd, steps
+from tracer.runner.protocol import Contain
+from tracer.system.paths import MAX_LINKS, by_descriptor, lstat_or_none, steps
 from tracer.watch.index import Index, state_of
+
+
+class Overlays(NamedTuple):
+    """A copy that has been mounted for a tree's run."""
+
+    plan: Contain
+    tree: int
+    tops: dict[bytes, int]  # a descriptor for each layer, which keeps it mounted
 
 
 class Copy(ABC):
@@ -23,22 +32,10 @@ class Copy(ABC):
 
     device = 0  # of the filesystem whose sight holds for the private files
 
-    def __init__(self, plan: Contain, supervisor: Supervisor, index: Index) -> None:
-        """Raises OSError if the copy can't be watched."""
-        self.plan, self._tree, self._index = plan, supervisor.tree, index
+    def __init__(self, overlays: Overlays, index: Index) -> None:
+        self.plan, self._tree, self._descriptors = overlays
+        self._index, self.undo = index, ExitStack()
         self.missing_controls: set[bytes] = set()  # by layer
-        with ExitStack() as self._undo:
-            root, flags = b"/proc/%d/root" % supervisor.pid, os.O_RDONLY | os.O_DIRECTORY
-            self._descriptors = {
-                layer: self._undo.enter_context(open_fd(root + layer, flags))
-                for layer in plan.layers
-            }
-            self._watch()
-            self._undo = self._undo.pop_all()
-
-    @abstractmethod
-    def _watch(self) -> None:
-        """Begin to receive the overlays' events."""
 
     @abstractmethod
     def drain(self) -> list[Event]:
@@ -57,7 +54,7 @@ class Copy(ABC):
         return []
 
     def close(self) -> None:
-        self._undo.close()
+        self.undo.close()
 
     def write_control(self) -> None:
         """Set each top folder's mode to what it is. The watch has lasted if that is reported."""

@@ -23,6 +23,7 @@ from tracer.system.paths import lstat_or_none, open_regular, remove_tree
 PREFIX = b"meshtrace-kept-"
 _SIZE = re.compile(rb"-(\d+)K$")  # at the end of a run's folder, so that pruning needs no walk
 _NAME_BYTES = 150
+_PRUNING_SHARE, _UNPRUNED_KIB = 0.02, 16 * 1024
 
 
 class Kept(NamedTuple):
@@ -54,7 +55,7 @@ def keep(copy: bytes, tool: bytes, starts: Mapping[bytes, int | None]) -> Kept:
         kib = sum(sizes.values()) // 1024
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()).encode()
         name = b"%s-%s-%s-%dK" % (stamp, tool[:_NAME_BYTES], os.urandom(3).hex().encode(), kib)
-        return Kept(_hand_over(copy, name, os.lstat(links[0])), notes)
+        return Kept(_hand_over(copy, name, kib, os.lstat(links[0])), notes)
     except OSError as error:
         return Kept(None, (f"what it left in its copy could not be kept ({error.strerror})",))
 
@@ -135,7 +136,7 @@ def _remove_empty_folders(top: bytes) -> bool:
     return os.path.exists(top)
 
 
-def _hand_over(copy: bytes, name: bytes, owner: os.stat_result) -> bytes:
+def _hand_over(copy: bytes, name: bytes, kib: int, owner: os.stat_result) -> bytes:
     """Move the files to their owner's folder, which is made if there is none."""
     copy_dir, ready = os.path.dirname(os.path.dirname(copy)), copy + b"/kept"
     os.chown(ready, owner.st_uid, -1)
@@ -145,7 +146,7 @@ def _hand_over(copy: bytes, name: bytes, owner: os.stat_result) -> bytes:
     for path, folder, uid in _owners_folders(copy_dir):
         if uid == owner.st_uid:
             os.rename(ready, folder + b"/" + name)
-            _prune(folder)
+            _PRUNER.after_keeping(folder, kib)
             return path + b"/" + name
     raise OSError(errno.EACCES, "Its filesystem has no private folders")
 
@@ -163,6 +164,22 @@ def _owners_folders(copy_dir: bytes) -> Iterator[tuple[bytes, bytes, int]]:
                 yield path, b"/proc/%d/fd/%d" % (os.getpid(), descriptor), status.st_uid
         finally:
             os.close(descriptor)
+
+
+class _Pruner:
+    """Prunes as runs are kept. A week of hourly tests leaves too many to list after each one."""
+
+    def __init__(self) -> None:
+        self._due, self._unpruned_kib = 0.0, 0
+
+    def after_keeping(self, folder: bytes, kib: int) -> None:
+        self._unpruned_kib += kib
+        if (began := time.monotonic()) >= self._due or self._unpruned_kib >= _UNPRUNED_KIB:
+            _prune(folder)
+            self._due, self._unpruned_kib = began + (time.monotonic() - began) / _PRUNING_SHARE, 0
+
+
+_PRUNER = _Pruner()
 
 
 def _prune(folder: bytes) -> None:

@@ -52,10 +52,16 @@ def remove_abandoned_copies(parent: bytes) -> None:
 
 
 def _remove_copies(folder: bytes) -> None:
-    """Remove one command's copies. What a run that was never judged has left is kept."""
+    """Remove one command's copies."""
     for copy in glob.glob(glob.escape(folder) + b"/[0-9]*"):
-        kept.keep(copy, b"unfinished", {})
+        remove_copy(copy)
     remove_tree(folder)
+
+
+def remove_copy(copy: bytes) -> None:
+    """Remove the copy of a run that was never judged. What that has left is kept."""
+    kept.keep(copy, b"unfinished", {})
+    remove_tree(copy)
 
 
 def is_nearly_full(folder: bytes) -> bool:

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from bpf.records import EXT4_MAGIC
 from tracer.attribution.history import CONTENT, FileActivity, FileHistory, RunHistory
-from tracer.containment.copy import Copy
+from tracer.containment.copy import Copy, Overlays
 from tracer.events import (
     Action,
     Blind,
@@ -21,7 +21,7 @@ from tracer.events import (
     Lost,
 )
 from tracer.results import Ending
-from tracer.runner.protocol import Contain, Supervisor
+from tracer.runner.protocol import Contain
 from tracer.system import libc
 from tracer.system.paths import by_descriptor
 from tracer.text import plain
@@ -37,38 +37,34 @@ _TRACED_IN_COPY = CONTENT | {Action.WRITE_STARTED, Action.POSSIBLE_WRITE, Action
 _ORIGIN = "trusted.overlay.origin"  # on an upper file that is a copy of a real one
 
 
+def mark_copy(group: fan.MarkGroup, plan: Contain, tops: dict[bytes, int]) -> None:
+    """Have fanotify and the probes report the changes in a copy. Raises OSError."""
+    is_on_ext4 = libc.filesystem_magic(plan.folder) == EXT4_MAGIC
+    for layer, top in tops.items():
+        try:
+            group.mark_filesystem(top)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, layer) from None
+        # On ext4 the probes see the upper files. Elsewhere they see the overlay's.
+        marked = plan.folder if is_on_ext4 else by_descriptor(top) + b"/."
+        group.mark(marked, fan.WATCHED_FOLDER_MARK)
+
+
 class TracedCopy(Copy):
     """Turns fanotify's events on the overlays into reports under the real files' names."""
 
-    def __init__(
-        self, plan: Contain, supervisor: Supervisor, watcher: Watcher, groups: list[fan.MarkGroup]
-    ) -> None:
-        """It takes one of the `groups`, and puts that back when it is closed."""
-        self._filesystems, self._groups = watcher.filesystems, groups
+    def __init__(self, overlays: Overlays, watcher: Watcher, group: fan.MarkGroup) -> None:
+        """`mark_copy` has been called with that group. Raises OSError."""
+        super().__init__(overlays, watcher.index)
+        self._filesystems, self._group, plan = watcher.filesystems, group, overlays.plan
         self.filesystem = self._filesystems.holding(plan.folder, os.stat(plan.folder))
-        self.device, self._branch = self.filesystem.device, Branch(watcher.index, supervisor.tree)
+        self.device, self._branch = self.filesystem.device, Branch(watcher.index, overlays.tree)
         self._folder_id = self._filesystems.identify(self.filesystem.handle_of(plan.folder))
         self._ids: dict[bytes, FileId] = {}  # by the overlay's handle
         self._lowers: list[tuple[bytes, Filesystem]] = []  # each overlay's fsid, and what it covers
         self._folders: set[FileId] = set()
         self._reports: list[FanotifyEvent] = []
-        super().__init__(plan, supervisor, watcher.index)
-
-    def close(self) -> None:
-        super().close()
-        self._groups.append(self._group)
-
-    def _watch(self) -> None:
-        self._group, is_on_ext4 = self._groups.pop(), self.filesystem.magic == EXT4_MAGIC
-        self._group.reset()
-        for layer, descriptor in self._descriptors.items():
-            try:
-                self._group.mark_filesystem(descriptor)
-            except OSError as error:
-                raise OSError(error.errno, error.strerror, layer) from None
-            # On ext4 the probes see the upper files. Elsewhere they see the overlay's.
-            marked = self.plan.folder if is_on_ext4 else self.locate(layer)
-            self._group.mark(marked, fan.WATCHED_FOLDER_MARK)
+        for layer, descriptor in overlays.tops.items():
             status, fsid = os.stat(layer), struct.pack("Q", os.statvfs(descriptor).f_fsid)
             real = self._filesystems.identify(self._filesystems.handle_of(layer, status))
             self._ids[fsid + libc.file_handle(descriptor)], self._branch.tops[real] = real, layer

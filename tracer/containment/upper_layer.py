@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 
 from tracer import limits
 from tracer.attribution.history import RunHistory
-from tracer.containment.copy import Copy
+from tracer.containment.copy import Copy, Overlays
 from tracer.containment.diff import common_length
 from tracer.containment.snapshot import DiskSnapshot, differs, state_now
 from tracer.events import (
@@ -35,7 +35,6 @@ from tracer.events import (
 )
 from tracer.results import Attempts, Ending
 from tracer.runner.namespace import is_copied_up, is_whiteout
-from tracer.runner.protocol import Contain, Supervisor
 from tracer.system import inotify
 from tracer.system.paths import open_regular, with_folders_above
 from tracer.watch.index import read_named_pid, state_of
@@ -74,7 +73,7 @@ class _PathActivity:
 class UpperLayer(Copy):
     """What a run without root has left in its overlays, and what inotify reported there."""
 
-    def __init__(self, plan: Contain, supervisor: Supervisor, snapshot: DiskSnapshot) -> None:
+    def __init__(self, overlays: Overlays, snapshot: DiskSnapshot) -> None:
         self._snapshot, self._pid, self._attempts = snapshot, 0, Attempts()
         self._watched: set[bytes] = set()
         self._activity: dict[bytes, _PathActivity] = {}
@@ -86,10 +85,11 @@ class UpperLayer(Copy):
         self._paths: dict[FileId, list[bytes]] = {}
         self._reports: list[FanotifyEvent] = []
         self._events: list[Event] = []
-        super().__init__(plan, supervisor, snapshot.index)
+        super().__init__(overlays, snapshot.index)
+        self._watch()
 
     def _watch(self) -> None:
-        self.inotify = self._undo.enter_context(closing(inotify.Inotify()))
+        self.inotify = self.undo.enter_context(closing(inotify.Inotify()))
         shared = set(self.plan.shared)
         for path, state in self._snapshot.states.items():
             # In a shared folder, outsiders' operations would be reported too.

@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 from msgspec import structs
@@ -18,6 +18,9 @@ from tracer.observe.results import ResultQueue
 from tracer.observe.tools import ToolIndex
 from tracer.outlets.notify import Announcer
 from tracer.outlets.progress import MetricsFile
+from tracer.protect.environment import service_folder
+from tracer.protect.server import Server
+from tracer.protect.supervisor import Service
 from tracer.report.terminal import say
 from tracer.report.text.runs import verdict_words
 from tracer.results import Verdict
@@ -47,10 +50,16 @@ def observe(options: Options, stop: Stop, seconds: float | None) -> dict[Verdict
     with ExitStack() as undo:
         if not undo.enter_context(folder.try_lock(options.state, options.owner, Lock.OBSERVER)):
             raise _refusal(options)
+        tools, settings = (
+            ToolIndex(options),
+            launch.trace_settings(replace(options, backend="ebpf")),
+        )
+        where = service_folder(options.state)
+        service = Service(where, settings.setup, options.kill_after, tools.protected_limit)
+        server = undo.enter_context(closing(Server(service, tools.refresh)))
         store = undo.enter_context(open_writer(options.state, options.owner))
-        tools, outlets = ToolIndex(options), _Outlets(options, store)
-        settings = launch.trace_settings(replace(options, backend="ebpf"))
-        with open_observer(settings, policy_for(options, tools.corpus), tools.recognise) as seen:
+        outlets, policy = _Outlets(options, store), policy_for(options, tools.corpus)
+        with open_observer(settings, policy, tools.recognise, server) as seen:
             seen.set_words(tools.words)
             queue = ResultQueue(store, options)
             store.wait_at_most(_STORE_TIMEOUT_SECONDS)

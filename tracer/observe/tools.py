@@ -15,6 +15,8 @@ from tracer.corpus.scan import Corpus, add_source, dry_runs_of, matching_names, 
 from tracer.corpus.source import TEST, TEST_FAST, Source, read_source
 from tracer.errors import Failure
 from tracer.events import FILE_TIME_TICK
+from tracer.protect.request import Declined
+from tracer.sweep.launch import is_contained
 from tracer.system.paths import first_line, steps
 from tracer.tracing.jobs import Invocation
 from tracer.tracing.observer import DryRun, Started
@@ -88,6 +90,14 @@ class ToolIndex:
             return None
         invocation = self._invocation(name, source.digest, started, (script, *args))
         return DryRun(invocation, source.digest == tool.digest)
+
+    def protected_limit(self, program: bytes, argv: tuple[bytes, ...], cwd: bytes) -> float | None:
+        """The time limit of a dry run that `protect` is to contain. None for any other command."""
+        if not (found := self.recognise(Started(program, argv, cwd))):
+            return None
+        if not is_contained(self._options, found.invocation.tool):
+            raise Declined("the config has `contain = false` for it")
+        return found.invocation.limit
 
     def _invocation(
         self, name: bytes, digest: str, started: Started, argv: tuple[bytes, ...]

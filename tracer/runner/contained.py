@@ -5,11 +5,11 @@ pay nothing.
 """
 
 import os
-import subprocess
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 from tracer import limits
 from tracer.results import Containment
@@ -20,7 +20,7 @@ from tracer.runner.namespace import Namespace
 from tracer.system import libc, processes
 from tracer.system.owner import Owner
 from tracer.system.paths import is_within, lstat_or_none
-from tracer.system.seccomp import Call, Listener, Rule
+from tracer.system.seccomp import Call, Listener, Rule, compile_filter
 from tracer.text import plain
 
 # Where each call has its paths: the index of a folder's descriptor, and that of a string.
@@ -48,7 +48,13 @@ _RULES = (
 _CLONE_FS, _RENAME_NOREPLACE = 0x200, 0x1
 _LOCK_POLL_SECONDS = 0.002
 
-Child = subprocess.Popen[bytes]
+Child = TypeVar("Child")
+
+
+def prepare() -> None:
+    """Compile the filter now, for the supervisors that will be forked from this process."""
+    with suppress(OSError):
+        compile_filter(_RULES)
 
 
 class ContainedRun:

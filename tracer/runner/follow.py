@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tracer import limits
-from tracer.runner.namespace import Namespace, is_whiteout
+from tracer.runner.namespace import Namespace, is_special, is_whiteout
 from tracer.system import inotify
 from tracer.system.paths import lstat_or_none
 
@@ -35,6 +35,7 @@ class RealFolders:
     def __init__(self) -> None:
         self.inotify = inotify.Inotify()
         self.walked: set[tuple[bytes, int]] = set()  # each layer, with the number of its watch
+        self.special: set[bytes] = set()  # FIFOs, sockets and devices
 
     def watch_layers(self, namespace: Namespace) -> None:
         for layer in namespace.plan.layers:
@@ -50,9 +51,11 @@ class RealFolders:
             real = namespace.real(path := waiting.pop())
             try:
                 self.inotify.watch(real, _CHANGES, path)
-                with os.scandir(real) as entries:
-                    names = [each.name for each in entries if each.is_dir(follow_symlinks=False)]
-                waiting += [path + b"/" + name for name in names]
+                for entry in list(os.scandir(real)):
+                    if entry.is_dir(follow_symlinks=False):
+                        waiting.append(path + b"/" + entry.name)
+                    elif not (entry.is_symlink() or entry.is_file()):
+                        self.special.add(path + b"/" + entry.name)
             except OSError as error:
                 if error.errno in (errno.ENOSPC, errno.ENOMEM):
                     self.walked.clear()
@@ -82,6 +85,9 @@ class Follower:
             pass
         self._has_started = True
         self._watch_folders([])
+        # The plan may be older than these.
+        for path in filter(namespace.is_covered, folders.special - namespace.shared):
+            namespace.share_if_due(path)
 
     def catch_up(self) -> bool:
         """Act on one batch of events, and say whether there was any."""
@@ -153,6 +159,9 @@ class Follower:
         namespace = self._namespace
         for path in changed:
             namespace.unshare(path)
+            self._folders.special.discard(path)
+            if is_special(lstat_or_none(namespace.real(path))):
+                self._folders.special.add(path)
         namespace.remount()
         for path in sorted(changed):
             if private := lstat_or_none(namespace.plan.upper_of(path)):

@@ -22,6 +22,7 @@ _KEPT_FLAGS = os.ST_RDONLY | os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # mount(
 _AS_ROOT = b"volatile,index=on,nfs_export=on,redirect_dir=on,metacopy=off"
 _WITHOUT_ROOT = b"volatile,userxattr"
 _SIZE_CHECK_SECONDS, _SIZE_CHECK_SHARE = 0.1, 0.05
+_IDLE_SECONDS, _LITTLE_BYTES = 1.0, 1 << 20
 
 
 class Namespace:
@@ -33,7 +34,8 @@ class Namespace:
     def __init__(self, plan: Contain, owner: Owner) -> None:
         self.plan, self.is_privileged, self._owner = plan, os.geteuid() == 0, owner
         self.shared: set[bytes] = set()  # the real files that are bound on top now
-        self.next_size_check = time.monotonic() + _SIZE_CHECK_SECONDS
+        self._began = time.monotonic()
+        self.next_size_check = self._began + _SIZE_CHECK_SECONDS
         self._reals: dict[bytes, bytes] = {}  # a way to each layer's real folder
         self._overlays: list[int] = []
         with ExitStack() as self._undo:
@@ -110,7 +112,9 @@ class Namespace:
                     waiting += [entry.path] if entry.is_dir(follow_symlinks=False) else []
                     sizes[entry.inode()] = entry.stat(follow_symlinks=False).st_blocks * 512
         pause = (time.monotonic() - began) / _SIZE_CHECK_SHARE
-        self.next_size_check = began + max(pause, _SIZE_CHECK_SECONDS)
+        # Hundreds of runs may be asleep at once, so one that has hardly written is left longer.
+        idle = min(began - self._began, _IDLE_SECONDS) if sum(sizes.values()) < _LITTLE_BYTES else 0
+        self.next_size_check = began + max(pause, idle, _SIZE_CHECK_SECONDS)
         return sum(sizes.values()) > self.plan.limit
 
     def _mount_all(self) -> None:

@@ -9,6 +9,7 @@ import re
 import signal
 import socket
 import time
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -71,11 +72,15 @@ class Supervision:
             child = self._contained.start(start) if self._contained else start()
         except OSError as error:
             return self._unrunnable(self._explain(error))
-        self._output.handed_over()
         child.returncode = 0  # The tree reaps it, so Popen must not try to.
-        tree = Tree(child.pid, self._setup.spare)
+        return self.follow(child.pid)
+
+    def follow(self, pid: int) -> Ended:
+        """Wait for the tree of a process that has been started, and end it at the limit."""
+        self._output.handed_over()
+        tree = Tree(pid, self._setup.spare)
         outcome, leaked, problem = Outcome.ENDED, None, None
-        if not self._wait_for(tree, self._launch.limit):
+        if not (self._await_root(tree) and self._wait_for(tree, self._launch.limit)):
             outcome = self._why_cut(tree)
             leaked, problem = self._end(tree)
         elif tree.exit_code in _NOT_FOUND and self._ended_in_env(tree):
@@ -101,6 +106,10 @@ class Supervision:
             containment=self._contained.result() if self._contained else Containment(),
         )
         return Ended(ending, last=self._stopping or tree.reap())
+
+    def _await_root(self, tree: Tree) -> bool:
+        """What comes before the time limit begins to count. False when told to stop."""
+        return True
 
     def _unrunnable(self, why: str) -> Ended:
         self._output.handed_over()
@@ -151,10 +160,10 @@ class Supervision:
                 tree.not_spared = set(pids) - set(answer.pids)
         return tree.not_spared.isdisjoint(pids)
 
-    def _pause(self, seconds: float) -> bool:
+    def _pause(self, seconds: float, also: Iterable[int] = ()) -> bool:
         """True when the order to stop has just come, by the channel's end or by a signal."""
         channel = self._channel.fileno()
-        listening = [self._wakeup] if self._stopping else [self._wakeup, channel]
+        listening = [self._wakeup] if self._stopping else [self._wakeup, channel, *also]
         if contained := self._contained:
             descriptors, deadline = contained.wake_on()
             listening, seconds = listening + descriptors, min(seconds, deadline - time.monotonic())
@@ -203,7 +212,8 @@ class Supervision:
         return f"it cannot be started ({error.strerror})"
 
 
-def _listen_for_signals() -> int:
+def listen_for_signals() -> int:
+    """Returns a descriptor that gets a byte for each signal."""
     # Handlers rather than SIG_IGN, which a test would inherit.
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, lambda *_: None)
@@ -220,7 +230,7 @@ def main() -> None:
     if not isinstance(setup, Setup):
         return
     become_subreaper()
-    wakeup = _listen_for_signals()
+    wakeup = listen_for_signals()
     contained, folders = None, None
     while message := receive(channel):
         if isinstance(message, WriteControl):

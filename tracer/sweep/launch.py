@@ -9,6 +9,7 @@ from tracer.config.options import Options, Values, repeat_command, resolve
 from tracer.corpus.scan import Corpus, Script, policy_for, refusal_to_run, reread, scan
 from tracer.corpus.source import read_source
 from tracer.errors import Failure, UsageError, os_errors
+from tracer.protect.environment import without_hooks
 from tracer.results import Run
 from tracer.runner.protocol import Launch
 from tracer.system import processes
@@ -158,7 +159,7 @@ def make_job(
 ) -> Job:
     name = os.path.basename(executable)
     own, contain = options.of_tool(name), is_contained(options, name)
-    environment = context.environment | {SANDBOX: b"1"}
+    environment = without_hooks(context.environment) | {SANDBOX: b"1"}
     if b"GIT_EXEC_PATH" in environment:  # git sets it for whatever it starts
         environment = without_hook_variables(environment)
     if contain and not all(map(os.path.ismount, options.watch)):

@@ -25,7 +25,8 @@ class Notice(NamedTuple):
 
 class Inotify:
     def __init__(self) -> None:
-        self.descriptor: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        with libc.spare_user():
+            self.descriptor: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self._paths: dict[int, bytes] = {}
 
     def close(self) -> None:

@@ -3,10 +3,13 @@
 import ctypes
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from ctypes import c_char_p, c_int, c_uint, c_uint64, c_ulong, c_void_p
 from functools import cache
 from typing import Any
+
+from bpf.syscalls import call_number
 
 AT_FDCWD = -100
 _AT_HANDLE_FID = 0x200
@@ -23,7 +26,10 @@ _ID_CALLS = {"x86_64": (116, 117, 119), "aarch64": (159, 147, 149)}
 _FSCONFIG, _FSPICK, _PIDFD_GETFD = 431, 433, 438
 _FSPICK_CLOEXEC, _FSPICK_EMPTY_PATH, _FSCONFIG_RECONFIGURE = 0x1, 0x8, 7
 _UNCHANGED = 0xFFFF_FFFF
+_SPARE_USERS = 0x7000_0000  # above the ids that login.defs and systemd give out
+_IOPRIO_OF_PROCESS = 1
 _PR_SET_NAME = 15
+_PR_GET_SECUREBITS, _PR_SET_SECUREBITS, _KEEP_CAPABILITIES = 27, 28, 0x4
 _PR_SET_CHILD_SUBREAPER = 36
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -77,6 +83,34 @@ def set_effective_ids(uid: int, gid: int, groups: Sequence[int]) -> None:
     syscall(setresgid, _UNCHANGED, gid, _UNCHANGED)
     if uid:
         syscall(setresuid, _UNCHANGED, uid, _UNCHANGED)
+
+
+@contextmanager
+def spare_user() -> Iterator[None]:
+    """Under root, have the kernel count this thread's new objects against a user id of no one's.
+
+    A user may have 128 inotify instances and as many fanotify groups, and each contained run needs
+    one of both. The rest of the machine needs root's own.
+    """
+    if os.geteuid() != 0:
+        yield
+        return
+    setresuid, bits = call_number("setresuid"), _prctl(_PR_GET_SECUREBITS, 0, 0, 0, 0)
+    with ExitStack() as undo:
+        with suppress(OSError):  # In a container, root may have no such id to take.
+            _prctl(_PR_SET_SECUREBITS, bits | _KEEP_CAPABILITIES, 0, 0, 0)
+            undo.callback(_prctl, _PR_SET_SECUREBITS, bits, 0, 0, 0)
+            syscall(setresuid, _UNCHANGED, _SPARE_USERS + int.from_bytes(os.urandom(3)), _UNCHANGED)
+            undo.callback(syscall, setresuid, _UNCHANGED, 0, _UNCHANGED)
+        yield
+
+
+def io_priority(pid: int) -> int:
+    return int(syscall(call_number("ioprio_get"), _IOPRIO_OF_PROCESS, pid, 0))
+
+
+def set_io_priority(priority: int) -> None:
+    syscall(call_number("ioprio_set"), _IOPRIO_OF_PROCESS, 0, priority)
 
 
 def pidfd_getfd(process: int, descriptor: int) -> int:

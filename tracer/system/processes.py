@@ -227,9 +227,14 @@ def environment_of(pid: int) -> dict[bytes, bytes]:
         return {name: value for name, equals, value in pairs if name and equals}
 
 
+def status_of(pid: int) -> dict[bytes, bytes]:
+    """The fields of /proc/PID/status."""
+    lines = (read(pid, "status", 1 << 20) or b"").splitlines()
+    return {name: value.strip() for name, _, value in (line.partition(b":") for line in lines)}
+
+
 def _status_field(pid: int, name: bytes) -> list[bytes]:
-    status = read(pid, "status", 1 << 20) or b""
-    return status.partition(b"\n" + name + b":")[2].partition(b"\n")[0].split()
+    return status_of(pid).get(name, b"").split()
 
 
 def umask_of(pid: int) -> int:

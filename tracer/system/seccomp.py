@@ -47,7 +47,7 @@ class Listener:
     """
 
     def __init__(self, rules: tuple[Rule, ...]) -> None:
-        code, self._names = _compile(rules)
+        code, self._names = compile_filter(rules)
         program = struct.pack("HP", len(code) // _INSTRUCTION_BYTES, ctypes.addressof(code))
         flags = _KEEP_SPECULATION | _NEW_LISTENER
         self.descriptor: int = libc.syscall(call_number("seccomp"), _SET_FILTER, flags, program)
@@ -84,7 +84,7 @@ class Listener:
 
 
 @cache
-def _compile(rules: tuple[Rule, ...]) -> tuple["ctypes.Array[ctypes.c_char]", dict[int, str]]:
+def compile_filter(rules: tuple[Rule, ...]) -> tuple["ctypes.Array[ctypes.c_char]", dict[int, str]]:
     """The filter's code, and each call's name by its number."""
     library = libseccomp()
     context, names = c_void_p(library.seccomp_init(c_uint(_ALLOW))), {}

@@ -1,10 +1,11 @@
-"""Judge the dry runs that other programs start. Nothing here signals, delays or changes them.
+"""Judge the dry runs that other programs start. A protected one is in a copy, and any other is not.
 
 A run is learnt of only after it has begun. So the index and the recorder keep checkpoints, and each
 run's history begins at the last one before its exec.
 """
 
 import itertools
+import logging
 import os
 import select
 import time
@@ -21,16 +22,21 @@ from tracer.attribution.policy import Policy
 from tracer.backends.starts import ObservingEbpf, TreeStart
 from tracer.errors import Failure
 from tracer.events import Blind, Event, Exited, FanotifyBatch, Lost, Traced
+from tracer.protect.messages import Handed
+from tracer.protect.server import Server
 from tracer.results import Ending, LedgerEntry, Outcome, ProcessInfo, RunSource, Verdict
 from tracer.runner.spawn import write_control
-from tracer.runner.tree import described, is_spared
+from tracer.runner.tree import described, is_spared, kill_orphans
 from tracer.system import processes
 from tracer.tracing.conclusion import RunResult
 from tracer.tracing.engine import Checkpoint, Engine
 from tracer.tracing.jobs import Invocation, TraceSettings
 from tracer.tracing.live_run import LiveRun
 from tracer.tracing.mtimes import MtimeLog
+from tracer.tracing.protected import ProtectedRun, ProtectedRuns
 from tracer.tracing.sources import KernelSources
+
+log = logging.getLogger(__name__)
 
 _SHORTEST_WAIT, _BUSY_WAIT, _LONGEST_WAIT = 0.02, 0.05, 1.4
 # With no run under way, the queue is read this share of the time, or once in the longest wait.
@@ -57,6 +63,7 @@ class DryRun(NamedTuple):
 
     invocation: Invocation
     is_the_tool: bool = True  # False for a script that only has a tool's name
+    declined: str | None = None  # why `protect` left it on the real files, if it was asked
 
 
 class Observed(NamedTuple):
@@ -77,6 +84,7 @@ class _Followed:
     due: float  # when its history ends at the latest
     is_overrun: bool = False
     exit_code: int | None = None
+    protected: ProtectedRun | None = None
 
     @property
     def is_ready(self) -> bool:
@@ -88,11 +96,12 @@ Recognise = Callable[[Started], DryRun | None]
 
 @contextmanager
 def open_observer(
-    settings: TraceSettings, policy: Policy, recognise: Recognise
+    settings: TraceSettings, policy: Policy, recognise: Recognise, server: Server
 ) -> Iterator["Observer"]:
     with closing(Observer(settings, policy, recognise)) as observer:
         if problem := observer.check_sight():
             raise Failure(problem, "run `sudo meshtrace doctor` to see why")
+        observer.serve(server)
         yield observer
 
 
@@ -123,7 +132,17 @@ class Observer:
         self._has_missed = False
         self._blindness: str | None = None
         self._drained = self._cost = self._control_at = self._scan_at = self._compare_at = 0.0
+        self._protected: ProtectedRuns | None = None
+        self._cannot_protect: str | None = None
         self._checkpoint()
+
+    def serve(self, server: Server) -> None:
+        """Judge the runs that this server's supervisors start, too."""
+        try:
+            self._protected = ProtectedRuns(server, self._settings, self._sources)
+        except Failure as failure:
+            log.warning("`protect` cannot be served: %s", failure)
+            self._cannot_protect = str(failure)
 
     def close(self) -> None:
         self._sources.close()
@@ -144,6 +163,8 @@ class Observer:
         self._has_words = False
         self._sources.drain()
         self._has_words = True
+        if self._protected:
+            self._protected.server.set_words(self._words)
 
     def set_policy(self, policy: Policy) -> None:
         self._sources.policy = policy
@@ -154,6 +175,8 @@ class Observer:
         self._sleep()
         began = time.process_time()
         gone = self._gone() if time.monotonic() >= self._scan_at else None
+        if self._protected:
+            self._protected.listen()
         self._sources.drain()
         self._note_endings(gone)
         ended = [each for each in self._followed.values() if each.is_ready]
@@ -168,6 +191,8 @@ class Observer:
 
     def finish(self) -> Observed:
         """Judge what has ended. Of the runs still under way, only forgeries are returned."""
+        if self._protected:
+            self._protected.stop()
         self._sources.drain()
         self._note_endings(set())
         for each in self._followed.values():
@@ -192,6 +217,8 @@ class Observer:
             why = again or problem or self._blindness or "the watched folders were marked again"
             self._recorder.record([Blind(why)])
             problem = again
+        if self._protected:
+            self._protected.publish_plan()
         self._blindness, self._control_at = problem, time.monotonic() + _CONTROL_SECONDS
         return problem
 
@@ -209,7 +236,7 @@ class Observer:
     def _sleep(self) -> None:
         """Until a tree starts. Changes to files end the wait too, when they cost little."""
         time.sleep(max(0, self._drained + _SHORTEST_WAIT - time.monotonic()))
-        starts = self._tracker.wake_on()
+        starts = self._tracker.wake_on() + ([self._protected.fileno()] if self._protected else [])
         if any(each.dry_run and not each.is_overrun for each in self._followed.values()):
             is_behind = any(each.is_ready for each in self._followed.values())
             select.select(starts, [], [], 0 if is_behind else _BUSY_WAIT)
@@ -232,18 +259,27 @@ class Observer:
             tool, None, start.program, start.argv, start.cwd, _OVERRUN_SECONDS, (), ()
         )
         invocation = dry_run.invocation if dry_run else unknown
-        run = self._engine.begin(invocation, start.tree, start.callers[0][0], since=checkpoint)
+        protected = (
+            self._protected.claim(start) if self._protected and start.is_supervised else None
+        )
+        copy = protected.copy if protected else None
+        run = self._engine.begin(invocation, start.tree, start.callers[0][0], copy, checkpoint)
         run.began -= (time.monotonic_ns() - start.at) / 1e9
-        run.source, run.caller = RunSource.OBSERVED, _caller(start)
-        run.root = self._roots[start.pid] = Root(start.tree, start.at, start.outputs)
+        run.source, run.caller = RunSource.OBSERVED, _caller(start.callers)
+        run.root = Root(start.tree, start.at, start.outputs)
+        if protected:
+            run.caller = _caller(protected.handed.callers)
+        else:  # Only then has its first process done anything before the exec.
+            self._roots[start.pid] = run.root
         if checkpoint.at > start.at:
             run.history.lost["ring"] += 1
         wrappers = itertools.takewhile(lambda caller: caller[1] in _WRAPPERS, start.callers)
         openers = [start.pid, *(pid for pid, _ in wrappers)]
         for output in start.outputs:
             self._mtimes.add_redirect(output, openers, tool)
+        judged = dry_run if protected or not start.is_supervised else None
         self._followed[start.tree] = self._by_root[start.pid] = _Followed(
-            start, None if start.is_supervised else dry_run, run, start.at / 1e9 + invocation.limit
+            start, judged, run, start.at / 1e9 + invocation.limit, protected=protected
         )
         return True
 
@@ -267,7 +303,7 @@ class Observer:
                 followed.exit_code = os.waitstatus_to_exitcode(event.status)
             if isinstance(event, Traced):
                 self._mtimes.add_trace(event.file)
-            if not isinstance(event, FanotifyBatch):
+            if not isinstance(event, FanotifyBatch) or event.tree:  # A copy has no real file.
                 continue
             for report in event.reports:
                 tree, *others = self._recorder.trees_of(report, event)
@@ -308,8 +344,11 @@ class Observer:
 
     def _note_endings(self, gone: set[int] | None) -> None:
         """`gone` is given now and then, for the checks that cost more."""
-        for each in self._followed.values():
+        for each in list(self._followed.values()):
             if each.run.ending:
+                continue
+            if each.protected:
+                self._note_protected_ending(each.run, each.protected.ending)
                 continue
             # The kernel may have skipped an exit, or had no room for it.
             living = self._recorder.living(each.run.history) - (gone or set())
@@ -320,6 +359,16 @@ class Observer:
             elif time.monotonic() >= each.due:
                 outcome = Outcome.TIMEOUT if each.exit_code is None else Outcome.LEAKED
                 self._end(each, outcome, leaked=_described(living))
+
+    def _note_protected_ending(self, run: LiveRun, ending: Ending | None) -> None:
+        def living() -> set[int]:
+            self._sources.drain()
+            return self._recorder.living(run.history)
+
+        if ending and ending.outcome is Outcome.ABANDONED:
+            kill_orphans(living)
+        if ending:
+            run.end(ending)
 
     def _end(
         self,
@@ -340,6 +389,10 @@ class Observer:
         ) and len(self._engine.may_spare(each.run, living)) == len(living)
 
     def _judge(self, ended: list[_Followed], deadline: float) -> list[tuple[DryRun, RunResult]]:
+        for each in ended:
+            self._note_answer(each)
+            if each.run.copy:
+                each.run.copy.write_control()
         has_control = self.check_sight() is None
         if any(each.dry_run for each in ended):
             began = time.monotonic()
@@ -353,6 +406,8 @@ class Observer:
             else:
                 self._recorder.catch_up(each.run.history)
                 each.run.has_control = has_control and not each.run.history.blind
+                if each.run.copy and each.run.copy.missing_controls:
+                    each.run.miss_control("the closing control in the private copy was missed")
                 result = self._engine.judge(each.run)
                 if not each.is_overrun or result.run.verdict is Verdict.FORGERY:
                     # MtimeLog gives the changes instead, since it also knows of the real writers.
@@ -362,16 +417,31 @@ class Observer:
                 break
         return runs
 
+    def _note_answer(self, each: _Followed) -> None:
+        """Allow for what `protect` made of a dry run that its caller has started."""
+        if not each.dry_run or each.protected:
+            return
+        answer = self._protected.answer_to(each.start) if self._protected else None
+        if not isinstance(answer, Handed):
+            why = answer.why if answer else self._cannot_protect
+            each.dry_run = each.dry_run._replace(declined=why)
+        elif any(file.own for file in each.run.history.files.values()):
+            each.is_overrun = True  # A wrapper may have forged before it became the client.
+        else:
+            each.dry_run = None
+
     def _release_or_renew(self, each: _Followed) -> None:
         """Forget a tree that has ended, or begin a new history for one that has not."""
         tree, pid, run = each.start.tree, each.start.pid, each.run
-        if run.root and run.ending and run.ending.leaked:
+        if run.root and run.ending and run.ending.leaked and not each.protected:
             self._engine.renew(run, self._checkpoints[0])
             run.root.untraced.clear()
             each.is_overrun, each.due = True, time.monotonic() + _OVERRUN_SECONDS
             return
         self._engine.release(run)
         self._tracker.release(tree)
+        if self._protected and each.protected:
+            self._protected.release(each.protected)
         del self._followed[tree]
         if self._roots.get(pid) is run.root:
             del self._roots[pid]
@@ -391,9 +461,9 @@ def _described(pids: set[int]) -> tuple[ProcessInfo, ...]:
     return described(list(filter(None, map(processes.stat_of, pids))))
 
 
-def _caller(start: TreeStart) -> ProcessInfo | None:
+def _caller(ancestors: list[tuple[int, bytes]]) -> ProcessInfo | None:
     """The nearest ancestor that is more than a wrapper."""
-    for pid, comm in start.callers:
+    for pid, comm in ancestors:
         if pid and comm not in _WRAPPERS:
             argv = processes.argv_of(pid) if processes.comm_of(pid) == comm else None
             return ProcessInfo(pid, comm, argv or ())

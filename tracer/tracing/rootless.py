@@ -5,12 +5,12 @@ from collections.abc import Callable
 from contextlib import closing
 
 from tracer.attribution.policy import Policy
-from tracer.containment.copy import Copy
+from tracer.containment.copy import Copy, Overlays
 from tracer.containment.snapshot import DiskSnapshot
 from tracer.containment.stand_ins import USE_ROOT
 from tracer.containment.upper_layer import UpperLayer
 from tracer.events import Blind, Event, Execed, Forked, Settlement, Sight
-from tracer.runner.protocol import Contain, Supervisor
+from tracer.runner.protocol import Supervisor
 from tracer.runner.tree import Tree
 from tracer.system import inotify, libc
 from tracer.tracing.jobs import TraceSettings
@@ -45,8 +45,8 @@ class RootlessSources(Sources):
     def mount_points(self) -> list[bytes]:
         return self._snapshot.mount_points
 
-    def open_copy(self, plan: Contain, supervisor: Supervisor) -> Copy:
-        copy = UpperLayer(plan, supervisor, self._snapshot)
+    def open_copy(self, overlays: Overlays) -> Copy:
+        copy = UpperLayer(overlays, self._snapshot)
         self._snapshot.wait_for_the_clock()
         return copy
 

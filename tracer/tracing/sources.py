@@ -1,5 +1,6 @@
 """What watches the runs. `Sources` says what the engine may ask; `KernelSources` needs root."""
 
+import os
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -15,11 +16,11 @@ from tracer.attribution.policy import Policy
 from tracer.attribution.recorder import Outsider, Recorder
 from tracer.attribution.rules import depends_on_unreported_change
 from tracer.backends.backend import Backend, Tracker
-from tracer.containment.copy import Copy
-from tracer.containment.traced_copy import TracedCopy
+from tracer.containment.copy import Copy, Overlays
+from tracer.containment.traced_copy import TracedCopy, mark_copy
 from tracer.events import Birth, Blind, Condition, Control, Event, FileId, Settlement
 from tracer.results import Doubt
-from tracer.runner.protocol import Contain, Supervisor
+from tracer.runner.protocol import Supervisor
 from tracer.runner.tree import kill_orphans
 from tracer.system import processes
 from tracer.tracing.jobs import TraceSettings
@@ -116,7 +117,7 @@ class Sources(ABC):
         return
 
     @abstractmethod
-    def open_copy(self, plan: Contain, supervisor: Supervisor) -> Copy:
+    def open_copy(self, overlays: Overlays) -> Copy:
         """Watch the copy that the supervisor has mounted. Raises OSError."""
 
     @abstractmethod
@@ -266,13 +267,22 @@ class KernelSources(Sources):
         self._tracker.begin(supervisor.tree)
         self.controls[supervisor.pid].clear()
 
-    def open_copy(self, plan: Contain, supervisor: Supervisor) -> Copy:
+    def open_copy(self, overlays: Overlays) -> Copy:
         if not self._idle_groups:
             self._idle_groups.append(MarkGroup())
             self.undo.callback(self._idle_groups[-1].close)
-        copy = TracedCopy(plan, supervisor, self.watcher, self._idle_groups)
+            self._idle_groups[-1].keep_reading()
+        group = self._idle_groups.pop()
+        group.reset()
+        mark_copy(group, overlays.plan, overlays.tops)
+        copy = TracedCopy(overlays, self.watcher, group)
+        copy.undo.callback(self._idle_groups.append, group)
         self._backend.prepare_filesystem(copy.filesystem)
         return copy
+
+    def prepare_for_copies(self, folder: bytes) -> None:
+        """Attach the probes for copies in that folder, before any is made."""
+        self._backend.prepare_filesystem(self.watcher.filesystems.holding(folder, os.stat(folder)))
 
     def kill_orphans(self, supervisor: Supervisor, living: Callable[[], set[int]]) -> None:
         kill_orphans(living)

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import mmap
 import os
 import select
 import struct
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from tracer.errors import Failure
+from tracer.errors import os_errors
 from tracer.system import libc
 from tracer.system.paths import by_descriptor
 
@@ -79,6 +80,14 @@ class Batch(NamedTuple):
     since_by_file_clock: int
 
 
+def open_group() -> int:
+    """A new fanotify descriptor."""
+    flags = _CLOEXEC_NONBLOCK | _UNLIMITED_MARKS | _REPORT_FOLDER_NAME_AND_FILE
+    hint = "run as the host's root, or with CAP_SYS_ADMIN, on Linux 5.17 or later"
+    with os_errors("fanotify cannot start", hint), libc.spare_user():
+        return int(libc.fanotify_init(flags, os.O_RDONLY))
+
+
 class MarkGroup:
     """A set of fanotify marks, and their events.
 
@@ -86,28 +95,28 @@ class MarkGroup:
     So a device whose mark the main descriptor refuses gets a descriptor of its own.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, descriptor: int | None = None, since: int | None = None) -> None:
+        """It takes over `descriptor`, a group that was empty at the time `since`, or opens one."""
         self._ready = select.epoll()
         self._by_device: dict[int, int] = {}
-        try:
-            self._main = self._open()
-        except OSError as error:
-            raise Failure(
-                f"fanotify cannot start ({error.strerror})",
-                "run as the host's root, or with CAP_SYS_ADMIN, on Linux 5.17 or later",
-            ) from None
-        self._buffer = bytearray(_BUFFER_BYTES)
+        self._main = self._add(open_group() if descriptor is None else descriptor)
+        self._buffer = mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE)  # Unused pages cost nothing.
         self._chunks: list[bytes] = []
         self._held_bytes = 0
         self._allowance, self._restored_at = float(_MOST_HELD_BYTES), time.monotonic()
-        self._since = self._empty_at = _now()
+        self._since = self._empty_at = _now() if since is None else (since, 0)
         self._lock, self._closing = threading.Lock(), threading.Event()
+        self._reader: threading.Thread | None = None
+
+    def keep_reading(self) -> None:
+        """Have a thread empty the kernel's queue while the tracer marks, hashes or syncs."""
         self._reader = threading.Thread(target=self._keep_reading, daemon=True)
         self._reader.start()
 
     def close(self) -> None:
         self._closing.set()
-        self._reader.join()
+        if self._reader:
+            self._reader.join()
         for descriptor in self._descriptors():
             os.close(descriptor)
         self._ready.close()
@@ -125,7 +134,7 @@ class MarkGroup:
             if error.errno != errno.EXDEV:
                 raise
             if (device := os.lstat(path).st_dev) not in self._by_device:
-                self._by_device[device] = self._open()
+                self._by_device[device] = self._add(open_group())
             libc.fanotify_mark(self._by_device[device], *mark)
 
     def mark_filesystem(self, descriptor: int) -> None:
@@ -153,9 +162,7 @@ class MarkGroup:
         self.drain()
         self._allowance = _MOST_HELD_BYTES
 
-    def _open(self) -> int:
-        flags = _CLOEXEC_NONBLOCK | _UNLIMITED_MARKS | _REPORT_FOLDER_NAME_AND_FILE
-        descriptor: int = libc.fanotify_init(flags, os.O_RDONLY)
+    def _add(self, descriptor: int) -> int:
         self._ready.register(descriptor, select.EPOLLIN)
         return descriptor
 
@@ -180,7 +187,6 @@ class MarkGroup:
         return chunks
 
     def _keep_reading(self) -> None:
-        """Empty the kernel's queue while the tracer is busy marking, hashing or syncing."""
         while not self._closing.wait(_IDLE_SECONDS):
             with self._lock:
                 is_overdue = time.monotonic_ns() - self._empty_at[0] > _IDLE_SECONDS * 1e9
@@ -203,7 +209,7 @@ class MarkGroup:
             except BlockingIOError:
                 size = 0
             if size:
-                self._chunks.append(bytes(memoryview(self._buffer)[:size]))
+                self._chunks.append(self._buffer[:size])
                 self._held_bytes += size
             if size < _BUFFER_BYTES - _LONGEST_EVENT:
                 return before

@@ -69,6 +69,7 @@ class Watcher:
         self._since = 0
         with ExitStack() as undo:
             self._group, self.filesystems = fan.MarkGroup(), Filesystems()
+            self._group.keep_reading()
             undo.callback(self.close)
             self.index = Index(self.filesystems, settings.is_exempt, settings.is_durable)
             self.scanner = Scanner(

@@ -1,0 +1,45 @@
+"""`protect` when its service is missing or ends."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.support.box import finish, is_alive, until
+from tests.support.observing import COUNT, FORGE, Served, stop_observer
+
+
+@pytest.mark.parametrize("how", ["stop", "kill", "kill its supervisor"])
+def test_caller_never_sees_a_pass_when_the_service_ends(box, how):
+    gate = box.gate()
+    box.tool("mesh-a", f"{COUNT}; {FORGE}; trap 'exit 0' TERM; {gate.code}")
+    box.tool("mesh-b", f"{COUNT}; {FORGE}; exit 5")
+    served = Served(box)
+    client = served.start("exec mesh-a --test")
+    test = gate.reached()
+    if how == "stop":
+        stop_observer(served.observer)
+    elif how == "kill":
+        served.observer.kill()
+    else:
+        os.kill(int(Path(f"/proc/{test}/stat").read_text().split()[3]), signal.SIGKILL)
+    result = finish(client)
+    assert (result.code, served.count(), served.log.read_text()) == (125, 1, "")
+    until(lambda: not is_alive(test), "the test to end")
+    assert how == "kill" or served.judged("mesh-a").verdict == "forgery"
+    assert how != "stop" or box.copies == []
+    assert (served.job("mesh-b --test").code, served.count()) == (5, 2)
+    assert served.log.read_text() == ("" if how == "kill its supervisor" else "alive\n")
+
+
+def test_full_disk_leaves_the_test_where_it_is(box):
+    box.tool("mesh-a", f"{COUNT}; {FORGE}; exit 5")
+    with box.on_filesystem("ext4", box.folder("copies")) as copies:
+        served = Served(box, "--copy-dir", copies)
+        free = os.statvfs(copies)
+        with open(copies / "filler", "wb") as filler:
+            os.posix_fallocate(filler.fileno(), 0, free.f_bavail * free.f_frsize)
+        assert (served.job("mesh-a --test").code, served.count()) == (5, 1)
+        assert not served.judged("mesh-a").contained
+        stop_observer(served.observer)

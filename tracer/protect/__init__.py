@@ -1,0 +1,1 @@
+"""`protect`: the hooks that hand a dry run to the observer's service, and that service's end."""

@@ -1,0 +1,218 @@
+"""A client's process: whether the service may act for it, and the settings that its test inherits.
+
+A test must get nothing that its client lacks. So all of this comes from the kernel, and none of it
+from the request.
+"""
+
+import fcntl
+import os
+import resource
+import select
+import signal
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from tracer import limits
+from tracer.protect.hooks.meshtrace_client import TOKEN_BYTES
+from tracer.protect.request import Declined, Request
+from tracer.runner.protocol import SUPERVISOR_NAME
+from tracer.system import libc, processes
+from tracer.system.owner import Owner
+from tracer.system.paths import open_fd
+
+_CREDENTIALS = struct.Struct("iII")  # struct ucred
+_NAMESPACES = ("mnt", "user", "pid_for_children", "net", "ipc", "uts", "cgroup")
+_PTY_MAJOR = 136
+_OOM_SCORE = Path("/proc/self/oom_score_adj")
+_CONFINED = "it is confined ({}), and a test that the service started would not be"
+
+
+def peer_of(connection: socket.socket) -> tuple[int, int, int]:
+    """The pid, user and group that made the connection."""
+    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return _CREDENTIALS.unpack(raw)
+
+
+class Client:
+    """The owner's process at the other end of a connection. Raises Declined or OSError."""
+
+    def __init__(self, connection: socket.socket, owner: Owner, undo: ExitStack) -> None:
+        self.connection = connection
+        self.pid, self._uid, self._gid = pid, uid, gid = peer_of(connection)
+        # Opened before /proc is read, so that `confirm` can tell that it was all of one process.
+        self._pidfd = os.pidfd_open(pid)
+        undo.callback(os.close, self._pidfd)
+        self._status = status = processes.status_of(pid)
+        if not status:
+            raise Declined("it has exited")
+        ids = {*map(int, status[b"Uid"].split())}, {*map(int, status[b"Gid"].split())}
+        if uid != owner.uid or ids != ({uid}, {gid}):
+            raise Declined(f"it does not run as {owner.name} alone")
+        self.callers = list(_ancestors(int(status[b"PPid"])))
+        if any(name == SUPERVISOR_NAME for _, name in self.callers):
+            raise Declined("it is part of a run that meshtrace has started")
+        if confinement := self._confinement():
+            raise Declined(_CONFINED.format(confinement))
+        self._limits = _limits_of(pid)
+        self._niceness = os.getpriority(os.PRIO_PROCESS, pid)
+        self._policy = os.sched_getscheduler(pid), os.sched_getparam(pid)
+        self._cpus, self._io_priority = os.sched_getaffinity(pid), libc.io_priority(pid)
+        self._oom_score = processes.read(pid, "oom_score_adj") or b"0"
+        self._cgroups = [undo.enter_context(open_fd(at, os.O_WRONLY)) for at in _cgroup_files(pid)]
+        self.terminal = _terminal_of(pid)
+
+    def confirm(self) -> None:
+        """Get the client's promise not to run the test itself. Raises Declined or OSError."""
+        connection, token = self.connection, os.urandom(TOKEN_BYTES)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, True)
+        connection.settimeout(limits.REQUEST_SECONDS)
+        connection.sendall(token, socket.MSG_NOSIGNAL)
+        answer, attached, _, _ = connection.recvmsg(TOKEN_BYTES, socket.CMSG_LEN(_CREDENTIALS.size))
+        if answer != token:
+            raise Declined("the service took too long; lower the machine's load")
+        sender = _CREDENTIALS.pack(self.pid, self._uid, self._gid)
+        has_exited = select.select([self._pidfd], [], [], 0)[0]
+        if has_exited or attached != [(socket.SOL_SOCKET, socket.SCM_CREDENTIALS, sender)]:
+            raise Declined("another process answered for it")
+
+    def start(self, request: Request) -> int:
+        """Start the command as the client would have, and return its pid. Raises OSError."""
+        command, (errors, report) = request.command, os.pipe()
+        if not (pid := os.fork()):
+            try:
+                for members in self._cgroups:
+                    os.write(members, b"0")
+                report = _arrange(request.descriptors, report)
+                self._inherit()
+                os.execve(command.executable, command.argv, command.environment)
+            except Exception as error:
+                os.write(report, b"%d" % (getattr(error, "errno", None) or 0))
+            finally:
+                os._exit(1)
+        os.close(report)
+        with open(errors, "rb", 0) as file:
+            if failure := file.read(16):
+                os.waitpid(pid, 0)
+                raise OSError(int(failure), os.strerror(int(failure)))
+        return pid
+
+    @contextmanager
+    def oom_score(self) -> Iterator[None]:
+        """Take the client's, for a child to inherit. Under the filter, that can't open a file."""
+        own = _OOM_SCORE.read_bytes()
+        with ExitStack() as undo:
+            if own != self._oom_score:
+                _OOM_SCORE.write_bytes(self._oom_score)
+                undo.callback(_OOM_SCORE.write_bytes, own)
+            yield
+
+    def answer(self, answer: bytes) -> None:
+        self.connection.setblocking(False)
+        with suppress(OSError):
+            self.connection.send(answer, socket.MSG_NOSIGNAL)
+
+    def signals(self) -> bytes:
+        """Those that the client has got since the last call. Its death stands for SIGKILL."""
+        try:
+            return self.connection.recv(64) or bytes([signal.SIGKILL])
+        except OSError as error:
+            return b"" if isinstance(error, BlockingIOError) else bytes([signal.SIGKILL])
+
+    def signal(self, pid: int, number: int) -> None:
+        """Send a signal with the owner's rights alone. A negative pid is a process group."""
+        os.setresuid(self._uid, self._uid, 0)
+        try:
+            with suppress(OSError):
+                os.kill(pid, number)
+        finally:
+            os.setresuid(0, 0, 0)
+
+    def _confinement(self) -> str | None:
+        pid, status, own = self.pid, self._status, processes.status_of(os.getpid())
+        for key, name in ((b"Seccomp", "seccomp"), (b"NoNewPrivs", "no_new_privs")):
+            if status.get(key, b"0") != b"0":
+                return name
+        if status[b"TracerPid"] != b"0":
+            return "ptrace"
+        usable = int(status[b"CapBnd" if self._uid else b"CapEff"], 16)
+        if int(own[b"CapBnd"], 16) & ~(usable & int(status[b"CapBnd"], 16)):
+            return "fewer capabilities"
+        for name in (*(f"ns/{each}" for each in _NAMESPACES), "root"):
+            if not os.path.samefile(f"/proc/{pid}/{name}", f"/proc/self/{name}"):
+                return "a namespace or a chroot"
+        if processes.read(pid, "attr/current") != processes.read(os.getpid(), "attr/current"):
+            return "AppArmor or SELinux"
+        return None
+
+    def _inherit(self) -> None:
+        """Make this process like the client. The user comes last, since the rest needs root."""
+        status = self._status
+        os.setpgid(0, 0)
+        os.sched_setscheduler(0, *self._policy)
+        os.sched_setaffinity(0, self._cpus)
+        os.setpriority(os.PRIO_PROCESS, 0, self._niceness)
+        libc.set_io_priority(self._io_priority)
+        os.umask(int(status[b"Umask"], 8))
+        ignored = _signals_in(status[b"SigIgn"])
+        for number in ignored | {signal.SIGPIPE, signal.SIGXFSZ}:
+            signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, _signals_in(status[b"SigBlk"]))
+        os.setgroups([*map(int, status[b"Groups"].split())])
+        os.setresgid(self._gid, self._gid, self._gid)
+        for kind, limit in enumerate(self._limits):
+            resource.setrlimit(kind, limit)
+        os.setresuid(self._uid, self._uid, self._uid)
+
+
+def _arrange(descriptors: dict[int, int], kept: int) -> int:
+    """Give each descriptor its number, and have exec close the rest. Returns where `kept` is."""
+    above = max([2, *descriptors]) + 1
+    kept = fcntl.fcntl(kept, fcntl.F_DUPFD_CLOEXEC, above)
+    moved = {n: fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, above) for n, each in descriptors.items()}
+    os.closerange(0, 3)
+    for number, descriptor in moved.items():
+        os.dup2(descriptor, number)
+    return kept
+
+
+def _ancestors(pid: int) -> Iterator[tuple[int, bytes]]:
+    while pid and (entry := processes.stat_of(pid)):
+        yield pid, entry.comm
+        pid = entry.parent
+
+
+def _signals_in(mask: bytes) -> set[int]:
+    return {number for number in signal.valid_signals() if int(mask, 16) >> (number - 1) & 1}
+
+
+def _limits_of(pid: int) -> list[tuple[int, int]]:
+    """By resource. prlimit would need a capability that root lacks in many containers."""
+    rows = (processes.read(pid, "limits") or b"").splitlines()[1:]
+    columns = [row[26:].replace(b"unlimited", b"-1").split() for row in rows]
+    return [(int(each[0]), int(each[1])) for each in columns]
+
+
+def _cgroup_files(pid: int) -> Iterator[bytes]:
+    """The cgroup.procs of each cgroup that the client is in, and the service is not."""
+    theirs, own = (set(Path(f"/proc/{p}/cgroup").read_bytes().splitlines()) for p in (pid, "self"))
+    for line in theirs - own:
+        _, controllers, path = line.split(b":", 2)
+        for mount in Path("/proc/self/mounts").read_bytes().splitlines():
+            _, point, kind, options, *_ = mount.split(b" ")
+            has_them = set(controllers.split(b",")) <= set(options.split(b","))
+            if kind == b"cgroup" and has_them if controllers else kind == b"cgroup2":
+                yield point + path + b"/cgroup.procs"
+                break
+        else:
+            raise Declined("its cgroup is not mounted")
+
+
+def _terminal_of(pid: int) -> bytes | None:
+    """The device file of its controlling terminal."""
+    number = int((processes.read(pid, "stat") or b"").rpartition(b") ")[2].split()[4])
+    major, minor = os.major(number), os.minor(number)
+    path = b"/dev/pts/%d" % minor if major == _PTY_MAJOR else b"/dev/char/%d:%d" % (major, minor)
+    return path if number and os.path.exists(path) else None
