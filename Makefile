@@ -47,4 +47,4 @@ install:
 	scripts/install "$(PREFIX)"
 
 uninstall:
-	rm -rf "$(PREFIX)/lib/meshtrace" "$(PREFIX)/bin/meshtrace" /run/meshtrace
+	rm -rf "$(PREFIX)/lib/meshtrace" "$(PREFIX)/bin/meshtrace" /run/meshtrace /run/meshtrace-protect

@@ -118,4 +118,4 @@ groups:
           severity: warning
         annotations:
           summary: "The observer on {{ $labels.instance }} is down or blind"
-          description: Dry runs go unjudged. Run `meshtrace status` and `systemctl status meshtrace-observe`.
+          description: Dry runs go unjudged and unprotected. Run `meshtrace status` and `systemctl status meshtrace-observe`.

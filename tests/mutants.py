@@ -158,7 +158,11 @@ MUTANTS = {
     ),
     "observed: a tree forgotten at its limit": (
         "e2e/test_observed_cases.py::test_run_past_its_limit_is_left_alone_and_can_still_be_accused",
-        ("tracing/observer.py", "if run.root and run.ending and run.ending.leaked:", "if False:"),
+        (
+            "tracing/observer.py",
+            "if run.root and run.ending and run.ending.leaked and not each.protected:",
+            "if False:",
+        ),
     ),
     "a removal from the copy missed": (
         "e2e/test_contained_cases.py::test_net[ebpf-removes-empty-folder]",
@@ -243,6 +247,40 @@ MUTANTS = {
             '            step = "start inotify"',
             '            step = ""; from tracer.system import libc; libc.set_process_name(b"meshtrace-super")',
         ),
+    ),
+    "protect: a confined caller served": (
+        "e2e/test_protect.py::test_confined_caller_keeps_its_confinement",
+        ("protect/client.py", "if confinement := self._confinement():", "if confinement := None:"),
+    ),
+    "protect: a token from any process": (
+        "e2e/test_protect.py::test_bad_request_is_declined",
+        ("protect/client.py", "if has_exited or attached !=", "if False and attached !="),
+    ),
+    "protect: the caller's limits dropped": (
+        "e2e/test_protect.py::test_the_test_inherits_what_it_would_have",
+        ("protect/client.py", "resource.setrlimit(kind, limit)", "pass"),
+    ),
+    "protect: a folder that leads past the copy": (
+        "e2e/test_protect.py::test_each_way_to_start_a_dry_run_is_contained",
+        ("protect/supervisor.py", "if plan.layer_of(folder):", "if False:"),
+    ),
+    "protect: a new FIFO left private": (
+        "e2e/test_protect.py::test_fifo_that_the_job_has_just_made_is_shared",
+        ("runner/follow.py", "self._folders.special.add(path)", "pass"),
+        ("runner/follow.py", "namespace.share_if_due(path)", "pass"),
+        ("runner/follow.py", "namespace.share_if_due(path)", "pass"),
+    ),
+    "protect: the client judged as a run too": (
+        "e2e/test_protect.py::test_forgery_is_judged_once_and_does_not_land",
+        ("tracing/observer.py", "            each.dry_run = None", "            pass"),
+    ),
+    "protect: groups counted against root": (
+        "e2e/test_protect.py::test_more_runs_at_once_than_a_user_has_fanotify_groups",
+        ("watch/fanotify.py", ", libc.spare_user():", ":"),
+    ),
+    "protect: a lost service taken for a pass": (
+        "e2e/test_protect_service.py::test_caller_never_sees_a_pass_when_the_service_ends",
+        ("protect/hooks/meshtrace_client.py", "posix._exit(LOST)", "posix._exit(0)"),
     ),
     "marks never removed": (
         "e2e/test_watching.py::test_marks_and_memory_stay_flat_as_files_come_and_go",

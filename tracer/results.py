@@ -322,6 +322,7 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     caller: ProcessInfo | None = None  # the process that started an observed run
     is_copy: bool = False  # of a script elsewhere, with the tool's name and other content
     contained: bool = False
+    declined: str | None = None  # why `protect` did not contain it, if it was asked to
     kept: bytes | None = None  # the folder with what it left in its copy
     diff: bytes | None = None  # what it would have changed, if that was asked for
     effects: Effects | None = None  # only with --effects

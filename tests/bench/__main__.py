@@ -3,7 +3,7 @@
 import os
 import sys
 
-from tests.bench import growth, observing, overhead, storms
+from tests.bench import growth, observing, overhead, protecting, storms
 from tests.support.box import Box
 from tests.support.world import enter_world
 
@@ -29,6 +29,9 @@ BENCHMARKS = {
         observing.beside_observer,
         observing.idle_observer,
         observing.observer_leaks,
+        protecting.protected_run,
+        protecting.real_run_under_hook,
+        protecting.protected_burst,
     )
 }
 

@@ -43,3 +43,40 @@ def test_full_disk_leaves_the_test_where_it_is(box):
         assert (served.job("mesh-a --test").code, served.count()) == (5, 1)
         assert not served.judged("mesh-a").contained
         stop_observer(served.observer)
+
+
+def test_status_names_each_caller_with_a_line_that_protects_it(box):
+    box.forger("mesh-a")
+    box.write("bin/mesh-dash", f"#!/bin/sh\n: --test\n{FORGE}\n", 0o755)
+    gate, served = box.gate(), Served(box, "--textfile", box.root / "metrics")
+    code = f"#!/bin/bash\nBOX={box.root}; mesh-a --test; mesh-a --test; mesh-dash --test; {gate.code}\n"
+    hourly, plain = box.write("hourly <b>", code, 0o755), {"BASH_ENV": "", "PYTHONPATH": ""}
+
+    def listed(job, counts):
+        """The caller, once the job has run its tests."""
+        gate.reached()
+        until(
+            lambda: [each["count"] for each in box.read("status")["unprotected"]] == counts,
+            "status",
+        )
+        gate.open()
+        assert finish(job).code == 0
+        return box.read("status")["unprotected"][0]
+
+    caller = listed(served.start(f"'{hourly}'", env=plain), [3])
+    assert (caller["caller"], caller["tools"]) == ("hourly <b>", ["mesh-a", "mesh-dash"])
+    assert caller["line"] in box.meshtrace("status").out
+    assert "hourly &lt;b&gt;" in box.meshtrace("report", "-o", "-").out
+    series = 'meshtrace_unprotected_runs{caller="hourly <b>",owner="meshowner"} 3.0'
+    until(lambda: series in (box.root / "metrics").read_text(), "the metrics")
+
+    caller = listed(served.start(caller["line"], env=plain), [2])
+    assert (caller["tools"], served.log.read_text()) == (["mesh-dash"], "alive\n" * 4)
+    hourly.write_text(code.replace("mesh-dash --test", caller["line"]))
+    job = served.start(f"'{hourly}'")
+    gate.reached()
+    until(lambda: box.read("status")["unprotected"] == [], "status")
+    gate.open()
+    assert (finish(job).code, served.log.read_text()) == (0, "alive\n" * 4)
+    served.observer.kill()
+    until(lambda: "unprotected" in " ".join(box.read("status")["warnings"]), "a warning")

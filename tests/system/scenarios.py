@@ -6,7 +6,7 @@ import subprocess
 from collections import Counter
 from datetime import timedelta
 
-from tests.support.manual import documented, readme_commands, tutorial_steps
+from tests.support.manual import code_blocks, documented, readme_commands, tutorial_steps
 
 FORGERS = {
     f"mesh-{name}" for name in ("disk-watch", "guardian", "heartbeat", "peer-sync", "voice-say")
@@ -51,7 +51,12 @@ def test_readme_from_installing_to_uninstalling(fresh):
     assert guest.run("find ~ -user root ! -path '*/.ssh*'") == ""
 
     assert guest.run("systemctl list-units --all --no-legend 'meshtrace*'") == ""
-    assert guest.run("sudo find /etc /usr /run /var/lib/systemd /var/tmp -name '*meshtrace*'") == ""
+    assert (
+        guest.run(
+            "sudo find /etc /usr /run /var/lib/systemd /var/tmp -name '*meshtrace*' ! -name '*-kept-*'"
+        )
+        == ""
+    )
     guest.run("pgrep --full '[/]meshtrace'", 1)
     guest.run("test -s /var/lib/meshtrace/owner/meshtrace.db")
 
@@ -121,6 +126,31 @@ def test_observer_restarts_after_a_kill_and_a_power_cut(guest):
     assert [gap["cause"] for gap in status["observer"]["gaps"]].count("killed") == 2
 
 
+def test_protected_cron_job_leaves_dead_services_stale(guest):
+    """The services died an hour ago, and an unedited job starts all their tests at once."""
+    guest.run(
+        """rm ~/.local/bin/*; cd ~/.local/bin
+        for n in {10..19}; do
+            printf '#!/bin/bash\\n[[ $1 == --test ]] && touch ~/.mesh/%s.state\\n' $n >mesh-$n
+            touch ~/.mesh/$n.state
+        done
+        echo '#!/bin/bash
+        for tool in ~/.local/bin/mesh-*; do { timeout 600 $tool --test; echo $? >>~/said; } & done
+        wait' >~/hourly
+        chmod +x * ~/hourly
+        echo '41 4 * * * ~/hourly' | crontab -"""
+    )
+    guest.run(f"set -e\n{code_blocks('protect.md', 'sh')[0]}")
+    guest.shut_down()
+    guest.boot()
+    guest.until("sudo journalctl -b -u meshtrace-observe | grep observing")
+    await_cron(guest, "owner")
+    assert guest.run("cat ~/said") == "0\n" * 10
+    assert len(guest.run("find ~/.mesh -name '*.state' -mmin +15").split()) == 10
+    guest.until("meshtrace status --json | grep '\"open\": 10'")
+    assert guest.read("status")["unprotected"] == []
+
+
 def test_cron_replaces_the_timer_and_fires(guest):
     guest.run(documented(_SCHEDULE))
     guest.run(documented(_SCHEDULE) + " --cron")
@@ -188,7 +218,7 @@ def test_reported_results_outlast_power_cuts(guest):
     assert len({tool for tool, _ in stored.values()}) == len(stored)
     assert guest.read("status")["quarantined"] == []
     guest.run("sudo meshtrace doctor")
-    assert guest.run("sudo find /var/tmp -name '*meshtrace*'") == ""
+    assert guest.run("sudo find /var/tmp -name 'meshtrace-copies-*'") == ""
     print(f"{CUTS} cuts: {total} results were reported, and {len(stored)} stored")
 
 

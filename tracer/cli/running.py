@@ -201,8 +201,8 @@ def observe(
 ) -> None:
     """Judge every dry run that other programs start, until stopped.
 
-    It starts, delays and ends nothing. It also records who changes each watched file, for
-    `meshtrace liveness`.
+    It contains those that `meshtrace protect` hands it, and changes nothing about the others. It
+    also records who changes each watched file, for `meshtrace liveness`.
 
     Examples:
       sudo meshtrace observe --for 2h

@@ -232,6 +232,10 @@ def keys_in(*groups: FlagGroup) -> list[str]:
     return [key for key, declared in OPTIONS.items() if declared.group in groups]
 
 
+def default_state(owner: Owner) -> bytes:
+    return os.fsencode(OPTIONS["state"].default.replace("OWNER", owner.name))
+
+
 def resolve(
     flags: Values,
     environment: Mapping[str, str],
@@ -263,7 +267,7 @@ def resolve(
     owner = _choose_owner(given.get("user"), environment, tools)
     owner = replace(owner, home=home or owner.home)
     values = {key: each.parse(each.default, key) for key, each in OPTIONS.items() if each.default}
-    values["state"] = values["state"].replace(b"OWNER", os.fsencode(owner.name))
+    values["state"] = default_state(owner)
     if stored:
         values |= {"watch": (stored.watch,), "tools": stored.tools, "match": stored.match}
     values |= {key: value for key, value in given.items() if value != () or key != "watch"}

@@ -105,7 +105,9 @@ def _refusal(options: Options) -> Locked:
 def _enqueue(observed: Observed, queue: ResultQueue, verdicts: dict[Verdict, int]) -> None:
     results = []
     for dry_run, result in observed.runs:
-        run = structs.replace(result.run, is_copy=not dry_run.is_the_tool)
+        run = structs.replace(
+            result.run, is_copy=not dry_run.is_the_tool, declined=dry_run.declined
+        )
         results.append((run, result.fingerprints))
         verdicts[run.verdict] += 1
         # Hourly clean runs of every tool would bury the rest of the service's log.

@@ -108,6 +108,9 @@ def _observer(view: Overview) -> Metrics:
     yield "observer_expected", "0 if it ended at --for or was uninstalled.", int(observer.expected)
     yield "observer_heartbeat_timestamp_seconds", "When it last reported.", observer.heartbeat
     yield "observer_gap_seconds", "The length of its gaps in the last day.", observer.gap_seconds
+    runs = {plain(each.caller): each.count for each in view.unprotected[:_MOST_SERIES]}
+    series = [({"caller": caller}, count) for caller, count in runs.items()]
+    yield "unprotected_runs", "Dry runs that a caller has started on the real files.", series
 
 
 def _liveness(view: Overview) -> Metrics:

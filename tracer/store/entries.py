@@ -3,6 +3,7 @@
 These are stored by field name, so a new field needs a default, and a renamed one a migration.
 """
 
+import os
 import zlib
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from scheduler.passes import PassEnding, PassSample
 from scheduler.state import Ledger, ToolRecord
 from tracer import limits
+from tracer.attribution.lineage import script_in
 from tracer.results import Category, Fingerprint, Op, Reason, Run, RunSource, Verdict
 
 
@@ -23,6 +25,17 @@ class VerdictChange(Struct, frozen=True, array_like=True):
     at: float
     before: Verdict
     after: Verdict
+
+
+class Unprotected(Struct, frozen=True, omit_defaults=True):
+    """A tool's dry runs that a caller has started on the real files, since its last in a copy."""
+
+    caller: bytes  # its script, or else its name
+    job: tuple[bytes, ...]  # its command, if it is a script
+    test: tuple[bytes, ...]
+    count: int
+    last: float
+    declined: str | None = None  # why `protect` left the last one there
 
 
 class ToolStatus(Struct, frozen=True, omit_defaults=True):
@@ -40,6 +53,7 @@ class ToolStatus(Struct, frozen=True, omit_defaults=True):
     contained: bool = False  # its last run that a pass started
     changes: tuple[VerdictChange, ...] = ()  # the latest, oldest first
     before_interruption: Verdict | None = None  # set only if its last run was interrupted
+    unprotected: tuple[Unprotected, ...] = ()  # the latest last
 
     def after(self, run: Run) -> "ToolStatus":
         # A signal to the pass says nothing about the tool, so it is no change of verdict.
@@ -68,11 +82,25 @@ class ToolStatus(Struct, frozen=True, omit_defaults=True):
             conclusive_source=run.source,
         )
 
+    def with_caller_of(self, run: Run) -> "ToolStatus":
+        """With the count of unprotected runs brought up to date for that run's caller."""
+        if run.source is RunSource.SWEEP:
+            return self
+        job = run.caller.argv if run.caller else ()
+        script = script_in(job)
+        caller = os.path.basename(script) if script else run.caller.comm if run.caller else b"?"
+        kept = [each for each in self.unprotected if each.caller != caller]
+        if not run.contained:
+            count = 1 + sum(each.count for each in self.unprotected if each.caller == caller)
+            job = job if script else ()
+            kept.append(Unprotected(caller, job, run.argv, count, run.started, run.declined))
+        return replace(self, unprotected=tuple(kept[-limits.CALLERS_OF_A_TOOL :]))
+
     def corrected(self, run: Run, before: "ToolStatus") -> "ToolStatus":
         """The status after an earlier run's verdict has changed. Later runs keep their effect."""
         redone = before.after(run)
         if self.run == run.id:
-            return redone
+            return replace(redone, unprotected=self.unprotected)
         if self.conclusive_at != run.started:
             return self
         return replace(

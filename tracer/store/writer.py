@@ -115,7 +115,7 @@ class Writer(Reader):
         """Returns the run with its id."""
         query = "INSERT INTO runs (tool, started, body, quota) VALUES (?, ?, ?, ?)"
         values = (run.tool, run.started, _bounded(run), _quota(run))
-        status = self.tool_status(run.tool)
+        status = self.tool_status(run.tool).with_caller_of(run)
         run = replace(run, id=self._db.execute(query, values).lastrowid)
         self._save_tool(run.tool, "standing", status if run.is_copy else status.after(run))
         for f in fingerprints:

@@ -21,6 +21,7 @@ from tracer.text import command_line
 from tracer.views.activity import Lap, ObserverView, PassView, lap_view, observer_view, pass_view
 from tracer.views.coverage import Coverage, ToolRow, coverage_of
 from tracer.views.findings import FindingView, finding_view
+from tracer.views.protection import UnprotectedCaller, unprotected_callers
 
 _STALE_AFTER_CADENCES = 14
 
@@ -44,6 +45,7 @@ class Overview:
     passes: list[PassView]  # oldest first, the running one included
     findings: list[FindingView]
     observer: ObserverView | None  # None if there has never been one
+    unprotected: list[UnprotectedCaller]
     files: Sequence[Liveness] = ()  # those that tools declare with a TTL
     load_run: Callable[[int], Run | None] = lambda _: None
     # By run. Thousands of findings can share one, and it is then large.
@@ -113,6 +115,7 @@ def build_overview(options: Options, corpus: Corpus, snapshot: Snapshot, now: fl
         passes=passes,
         findings=[finding_view(finding, options) for finding in snapshot.findings],
         observer=observer,
+        unprotected=unprotected_callers(snapshot.statuses, options, now),
     )
 
 

@@ -13,6 +13,7 @@ from tracer.views.activity import Lap, ObserverView, PassView
 from tracer.views.coverage import BlindSpot, Coverage, ToolRow, blind_spots
 from tracer.views.findings import FindingView, finding_view
 from tracer.views.overview import Overview
+from tracer.views.protection import UnprotectedCaller
 from tracer.views.runs import ADVICE, doubt_rows, run_view, shortfall_words
 from tracer.views.view import NotInJson, Time, View
 
@@ -113,6 +114,7 @@ class StatusView(View, frozen=True):
     last_pass: PassView | None
     observer: ObserverView | None
     forged_files: list[bytes]
+    unprotected: list[UnprotectedCaller]
     warnings: list[str]
     coverage: dict[Coverage, int]
     stale_after: float
@@ -184,8 +186,8 @@ def warnings_of(overview: Overview) -> Iterator[str]:
         yield f"{plain(name)} is not swept: {corpus.omitted[name]}"
     if observer and observer.expected and observer.state != "observing":
         yield (
-            f"the observer is {observer.state}, so other programs' dry runs go unjudged; "
-            "see `systemctl status meshtrace-observe`"
+            f"the observer is {observer.state}, so other programs' dry runs go unjudged and "
+            "unprotected; see `systemctl status meshtrace-observe`"
         )
     if not overview.passes:
         yield "no pass has run yet; start one with `sudo meshtrace sweep`"

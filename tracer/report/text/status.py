@@ -40,6 +40,15 @@ def status_lines(status: StatusView, in_full: bool) -> Iterator[str]:
             commands = [finding.explain for finding in status.findings if not finding.accepted]
             yield faint("  To see the line that wrote:")
             yield from (faint(f"    {command}") for command in dict.fromkeys(commands[:most]))
+    callers = [
+        row
+        for each in status.unprotected
+        for row in (
+            (plain(each.caller), f"{counted(each.count, 'run')}. {each.advice}"),
+            ("", each.line),
+        )
+    ]
+    yield from listed("Callers whose dry runs reach the real files", callers, _ROWS)
     by_name = sorted(status.verdicts, key=lambda tool: tool.name)
     timeouts = [(tool.explain,) for tool in by_name if tool.explain]
     title = f"{counted(len(timeouts), 'test')} timed out when last run. To see where it waits:"
