@@ -17,6 +17,7 @@ def libseccomp() -> ctypes.CDLL:
     return library
 
 
+@cache
 def call_number(name: str) -> int:
     """A call's number; a negative one of its own if this architecture lacks it. Raises OSError."""
     number = _RECENT.get(name) or libseccomp().seccomp_syscall_resolve_name(name.encode())

@@ -258,7 +258,7 @@ MUTANTS = {
     ),
     "protect: the caller's limits dropped": (
         "e2e/test_protect.py::test_the_test_inherits_what_it_would_have",
-        ("protect/client.py", "resource.setrlimit(kind, limit)", "pass"),
+        ("protect/client.py", "resource.prlimit(0, kind, limit)", "pass"),
     ),
     "protect: a folder that leads past the copy": (
         "e2e/test_protect.py::test_each_way_to_start_a_dry_run_is_contained",

@@ -258,6 +258,18 @@ def test_traps_run_and_timeout_gives_its_own_status(served):
     assert (finish(timed).code, is_alive(test)) == (124, False)
 
 
+def test_signal_that_comes_as_the_test_ends_does_no_harm(served):
+    gate = served.box.gate("late")
+    served.box.tool("mesh-late", f"{gate.code}; exit 4")
+    client = served.start("exec mesh-late --test")
+    gate.reached()
+    client.send_signal(signal.SIGSTOP)
+    gate.open()
+    served.judged("mesh-late")
+    client.send_signal(signal.SIGCONT)
+    assert finish(client).code == 4
+
+
 def test_own_signal_is_the_callers_status(served):
     served.box.tool("mesh-crash", "kill -SEGV $$")
     assert served.job("exec mesh-crash --test").code == -signal.SIGSEGV

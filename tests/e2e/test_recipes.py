@@ -150,7 +150,9 @@ def test_options_for_any_command(box, paste, option, command):
 
 
 # These change the machine, or run until they are stopped. `make test-system` has them.
-_NOT_RUN = re.compile(r"meshtrace (install|uninstall|observe(?!.* 1s)|--install|COMMAND)|[{]")
+_NOT_RUN = re.compile(
+    r"meshtrace (install|uninstall|observe(?!.* 1s)|--install|COMMAND|protect( --)?$)|[{]"
+)
 _PLACEHOLDERS = {
     r"TOOL(\.\.\.)?": "mesh-heartbeat",
     r"blame FILE": "blame chat.log",
@@ -163,6 +165,8 @@ _PLACEHOLDERS = {
 def test_every_command_that_is_shown_or_advised_runs(box, paste, mesh):
     for name in ("heartbeat", "guardian", "backup", "voice-say"):
         box.tool(f"mesh-{name}", "# doctor-artifact: chat.log 15m\ndate >> ~/.mesh/chat.log")
+    box.write(box.bin / "hourly-tests", "#!/bin/sh\n", 0o755)
+    box.environment["PATH"] += f":{box.bin}"
     for name in ("chat.log", "chat.log.1", "heartbeat.log"):
         box.write(mesh / name, "old\n")
     for name in ("mesh-heartbeat", "deploy.sh", "scripts/deploy.sh"):

@@ -11,6 +11,7 @@ import select
 import signal
 import socket
 import struct
+import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -21,12 +22,12 @@ from tracer.protect.request import Declined, Request
 from tracer.runner.protocol import SUPERVISOR_NAME
 from tracer.system import libc, processes
 from tracer.system.owner import Owner
-from tracer.system.paths import open_fd
 
 _CREDENTIALS = struct.Struct("iII")  # struct ucred
 _NAMESPACES = ("mnt", "user", "pid_for_children", "net", "ipc", "uts", "cgroup")
-_PTY_MAJOR = 136
-_OOM_SCORE = Path("/proc/self/oom_score_adj")
+_PTY_MAJOR, _CLONE_FILES = 136, 0x400
+_VALID_SIGNALS = signal.valid_signals()
+_OOM_SCORE, _OWN_CGROUPS = Path("/proc/self/oom_score_adj"), Path("/proc/self/cgroup")
 _CONFINED = "it is confined ({}), and a test that the service started would not be"
 
 
@@ -61,7 +62,9 @@ class Client:
         self._policy = os.sched_getscheduler(pid), os.sched_getparam(pid)
         self._cpus, self._io_priority = os.sched_getaffinity(pid), libc.io_priority(pid)
         self._oom_score = processes.read(pid, "oom_score_adj") or b"0"
-        self._cgroups = [undo.enter_context(open_fd(at, os.O_WRONLY)) for at in _cgroup_files(pid)]
+        self._cgroups = Path(f"/proc/{pid}/cgroup").read_bytes()
+        self._ignored = _signals_in(status[b"SigIgn"])
+        self.has_lowered_limits = False  # this process's, for good
         self.terminal = _terminal_of(pid)
 
     def confirm(self) -> None:
@@ -78,36 +81,52 @@ class Client:
         if has_exited or attached != [(socket.SOL_SOCKET, socket.SCM_CREDENTIALS, sender)]:
             raise Declined("another process answered for it")
 
-    def start(self, request: Request) -> int:
-        """Start the command as the client would have, and return its pid. Raises OSError."""
-        command, (errors, report) = request.command, os.pipe()
-        if not (pid := os.fork()):
-            try:
-                for members in self._cgroups:
-                    os.write(members, b"0")
-                report = _arrange(request.descriptors, report)
-                self._inherit()
-                os.execve(command.executable, command.argv, command.environment)
-            except Exception as error:
-                os.write(report, b"%d" % (getattr(error, "errno", None) or 0))
-            finally:
-                os._exit(1)
-        os.close(report)
-        with open(errors, "rb", 0) as file:
-            if failure := file.read(16):
-                os.waitpid(pid, 0)
-                raise OSError(int(failure), os.strerror(int(failure)))
-        return pid
-
     @contextmanager
-    def oom_score(self) -> Iterator[None]:
-        """Take the client's, for a child to inherit. Under the filter, that can't open a file."""
-        own = _OOM_SCORE.read_bytes()
+    def process_settings(self) -> Iterator[None]:
+        """Take the client's settings that hold for a whole process, for a child to inherit."""
         with ExitStack() as undo:
-            if own != self._oom_score:
+            theirs, own = _cgroups_of(self._cgroups), _cgroups_of(_OWN_CGROUPS.read_bytes())
+            for controllers in theirs.keys() & own.keys():
+                if theirs[controllers] != own[controllers]:
+                    _enter_cgroup(controllers, theirs[controllers])
+                    undo.callback(_enter_cgroup, controllers, own[controllers])
+            if (score := _OOM_SCORE.read_bytes()) != self._oom_score:
                 _OOM_SCORE.write_bytes(self._oom_score)
-                undo.callback(_OOM_SCORE.write_bytes, own)
+                undo.callback(_OOM_SCORE.write_bytes, score)
+            for number in self._ignored | {signal.SIGPIPE, signal.SIGXFSZ}:
+                action = signal.SIG_IGN if number in self._ignored else signal.SIG_DFL
+                undo.callback(signal.signal, number, signal.signal(number, action))
+            for kind, limit in enumerate(self._limits):
+                if (before := resource.getrlimit(kind)) != limit:
+                    resource.prlimit(0, kind, limit)
+                    undo.callback(self._restore_limit, kind, before)
             yield
+
+    def start(self, request: Request) -> int:
+        """Start the command as the client would have, and return its pid. Raises OSError.
+
+        Call it in a thread that then ends, since that takes on the rest of the client's settings.
+        Setting them between fork and exec would cost several milliseconds more.
+        """
+        status, (_, executable, argv, environment) = self._status, request.command
+        os.sched_setscheduler(0, *self._policy)
+        os.sched_setaffinity(0, self._cpus)
+        os.setpriority(os.PRIO_PROCESS, 0, self._niceness)
+        libc.set_io_priority(self._io_priority)
+        os.umask(int(status[b"Umask"], 8))
+        signal.pthread_sigmask(signal.SIG_SETMASK, _signals_in(status[b"SigBlk"]))
+        _renumber(request.descriptors)
+        libc.give_up_root(self._uid, self._gid, [*map(int, status[b"Groups"].split())])
+        child = subprocess.Popen(
+            argv,
+            executable=os.path.join(b"" if b"/" in executable else b".", executable),
+            env=environment,
+            close_fds=False,
+            restore_signals=False,
+            process_group=0,
+        )
+        child.returncode = 0  # The tree reaps it, so Popen must not try to.
+        return child.pid
 
     def answer(self, answer: bytes) -> None:
         self.connection.setblocking(False)
@@ -147,35 +166,23 @@ class Client:
             return "AppArmor or SELinux"
         return None
 
-    def _inherit(self) -> None:
-        """Make this process like the client. The user comes last, since the rest needs root."""
-        status = self._status
-        os.setpgid(0, 0)
-        os.sched_setscheduler(0, *self._policy)
-        os.sched_setaffinity(0, self._cpus)
-        os.setpriority(os.PRIO_PROCESS, 0, self._niceness)
-        libc.set_io_priority(self._io_priority)
-        os.umask(int(status[b"Umask"], 8))
-        ignored = _signals_in(status[b"SigIgn"])
-        for number in ignored | {signal.SIGPIPE, signal.SIGXFSZ}:
-            signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, _signals_in(status[b"SigBlk"]))
-        os.setgroups([*map(int, status[b"Groups"].split())])
-        os.setresgid(self._gid, self._gid, self._gid)
-        for kind, limit in enumerate(self._limits):
-            resource.setrlimit(kind, limit)
-        os.setresuid(self._uid, self._uid, self._uid)
+    def _restore_limit(self, kind: int, limit: tuple[int, int]) -> None:
+        try:
+            resource.prlimit(0, kind, limit)
+        except PermissionError:  # In many containers root can't raise a hard limit.
+            hard = resource.getrlimit(kind)[1]
+            resource.prlimit(0, kind, (hard, hard))
+            self.has_lowered_limits = True
 
 
-def _arrange(descriptors: dict[int, int], kept: int) -> int:
-    """Give each descriptor its number, and have exec close the rest. Returns where `kept` is."""
+def _renumber(descriptors: dict[int, int]) -> None:
+    """Give each descriptor its number, in a table that is this thread's alone."""
+    libc.unshare(_CLONE_FILES)
     above = max([2, *descriptors]) + 1
-    kept = fcntl.fcntl(kept, fcntl.F_DUPFD_CLOEXEC, above)
     moved = {n: fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, above) for n, each in descriptors.items()}
     os.closerange(0, 3)
     for number, descriptor in moved.items():
         os.dup2(descriptor, number)
-    return kept
 
 
 def _ancestors(pid: int) -> Iterator[tuple[int, bytes]]:
@@ -185,7 +192,8 @@ def _ancestors(pid: int) -> Iterator[tuple[int, bytes]]:
 
 
 def _signals_in(mask: bytes) -> set[int]:
-    return {number for number in signal.valid_signals() if int(mask, 16) >> (number - 1) & 1}
+    bits = int(mask, 16)
+    return {at + 1 for at in range(bits.bit_length()) if bits >> at & 1} & _VALID_SIGNALS
 
 
 def _limits_of(pid: int) -> list[tuple[int, int]]:
@@ -195,19 +203,20 @@ def _limits_of(pid: int) -> list[tuple[int, int]]:
     return [(int(each[0]), int(each[1])) for each in columns]
 
 
-def _cgroup_files(pid: int) -> Iterator[bytes]:
-    """The cgroup.procs of each cgroup that the client is in, and the service is not."""
-    theirs, own = (set(Path(f"/proc/{p}/cgroup").read_bytes().splitlines()) for p in (pid, "self"))
-    for line in theirs - own:
-        _, controllers, path = line.split(b":", 2)
-        for mount in Path("/proc/self/mounts").read_bytes().splitlines():
-            _, point, kind, options, *_ = mount.split(b" ")
-            has_them = set(controllers.split(b",")) <= set(options.split(b","))
-            if kind == b"cgroup" and has_them if controllers else kind == b"cgroup2":
-                yield point + path + b"/cgroup.procs"
-                break
-        else:
-            raise Declined("its cgroup is not mounted")
+def _cgroups_of(listing: bytes) -> dict[bytes, bytes]:
+    """The paths in /proc/PID/cgroup, by their controllers. Version 2 has none."""
+    rows = (line.split(b":", 2) for line in listing.splitlines())
+    return {controllers: path for _, controllers, path in rows}
+
+
+def _enter_cgroup(controllers: bytes, path: bytes) -> None:
+    for mount in Path("/proc/self/mounts").read_bytes().splitlines():
+        _, point, kind, options, *_ = mount.split(b" ")
+        has_them = set(controllers.split(b",")) <= set(options.split(b","))
+        if (kind == b"cgroup" and has_them) if controllers else kind == b"cgroup2":
+            Path(os.fsdecode(point + path), "cgroup.procs").write_bytes(b"0")
+            return
+    raise Declined("its cgroup is not mounted")
 
 
 def _terminal_of(pid: int) -> bytes | None:

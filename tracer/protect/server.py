@@ -183,8 +183,9 @@ class _Listener:
         while descriptors := socket.recv_fds(listener, 1, 1)[1]:
             os.set_inheritable(descriptors[0], False)
             with socket.socket(fileno=descriptors[0]) as connection:
-                if not supervisor.serve(connection):
-                    return
+                supervisor.serve(connection)
+            if supervisor.is_spent:
+                return
             with suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, 0, _NICENESS)
             with suppress(OSError):

@@ -59,12 +59,13 @@ class Supervisor:
     def __init__(self, service: Service, observer: socket.socket, wakeup: int) -> None:
         self._service, self._observer, self._wakeup = service, observer, wakeup
         self._folders: RealFolders | None = None
+        self.is_spent = False  # It can serve no other client.
 
-    def serve(self, connection: socket.socket) -> bool:
-        """Returns whether this process can serve another client."""
+    def serve(self, connection: socket.socket) -> None:
         try:
             with ExitStack() as undo:
-                return self._run(connection, undo)
+                self._run(connection, undo)
+            return
         except (Declined, Failure) as error:
             why = str(error)
         except OSError as error:
@@ -73,16 +74,15 @@ class Supervisor:
             messages.tell(self._observer, messages.Left(peer_of(connection)[0], why))
         with suppress(OSError):
             connection.send(DECLINED, socket.MSG_NOSIGNAL)
-        return True
 
-    def _run(self, connection: socket.socket, undo: ExitStack) -> bool:
+    def _run(self, connection: socket.socket, undo: ExitStack) -> None:
         service, owner = self._service, self._service.setup.owner
         client, inherited = Client(connection, owner, undo), undo.enter_context(ExitStack())
         request = receive(connection, inherited)
         _, executable, argv, environment = request.command
         folder = os.readlink(by_descriptor(request.folder))
         if (limit := service.limit_of(os.path.join(folder, executable), argv, folder)) is None:
-            return True
+            return
         plan, unjudged = self._plan(), undo.enter_context(ExitStack())
         os.mkdir(plan.folder, 0o700)
         unjudged.callback(remove_tree, plan.folder)
@@ -97,14 +97,17 @@ class Supervisor:
             # git stops looking for its repository at the edge of a filesystem, which the copy is.
             environment.setdefault(b"GIT_DISCOVERY_ACROSS_FILESYSTEM", b"1")
         launch = Launch(argv, executable, environment, folder, 0, limit, service.grace)
-        with client.oom_score():
-            pid = contained.start(lambda: client.start(request))
+        try:
+            with client.process_settings():
+                pid = contained.start(lambda: client.start(request))
+        finally:
+            self.is_spent = client.has_lowered_limits
         inherited.close()
         run = _ClientsRun(launch, service.setup, channel, self._wakeup, contained)
         ended = run.follow_for(client, pid)
         connection.close()
         send(channel, ended)
-        return not ended.last
+        self.is_spent |= ended.last
 
     def _plan(self) -> Contain:
         published = Path(os.fsdecode(self._service.folder + messages.PLAN)).read_bytes()

@@ -20,8 +20,6 @@ _STATX_BASIC_STATS = 0x7FF
 _HANDLE_BYTES = 128
 _Handle = c_uint * (2 + _HANDLE_BYTES // 4)  # struct file_handle: its size, its type, its bytes
 _MOUNT_ID = (c_int * 1)()  # never read
-_MACHINE = os.uname().machine
-_ID_CALLS = {"x86_64": (116, 117, 119), "aarch64": (159, 147, 149)}
 # These have the same numbers on every architecture.
 _FSCONFIG, _FSPICK, _PIDFD_GETFD = 431, 433, 438
 _FSPICK_CLOEXEC, _FSPICK_EMPTY_PATH, _FSCONFIG_RECONFIGURE = 0x1, 0x8, 7
@@ -70,19 +68,21 @@ def set_effective_ids(uid: int, gid: int, groups: Sequence[int]) -> None:
 
     libc's own calls would signal every other thread, and wait until each had followed.
     """
-    if (numbers := _ID_CALLS.get(_MACHINE)) is None:
-        os.seteuid(0)
-        os.setgroups(groups)
-        os.setegid(gid)
-        os.seteuid(uid)
-        return
-    setgroups, setresuid, setresgid = numbers
+    setgroups, setresuid, setresgid = map(call_number, ("setgroups", "setresuid", "setresgid"))
     listed = (c_uint * len(groups))(*groups)
     syscall(setresuid, _UNCHANGED, 0, _UNCHANGED)
     syscall(setgroups, len(groups), ctypes.addressof(listed), 0)
     syscall(setresgid, _UNCHANGED, gid, _UNCHANGED)
     if uid:
         syscall(setresuid, _UNCHANGED, uid, _UNCHANGED)
+
+
+def give_up_root(uid: int, gid: int, groups: Sequence[int]) -> None:
+    """Change to a user for good, for this thread alone."""
+    listed = (c_uint * len(groups))(*groups)
+    syscall(call_number("setgroups"), len(groups), ctypes.addressof(listed), 0)
+    syscall(call_number("setresgid"), gid, gid, gid)
+    syscall(call_number("setresuid"), uid, uid, uid)
 
 
 @contextmanager

@@ -135,6 +135,7 @@ def _stand_in(service: _socket.socket, inherited: "list[int]") -> None:
         _signal.set_wakeup_fd(service.fileno(), warn_on_full_buffer=False)
         for number in _SIGNALS:
             _signal.signal(number, _on_signal)
+        _signal.signal(_signal.SIGPIPE, _signal.SIG_IGN)  # or passing one on could cause the next
         _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
         status = _receive(service, 2)
     if len(status) != 2:
