@@ -148,6 +148,14 @@ MUTANTS = {
         "e2e/test_clean.py::test_temporary_link_stays_temporary_while_other_runs_start",
         ("watch/index.py", "if self._baselines:  # Their", "if False:  # Their"),
     ),
+    "depth: an untraced second start is hollow": (
+        "e2e/test_depth.py::test_hollow_only_on_proof[mesh-unknown-cleared]",
+        ("explain/depth.py", "elif not is_traced and path not in", "elif False and path not in"),
+    ),
+    "depth: a failed test is hollow": (
+        "e2e/test_depth.py::test_hollow_only_on_proof[mesh-unknown-fails]",
+        ("explain/depth.py", "elif run.shortfall:", "elif False:"),
+    ),
     "observed: a write before the exec charged to the test": (
         "e2e/test_observed_cases.py::test_only_what_follows_the_exec_is_the_tests[ext4]",
         ("attribution/exec_boundary.py", "root.after_exec(report) if root else ", ""),

@@ -288,6 +288,32 @@ class LedgerEntry(Struct, frozen=True, array_like=True):
         return self.landed and self.effect not in (FileEffect.RENAMED, FileEffect.REMOVED)
 
 
+class Depth(Struct, frozen=True):
+    """How much of a tool's real code its test ran."""
+
+    tool: bytes
+    digest: str | None  # of the code that was measured
+    hollow: bool | None  # None if that is not known
+    why: str
+    lines_run: int = 0
+    lines: int = 0
+    functions_not_run: tuple[str, ...] = ()
+
+
+class FileLines(Struct, frozen=True, array_like=True):
+    """The real lines and functions of one file, and whether each ran."""
+
+    path: bytes
+    lines: dict[int, bool]
+    functions: list[tuple[str, int, bool]]  # each with its first line
+
+
+class MeasuredDepth(Depth, frozen=True):
+    """A depth with its lines. Most readers decode only the `Depth` in it."""
+
+    files: tuple[FileLines, ...] = ()
+
+
 class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The result of one run: its verdict, and the evidence for it."""
 

@@ -17,6 +17,7 @@ BENCHMARKS = {
         overhead.check_start_up,
         overhead.containment,
         overhead.jobs,
+        overhead.depth,
         storms.million_lines,
         storms.forking_writers,
         storms.line_trace,

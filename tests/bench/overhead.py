@@ -1,5 +1,7 @@
 """What tracing adds to the tests, and to the rest of the box."""
 
+import os
+import shutil
 import sys
 
 from tests.bench.measure import bare_loop, fresh_sweep, ratio, rounds, spread, timed
@@ -160,3 +162,31 @@ def jobs(box):
         many=lambda: fresh_sweep(box, "--jobs", "16").seconds,
     )
     yield f"--jobs 1 / --jobs 16: {ratio(seconds['one'], seconds['many'])} s"
+
+
+def depth(box):
+    """`depth` beside a contained pass, on 700 tools of 70 ms and 120 lines (target 2x, flat memory)"""
+    work, count = work_of_70_ms(box), int(os.environ.get("MESHTRACE_BENCH_TOOLS", "700"))
+    steps = "".join(
+        f'step_{n}() {{\n  local x=$1\n  [[ $x ]] && echo "$x"\n}}\n' for n in range(25)
+    )
+    calls = "; ".join(f"step_{n} a" for n in range(25))
+    text = f"#!/bin/bash\nwork() {{{work}}}\n{steps}[[ $1 != --test ]] || {{ work; exit; }}\nwork; {calls}\n"
+    for number in range(count):
+        box.write(box.bin / f"mesh-{number:04}", text, 0o755)
+
+    def measured(*words, user=None):
+        shutil.rmtree(box.state, ignore_errors=True)
+        return timed(box, box.world.meshtrace, "depth", *words, user=user, ok=(0,))
+
+    runs = rounds(
+        3,
+        sweep=lambda: fresh_sweep(box, "--contain"),
+        root=measured,
+        rootless=lambda: measured(user=box.owner.pw_name),
+    )
+    seconds = {name: [each.seconds for each in found] for name, found in runs.items()}
+    for name in ("root", "rootless"):
+        yield f"{name} / pass: {ratio(seconds[name], seconds['sweep'])} s"
+    tenth = measured("mesh-*0").peak_mb
+    yield f"memory: {runs['root'][0].peak_mb:.0f} MB, and {tenth:.0f} MB for a tenth of the tools"

@@ -49,7 +49,8 @@ def test_every_metric_and_label_that_a_rule_names_is_rendered():
 
 def test_the_docs_list_every_metric_and_alert():
     docs = (CHECKOUT / "docs/monitoring.md").read_text()
-    assert set(METRIC.findall(docs)) == {sample.name for sample in samples(busy_box()[0])}
+    rendered = text_string_to_metric_families(render_metrics(busy_box()[0]).decode())
+    assert set(METRIC.findall(docs)) == {family.name for family in rendered}
     assert re.findall(r"`(Meshtrace\w+)` \|", docs) == re.findall(
         r"alert: (\w+)", RULES.read_text()
     )

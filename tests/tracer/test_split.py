@@ -217,7 +217,8 @@ def test_a_library_can_hold_the_choice_but_its_functions_are_not_the_tests(parts
         setup #PREAMBLE
         [[ $1 != --test ]] || t=1 #TEST
         if [[ -e conf ]]; then #PREAMBLE
-            date #PREAMBLE
+            source conf #PREAMBLE
+            date #REAL
         fi
         if ((!t)); then #PREAMBLE
             work #REAL

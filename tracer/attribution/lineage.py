@@ -1,15 +1,10 @@
 """Which process had which pid when, and the chain of programs that led to each."""
 
-import os
-import re
 from collections.abc import Set
 from dataclasses import dataclass
-from itertools import pairwise
 
-SHELL = re.compile(rb"(ba|da|k|z|a)?sh")
-_INTERPRETER = re.compile(SHELL.pattern + rb"|env|python[\d.]*|perl[\d.]*|ruby|node|php|lua")
-_INLINE_CODE = re.compile(rb"-[a-zA-Z]*[cm]|--eval")
-_SETS_OPTION = re.compile(rb"-[a-zA-Z]*[oO]")
+from tracer.system.argv import script_in
+
 UNKNOWN, TMUX = b"?", b"tmux"
 
 
@@ -50,26 +45,6 @@ class PidLifetime:
     program: Program | None = None
     until: int | None = None
     previous: "PidLifetime | None" = None
-
-
-def script_in(argv: tuple[bytes, ...] | None) -> bytes | None:
-    """The file that an interpreter was asked to run."""
-    if not argv or not _INTERPRETER.fullmatch(program := os.path.basename(argv[0])):
-        return None
-    if program == b"env":
-        # As a #! line leaves it: the interpreter, perhaps with options, then the script.
-        return argv[2] if len(argv) > 2 and b"/" in argv[2] and b"=" not in argv[1] else None
-    with_value = (b"-W", b"-X") if program.startswith(b"python") else (b"--rcfile", b"--init-file")
-    for previous, word in pairwise(argv):
-        if previous in with_value or (program.endswith(b"sh") and _SETS_OPTION.fullmatch(previous)):
-            continue
-        if _INLINE_CODE.fullmatch(word) or (word == b"-e" and not program.endswith(b"sh")):
-            return None
-        if word == (b"-s" if program.endswith(b"sh") else b"-"):
-            return None  # The code comes from stdin, and what follows are its arguments.
-        if not word.startswith(b"-"):
-            return word
-    return None
 
 
 class Lineage:

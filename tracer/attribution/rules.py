@@ -18,10 +18,10 @@ from tracer.attribution.history import (
     FileActivity,
     FileHistory,
 )
-from tracer.attribution.lineage import script_in
 from tracer.attribution.policy import LOCK_ENDINGS
 from tracer.events import FILE_TIME_TICK, Action, Condition, Names, Sight
 from tracer.results import ProcessInfo
+from tracer.system.argv import script_in
 from tracer.text import plain
 
 _OTHER_WRITERS = frozenset(

@@ -10,9 +10,10 @@ from bpf.records import MAX_RANGES
 from tracer import limits
 from tracer.attribution.changes import Attribution, ProvenChange
 from tracer.attribution.history import RunHistory
-from tracer.attribution.lineage import Program, script_in
+from tracer.attribution.lineage import Program
 from tracer.events import Action
 from tracer.results import Ending, Op, Outcome, OutsideWriter, Process, Reason, Verdict, Write
+from tracer.system.argv import script_in
 
 _OUTCOME_REASONS = {
     Outcome.TIMEOUT: Reason.TIMEOUT,

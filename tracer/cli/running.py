@@ -1,9 +1,11 @@
-"""The commands that run or watch tests: sweep, run, explain, observe and check."""
+"""The commands that run or watch tests: sweep, run, explain, depth, observe and check."""
 
 import logging
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -12,7 +14,7 @@ from tracer.cli.app import command
 from tracer.config.options import CHECK_KEYS, OBSERVER_KEYS, PASS, TRACING, Options, Values, resolve
 from tracer.config.parsing import POSITIVE_TIME
 from tracer.corpus.scan import scan, tool_names
-from tracer.errors import Status
+from tracer.errors import Status, UsageError, os_errors
 from tracer.report.store_view import due_tools, quarantined_in
 from tracer.report.terminal import section, show_either
 from tracer.report.text.runs import dump_lines
@@ -21,6 +23,7 @@ from tracer.results import Reason, RuleSet, Run, Verdict
 from tracer.sweep.state import exit_status
 from tracer.system.stop import Stop
 from tracer.text import counted, plain
+from tracer.views.coverage import DepthView
 from tracer.views.runs import run_view, with_note_on_exemptions
 from tracer.views.sweeps import Listing, idle_sweep_view, listing_view
 
@@ -118,14 +121,16 @@ def run(
     """
     stop = Stop()
 
-    from tracer.sweep.launch import command_job, run_once, run_options
+    from tracer.sweep.launch import command_job, run_once, run_options, trace_settings
 
     options, environment = run_options(flags)
     job, corpus = command_job(options, tuple(map(os.fsencode, words)), environment)
     if effects:
         from tracer.explain.runs import run_with_effects
 
-        return _report([run_with_effects(options, job, corpus, stop)], options)
+        return _report(
+            [run_with_effects(options, trace_settings(options), job, corpus, stop)], options
+        )
     return _report([run_once(options, job, corpus, stop)], options)
 
 
@@ -168,8 +173,11 @@ def explain(
         context, scripts = launch.login_context(options), (corpus.scripts[name] for name in names)
         jobs = [launch.tool_job(options, context, each, each.timeout) for each in scripts]
     may_repeat = not is_command and flags["timeout"] is None
+    settings = launch.trace_settings(options)
     explained = [
-        runs.explain(options, job, corpus, stop, with_effects=effects, may_repeat=may_repeat)
+        runs.explain(
+            options, settings, job, corpus, stop, with_effects=effects, may_repeat=may_repeat
+        )
         for place, job in enumerate(jobs)
         if not (place and stop.requested)
     ]
@@ -190,6 +198,41 @@ def _report(runs: list[Run], options: Options) -> Status:
     document = {"backend": runs[0].backend, "truncated": is_cut, "runs": documents}
     show_either(options.json, document, lines())
     return exit_status(runs, is_cut, options)
+
+
+@command("match", "budget", "cwd", "timeout", "kill_after", "ok_exit", "backend", "copy_dir")
+def depth(
+    flags: Values,
+    names: Annotated[list[str] | None, Argument(metavar="[TOOL]...")] = None,
+    lcov: Annotated[
+        str | None, Option(metavar="FILE", help="Also write the lines in lcov's format.")
+    ] = None,
+) -> Status:
+    """Find the tests that test nothing: measure how much real code each one runs.
+
+    The tests run contained, with or without root. With no TOOL it takes the tools whose present
+    code has no result, so it carries on after a kill or a spent budget. Exits 1 for a hollow test.
+
+    Examples:
+      meshtrace depth mesh-heartbeat
+      meshtrace depth --budget 10m
+      meshtrace depth --lcov depth.info 'mesh-voice-*'
+    """
+    options, stop = replace(resolve(flags, os.environ), contain=True), Stop()
+
+    from tracer.report.depth import depth_lines, lcov_of
+    from tracer.sweep.depth import measure_tools
+
+    file = lcov and os.path.abspath(os.fsencode(lcov))
+    if file and (os.path.isdir(file) or not os.path.isdir(os.path.dirname(file))):
+        raise UsageError(f"{plain(file)} cannot be a file", "name one in a folder that exists")
+    result = measure_tools(options, tool_names(names or (), options), stop)
+    document = {"tools": list(map(DepthView.of, result.measured)), "truncated": bool(result.left)}
+    show_either(options.json, document, depth_lines(result.measured, result.earlier, result.left))
+    if file:
+        with os_errors(f"cannot write {plain(file)}", "name another"), options.owner.acting():
+            Path(os.fsdecode(file)).write_bytes(lcov_of([*result.earlier, *result.measured]))
+    return result.status
 
 
 @command(*OBSERVER_KEYS, "backend")

@@ -5,7 +5,7 @@ import re
 import subprocess
 from contextlib import suppress
 
-from tracer.attribution.lineage import SHELL, script_in
+from tracer.system.argv import SHELL, script_in
 from tracer.system.owner import Owner
 from tracer.system.paths import first_line
 

@@ -8,6 +8,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 
 _UNKNOWN = "\1"  # in place of a value that only running the script could give
 _SPACE = "\2"  # in place of a space in a value, until the line has been split into words
@@ -23,6 +24,9 @@ _ASSIGNMENT = re.compile(r"(\w+)=(.*)", re.DOTALL)
 _REDIRECTION = re.compile(r"\d*[<>]")
 _INTERPRETER = re.compile(r"(ba|da|z)?sh|python[\d.]*|node|perl|ruby")
 _BRANCHING = {"if", "case", "for", "while", "until"}
+
+
+_split = lru_cache(1024)(shlex.split)
 
 
 def targets_of(code: bytes, path: bytes, environment: Mapping[bytes, bytes]) -> list[bytes]:
@@ -56,7 +60,7 @@ def targets_of(code: bytes, path: bytes, environment: Mapping[bytes, bytes]) -> 
 
 def expanded_words(statement: str, variables: Mapping[str, str]) -> list[str]:
     """The words of a shell statement, as far as its text gives them. Raises ValueError."""
-    return [word.replace(_SPACE, " ") for word in shlex.split(_expand(statement, variables))]
+    return [word.replace(_SPACE, " ") for word in _split(_expand(statement, variables))]
 
 
 def _is_shell_option(word: str) -> bool:

@@ -18,10 +18,9 @@ from tracer.explain.timeline import Timeline
 from tracer.explain.trace import Trace, open_trace
 from tracer.explain.writes import WriteStacks
 from tracer.results import Reason, Run, SentSignal
-from tracer.sweep.launch import trace_settings
 from tracer.system.stop import Stop
 from tracer.text import span
-from tracer.tracing.jobs import EventSink, Job
+from tracer.tracing.jobs import EventSink, Job, TraceSettings
 from tracer.tracing.session import open_session
 
 log = logging.getLogger(__name__)
@@ -63,20 +62,31 @@ class _Recording:
                 self._last = getattr(event, "at", self._last)
 
 
-def run_with_effects(options: Options, job: Job, corpus: Corpus, stop: Stop) -> Run:
+def run_with_effects(
+    options: Options, settings: TraceSettings, job: Job, corpus: Corpus, stop: Stop
+) -> Run:
     recording = _Recording(None)
-    run = _trace(options, job, corpus, stop, recording, FileId(0, 0, 0))
+    run = _trace(options, settings, job, corpus, stop, recording, FileId(0, 0, 0))
     return _with_effects(run, recording, options, options.watch)
 
 
 def explain(
-    options: Options, job: Job, corpus: Corpus, stop: Stop, *, with_effects: bool, may_repeat: bool
+    options: Options,
+    settings: TraceSettings,
+    job: Job,
+    corpus: Corpus,
+    stop: Stop,
+    *,
+    with_effects: bool,
+    may_repeat: bool,
 ) -> Run:
     """With `may_repeat`, a test that only tracing may have made too slow gets a longer run."""
     with open_trace(options.copy_dir, options.watch, options.owner) as trace:
-        launch = structs.replace(job.launch, environment=trace.environment(job.launch.environment))
+        launch = trace.added_to(job.launch)
         recording = _Recording(trace)
-        run = _trace(options, replace(job, launch=launch), corpus, stop, recording, trace.file)
+        run = _trace(
+            options, settings, replace(job, launch=launch), corpus, stop, recording, trace.file
+        )
         script = corpus.scripts.get(job.tool)
         folders = (os.path.realpath(launch.folder), os.path.dirname(launch.executable))
         with options.owner.acting():
@@ -88,16 +98,24 @@ def explain(
             job = replace(job, launch=structs.replace(job.launch, limit=run.limit * _MORE_TIME))
             log.warning("%s; running it again, for up to %s", note, span(job.launch.limit))
             del recording, run
-            return explain(options, job, corpus, stop, with_effects=with_effects, may_repeat=False)
+            return explain(
+                options, settings, job, corpus, stop, with_effects=with_effects, may_repeat=False
+            )
         run = structs.replace(run, notes=(*run.notes, f"{note}; raise --timeout"))
     ignored = (*options.watch, trace.folder)
     return _with_effects(run, recording, options, ignored) if with_effects else run
 
 
 def _trace(
-    options: Options, job: Job, corpus: Corpus, stop: Stop, recording: _Recording, ignored: FileId
+    options: Options,
+    settings: TraceSettings,
+    job: Job,
+    corpus: Corpus,
+    stop: Stop,
+    recording: _Recording,
+    ignored: FileId,
 ) -> Run:
-    settings = trace_settings(options)._replace(sink=EventSink(recording.add, ignored))
+    settings = settings._replace(sink=EventSink(recording.add, ignored))
     with open_session(settings, policy_for(options, corpus)) as session:
         recording.has_effects = session.sources.reports_effects
         return session.trace_alone(job, stop)

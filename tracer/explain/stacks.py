@@ -8,12 +8,12 @@ from functools import cache
 from itertools import pairwise
 
 from tracer import limits
-from tracer.attribution.lineage import script_in
 from tracer.explain.bash_source import BashSource
 from tracer.explain.split.scripts import read_script
 from tracer.explain.timeline import Image, Position, ProcessMoment, Timeline
 from tracer.explain.trace import Kind, StackLevel, Trace
 from tracer.results import Frame, SlowLine
+from tracer.system.argv import script_in
 from tracer.system.paths import is_within
 from tracer.text import plain
 
@@ -45,7 +45,7 @@ class Stacks:
         self._content = cache(read_script)
         self._lines = cache(lambda file: self._content(file).split(b"\n"))
         self._bash = cache(lambda file: BashSource(self._content(file)))
-        self._frames = cache(self._frames_at)
+        self.frames_at = cache(self._frames_at)
         self._callers: dict[Image, Stack] = {}
 
     def at(self, moment: ProcessMoment, is_redirect: bool = False) -> Stack:
@@ -64,7 +64,7 @@ class Stacks:
     def slowest(self, timeline: Timeline) -> tuple[SlowLine, ...]:
         time, runs = Counter[Frame](), Counter[Frame]()
         for position, spent in timeline.time.items():
-            frames = self._frames(position, timeline.examples[position].program)
+            frames = self.frames_at(position, timeline.examples[position].program)
             if frames and frames[0].line:
                 time[frames[0]] += spent
                 runs[frames[0]] += timeline.runs[position]
@@ -99,7 +99,7 @@ class Stacks:
             return self._script(image, "it had run too many lines for them all to be followed")
         if record.kind is not Kind.BASH and not record.places:
             return self._script(image, _UNANNOUNCED)
-        frames = self._frames(position, image.program)
+        frames = self.frames_at(position, image.program)
         if is_redirect and record.kind is Kind.BASH and moment.change:
             return self._redirect(moment, position, frames)
         if _ONLY_SETS_UP.match(record.text) and position.trap_depth is None:
@@ -132,7 +132,7 @@ class Stacks:
         following = moment.following
         if not following or following.kind is not Kind.BASH:
             return set()
-        if not (inside := self._frames(Position(following), moment.image.program)):
+        if not (inside := self.frames_at(Position(following), moment.image.program)):
             return set()
         file, line = inside[0].file, inside[0].line or following.places[0].line
         passed = [frame.line for frame in last if frame.file == file and frame.line]
@@ -179,7 +179,7 @@ class Stacks:
     ) -> Frame:
         """The `trap` command whose code is running, if only one can be."""
         naming = [t for t in position.running if called and called[-1].function in t.text]
-        traps = {self._frames(Position(each), program)[:1] for each in naming or position.running}
+        traps = {self.frames_at(Position(each), program)[:1] for each in naming or position.running}
         if len(traps) == 1 and (only := traps.pop()):
             return only[0]
         return Frame(file, None, why="it was done by a trap, and the script has set several")

@@ -115,6 +115,7 @@ class Timeline:
         self.time: Counter[Position] = Counter()
         self.runs: Counter[Position] = Counter()
         self.examples: dict[Position, Image] = {}
+        self.problem: str | None = None  # why some records are not among the examples
         self._openings: dict[int, Position | None] = {}  # of Python's open files, by time
         for event in events:
             match event:
@@ -144,6 +145,8 @@ class Timeline:
                 self._inherit(writer, record)
                 self._reach(writer, at, record)
                 self._enter(writer, at, record)
+            else:
+                self.problem = "some lines came from a process that was not seen to start"
         for image in images:
             if image.is_fork and image.origin and not image.has_records:
                 image.position = image.origin.position
@@ -222,6 +225,8 @@ class Timeline:
             self.examples.setdefault(position, image)
             self.time[position] += max(0, until - since - max(0, min(ended, until) - began))
             self.runs[position] += 1
+        else:
+            self.problem = "it ran too many different lines"
 
 
 _UNANNOUNCED = Record(Kind.CALL, b"", b"", b"", ())

@@ -9,16 +9,20 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from tracer import limits
 from tracer.containment.storage import copies_folder, is_nearly_full
 from tracer.errors import os_errors
 from tracer.events import FileId
+from tracer.runner.calls import Calls
+from tracer.runner.protocol import Launch
 from tracer.system.owner import Owner
 from tracer.text import plain
 
@@ -34,6 +38,7 @@ class Kind(Enum):
     PYTHON = b"python"  # a line
     CALL = b"call"  # of Python, on the file that the text names, or with none to start a process
     LOG = b"log"  # Python's `logging` is about to write to the file that the text names
+    GAP = b"gap"  # Python is about to run the code that the text names, and gives no lines for it
     STOP = b"stop"  # bash traces no further, because of the command in the text
 
 
@@ -71,7 +76,7 @@ class Trace:
     """One run's trace file, which the hooks append to."""
 
     def __init__(self, folder: bytes, descriptor: int) -> None:
-        self.folder, self._descriptor = folder, descriptor
+        self.folder, self._descriptor, self.call_log = folder, descriptor, folder + b"/calls"
         status = os.fstat(descriptor)
         self.file = FileId(status.st_dev, status.st_ino, 0)
         self.count = 0  # of the records read
@@ -79,9 +84,9 @@ class Trace:
         self.broken_at, self.broken_by = float("inf"), ""
         self._offset = _clock_offset()
 
-    def environment(self, theirs: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    def added_to(self, launch: Launch, is_for_depth: bool = False) -> Launch:
         """Put the hooks in place, and add what makes the interpreters load them."""
-        script = (_HOOKS / "lines.bash").read_bytes()
+        script, theirs = (_HOOKS / "lines.bash").read_bytes(), launch.environment
         if own := theirs.get(b"BASH_ENV"):
             # bash expands this name as if it stood in double quotes, and does not search PATH.
             own = b'"%s%s"' % (b"./" * (own[:1] not in b"/$`"), own.replace(b'"', b'\\"'))
@@ -94,13 +99,23 @@ class Trace:
             (python + b"/sitecustomize.py", python + b"/usercustomize.py"),
             (_HOOKS / "lines.py").read_bytes(),
         )
+        files[self.call_log] = b""
+        if is_for_depth:
+            files[python + b"/depth"] = b""
         for path, content in (files | {hook: script}).items():
             Path(os.fsdecode(path)).write_bytes(content)
-            os.chmod(path, 0o644)
-        return theirs | {
+            os.chmod(path, 0o600 if path == self.call_log else 0o644)
+        added = {
             b"BASH_ENV": re.sub(rb"[$`\\]", rb"\\\g<0>", hook),
             b"PYTHONPATH": b":".join(filter(None, (python, theirs.get(b"PYTHONPATH")))),
         }
+        return msgspec.structs.replace(launch, environment=theirs | added)
+
+    def calls(self) -> Calls:
+        """What the supervisor has written to `call_log`."""
+        with suppress(OSError, msgspec.DecodeError), open(self.call_log, "rb") as file:
+            return msgspec.msgpack.decode(file.read(), type=Calls)
+        return Calls(problem="its processes were not recorded")
 
     def check(self) -> None:
         """Call this often during the run. It ends a trace that is too large or can't be timed."""

@@ -9,7 +9,6 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from tracer.attribution.lineage import SHELL, script_in
 from tracer.config.options import Options, repeat_command
 from tracer.corpus.scan import Corpus, add_source, dry_runs_of, matching_names, why_no_tool
 from tracer.corpus.source import TEST, TEST_FAST, Source, read_source
@@ -17,6 +16,7 @@ from tracer.errors import Failure
 from tracer.events import FILE_TIME_TICK
 from tracer.protect.request import Declined
 from tracer.sweep.launch import is_contained
+from tracer.system.argv import SHELL, script_in
 from tracer.system.paths import first_line, steps
 from tracer.tracing.jobs import Invocation
 from tracer.tracing.observer import DryRun, Started

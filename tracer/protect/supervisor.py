@@ -99,7 +99,7 @@ class Supervisor:
         launch = Launch(argv, executable, environment, folder, 0, limit, service.grace)
         try:
             with client.process_settings():
-                pid = contained.start(lambda: client.start(request))
+                pid = contained.start(lambda: client.start(request), launch)
         finally:
             self.is_spent = client.has_lowered_limits
         inherited.close()

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from scheduler.capacity import capacity
 from tracer.text import plain
-from tracer.views.coverage import Coverage
+from tracer.views.coverage import Coverage, depth_counts
 from tracer.views.overview import Overview, workload_of
 
 _MOST_SERIES = 1000
@@ -61,6 +61,11 @@ def _coverage(view: Overview) -> Metrics:
     yield "tools_quarantined", "Tools in quarantine.", len(view.quarantined)
     names = [({"tool": name}, 1) for name in dict.fromkeys(map(plain, view.quarantined))]
     yield "tool_quarantined_info", "One series for each tool in quarantine.", names
+    depths = [({"depth": kind}, count) for kind, count in depth_counts(view.tools).items()]
+    yield "tools_by_depth", "Tools by whether their test runs any of their real code.", depths
+    yield "tools_hollow", "Tools whose test runs none of their real code.", len(view.hollow)
+    names = [({"tool": name}, 1) for name in dict.fromkeys(map(plain, view.hollow[:_MOST_SERIES]))]
+    yield "tool_hollow_info", "One series for each of the first 1,000 of those.", names
     never = len(view.tools) - len(decided)
     yield "tools_never_conclusive", "Tools that have never been found clean or forging.", never
     counts = [({"verdict": v}, verdicts[v]) for v in ("forgery", "clean", "inconclusive", "none")]

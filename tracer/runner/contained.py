@@ -5,6 +5,8 @@ pay nothing.
 """
 
 import os
+import select
+import subprocess
 import threading
 import time
 from collections.abc import Callable
@@ -13,10 +15,11 @@ from typing import TypeVar
 
 from tracer import limits
 from tracer.results import Containment
-from tracer.runner import attempts, locks, tmux
+from tracer.runner import attempts, calls, locks, tmux
 from tracer.runner.follow import Follower, RealFolders
 from tracer.runner.moves import Moves
 from tracer.runner.namespace import Namespace
+from tracer.runner.protocol import Launch
 from tracer.system import libc, processes
 from tracer.system.owner import Owner
 from tracer.system.paths import is_within, lstat_or_none
@@ -46,7 +49,7 @@ _RULES = (
     *tmux.RULES,
 )
 _CLONE_FS, _RENAME_NOREPLACE = 0x200, 0x1
-_LOCK_POLL_SECONDS = 0.002
+_LOCK_POLL_SECONDS, _START_POLL_SECONDS = 0.002, 0.0005
 
 Child = TypeVar("Child")
 
@@ -65,6 +68,7 @@ class ContainedRun:
         self._follower, self._moves = Follower(namespace, folders), Moves(namespace)
         self._tmux = tmux.TmuxServers(namespace, owner)
         self._attempts = None if namespace.is_privileged else attempts.AttemptLog()
+        self._log: calls.CallLog | None = None
         self._listener: Listener | None = None
         self._locks: locks.Locks | None = None
         self._problems: dict[str, None] = {}
@@ -77,7 +81,7 @@ class ContainedRun:
             self._listener.close()
         self.namespace.leave()
 
-    def start(self, spawn: Callable[[], Child]) -> Child:
+    def start(self, spawn: Callable[[], Child], launch: Launch) -> Child:
         """Call `spawn` under the filter. That takes a thread, so that this one stays unfiltered."""
         outcome: list[Child | Exception] = []
 
@@ -91,11 +95,32 @@ class ContainedRun:
                 outcome.append(error)
 
         self._follower.catch_up()
+        if launch.call_log:
+            self._log = calls.CallLog(launch.call_log, self._owner)
+        # Up to Python 3.11.4 vfork holds the GIL until the exec, which the log has paused.
+        subprocess._USE_VFORK = not self._log  # type: ignore[misc]
         (thread := threading.Thread(target=in_thread)).start()
+        early = self._let_it_start(thread, launch, self._log) if self._log else None
         thread.join()
         if isinstance(outcome[0], Exception):
             raise outcome[0]
+        if early and self._listener and self._locks:
+            self._handle(early, self._listener, self._locks)
         return outcome[0]
+
+    def _let_it_start(
+        self, thread: threading.Thread, launch: Launch, log: calls.CallLog
+    ) -> Call | None:
+        """Answer the exec that starts the test. Returns the test's first call, if that came too."""
+        while thread.is_alive():
+            listener = self._listener
+            select.select([listener.descriptor] if listener else [], [], [], _START_POLL_SECONDS)
+            if listener and (call := listener.receive()):
+                if processes.argv_of(call.thread) != processes.argv_of(os.getpid()):
+                    return call
+                log.note_start(call.thread, launch.executable, launch.argv)
+                listener.answer(call)
+        return None
 
     def wake_on(self) -> tuple[list[int], float]:
         """The descriptors to wait on, and the latest time by which to call `serve`."""
@@ -120,6 +145,8 @@ class ContainedRun:
             self._listener.answer(waiting, error)
 
     def result(self) -> Containment:
+        if self._log:
+            self._log.write()
         stale, refused = self._follower.stale(), self._moves.refused()
         refused |= self._locks.refused if self._locks else set()
         refused |= self._opened.keys() & set(self.namespace.plan.read_only)
@@ -133,8 +160,9 @@ class ContainedRun:
         )
 
     def _install_filter(self) -> None:
+        rules = _RULES + attempts.RULES * bool(self._attempts) + calls.RULES * bool(self._log)
         try:
-            self._listener = Listener(_RULES + attempts.RULES if self._attempts else _RULES)
+            self._listener = Listener(rules)
         except OSError as error:
             problem = (
                 f"no seccomp listener could be installed ({error.strerror or error}), so calls "
@@ -146,6 +174,8 @@ class ContainedRun:
 
     def _handle(self, call: Call, listener: Listener, held: locks.Locks) -> None:
         is_done = False
+        if self._log:
+            self._log.note(call)
         # A bad argument, or a caller that has gone, is for the kernel to deal with.
         with suppress(OSError, OverflowError):
             if call.name in ("flock", "fcntl"):
@@ -182,7 +212,7 @@ class ContainedRun:
             return self._tmux.bind(call)
         elif name == "connect":
             return self._tmux.connect(call)
-        elif self._attempts:
+        elif self._attempts and not name.startswith("exec"):
             self._attempts.note(call)
         return False
 

@@ -74,6 +74,7 @@ class Launch(Struct, frozen=True, tag=True):
     grace: float
     show_on: tuple[int, int] | None = None  # where its stdout and stderr go, besides the tail
     refusal: str | None = None  # why it must not be started after all
+    call_log: bytes | None = None  # the file for a contained run's `Calls`, if they are wanted
 
 
 class MaySpare(Struct, frozen=True, tag=True):

@@ -69,7 +69,7 @@ class Supervision:
             return self._unrunnable(self._launch.refusal)
         start = partial(spawn, self._launch, self._setup.owner, self._output, bool(self._contained))
         try:
-            child = self._contained.start(start) if self._contained else start()
+            child = self._contained.start(start, self._launch) if self._contained else start()
         except OSError as error:
             return self._unrunnable(self._explain(error))
         child.returncode = 0  # The tree reaps it, so Popen must not try to.

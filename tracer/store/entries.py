@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from scheduler.passes import PassEnding, PassSample
 from scheduler.state import Ledger, ToolRecord
 from tracer import limits
-from tracer.attribution.lineage import script_in
-from tracer.results import Category, Fingerprint, Op, Reason, Run, RunSource, Verdict
+from tracer.results import Category, Depth, Fingerprint, Op, Reason, Run, RunSource, Verdict
+from tracer.system.argv import script_in
 
 
 class VerdictChange(Struct, frozen=True, array_like=True):
@@ -282,6 +282,7 @@ class Snapshot:
     ledger: Ledger = field(default_factory=Ledger)
     records: dict[bytes, ToolRecord] = field(default_factory=dict)
     statuses: dict[bytes, ToolStatus] = field(default_factory=dict)
+    depths: dict[bytes, Depth] = field(default_factory=dict)
     passes: list[Pass] = field(default_factory=list)  # oldest first
     findings: list[Finding] = field(default_factory=list)
     observer: ObserverRecord | None = None

@@ -47,6 +47,7 @@ STEPS = (
     ALTER TABLE spans ADD COLUMN anchor BLOB;
     UPDATE spans SET anchor = anchors.body FROM anchors WHERE anchors.id = spans.id;
     DROP TABLE anchors;
+    ALTER TABLE tools ADD COLUMN depth BLOB;
     UPDATE runs SET body = run_3(body);
     UPDATE findings SET body = finding_3(body);
     UPDATE passes SET body = pass_3(body);

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from scheduler.state import Ledger, ToolRecord
 from tracer.config.options import Binding
-from tracer.results import Anchor, LedgerEntry, Run
+from tracer.results import Anchor, Depth, LedgerEntry, MeasuredDepth, Run
 from tracer.store.database import (
     begin,
     check_pages,
@@ -71,6 +71,9 @@ class Reader:
                 ledger=ledger or Ledger(),
                 records={name: decode(body, type=ToolRecord) for name, body, _ in tools if body},
                 statuses={name: decode(body, type=ToolStatus) for name, _, body in tools if body},
+                depths={
+                    each.tool: each for each in self._decoded(Depth, "SELECT depth FROM tools")
+                },
                 passes=[replace(decode(body, type=Pass), id=number) for number, body in passes],
                 findings=self.findings(),
                 observer=self.observer(),
@@ -87,6 +90,9 @@ class Reader:
 
     def tool_record(self, tool: bytes) -> ToolRecord | None:
         return self._one(ToolRecord, "SELECT record FROM tools WHERE name = ?", tool)
+
+    def depth(self, tool: bytes) -> MeasuredDepth | None:
+        return self._one(MeasuredDepth, "SELECT depth FROM tools WHERE name = ?", tool)
 
     def tool_status(self, tool: bytes) -> ToolStatus:
         query = "SELECT standing FROM tools WHERE name = ?"

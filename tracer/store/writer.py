@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from scheduler.state import DAY, Ledger, ToolRecord
 from tracer import limits
 from tracer.errors import Failure, os_errors
-from tracer.results import Fingerprint, LedgerEntry, Run, RunSource, Verdict
+from tracer.results import Fingerprint, LedgerEntry, MeasuredDepth, Run, RunSource, Verdict
 from tracer.store.database import check_pages, connect, store_errors, store_path
 from tracer.store.entries import Finding, ObserverRecord, Pass, ToolStatus, pack_run
 from tracer.store.migration import FORMAT, check_format, migrate, refuse_old_writers
@@ -100,6 +100,9 @@ class Writer(Reader):
 
     def save_record(self, name: bytes, record: ToolRecord) -> None:
         self._save_tool(name, "record", record)
+
+    def save_depth(self, depth: MeasuredDepth) -> None:
+        self._save_tool(depth.tool, "depth", depth)
 
     def replace_records(self, records: Mapping[bytes, ToolRecord]) -> None:
         gone = [row for row in self._rows("SELECT name FROM tools") if row[0] not in records]

@@ -23,7 +23,7 @@ from tracer.findings import close_for_removed_tools, record_run
 from tracer.ledger.entries import add_entries
 from tracer.results import Doubt, Reason, Run
 from tracer.store import folder
-from tracer.store.entries import Pass, Snapshot, ToolStatus, pack_run, unpack_run
+from tracer.store.entries import FindingState, Pass, Snapshot, ToolStatus, pack_run, unpack_run
 from tracer.store.reader import open_reader
 from tracer.store.writer import Writer, open_writer
 from tracer.sweep import launch
@@ -181,7 +181,7 @@ class _Driver:
                     doubts = session.sources.compare() or ()
                     with self._store.transaction():
                         self._apply_comparison(doubts)
-                return self._close(step.truncated)
+                return self._with_depths(self._close(step.truncated), session)
             if not start:
                 self._report(most=_MOST_UNFLUSHED)
                 for listener in listeners:
@@ -273,6 +273,29 @@ class _Driver:
             started=self._started,
             findings=(*self._store.findings(),),
         )
+
+    def _with_depths(self, result: SweepResult, session: Session) -> SweepResult:
+        """Measure each fixed test, since the easiest fix is to make it do nothing."""
+        stop, scripts = self._request.stop, self._corpus.scripts
+        closed = result.finding_changes().closed
+        fixed = {each.tool for each in closed if each.state is FindingState.FIXED}
+        for name in sorted(fixed & scripts.keys()):
+            from tracer.sweep.depth import measure  # loads the parsers, which most passes need not
+
+            limit = max(run.limit for run in result.runs() if run.tool == name)
+            job = launch.tool_job(self._options, self._request.context, scripts[name], limit)
+            try:
+                depth = not stop.requested and measure(
+                    session, self._options, scripts[name], job, stop
+                )
+            except Failure as failure:
+                log.warning("the fixed tests were not measured: %s", failure)
+                break
+            if depth:
+                with self._store.transaction():
+                    self._store.save_depth(depth)
+                result = replace(result, depths=(*result.depths, depth))
+        return result
 
     def _store_opening(self, before: Snapshot) -> None:
         store, state = self._store, self._state

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tracer.config.options import Options, Values, repeat_command, resolve
+from tracer.containment import stand_ins
 from tracer.corpus.scan import Corpus, Script, policy_for, refusal_to_run, reread, scan
 from tracer.corpus.source import read_source
 from tracer.errors import Failure, UsageError, os_errors
@@ -125,6 +126,19 @@ def trace_settings(options: Options) -> TraceSettings:
         options.spare,
         options.copy_dir,
     )
+
+
+def enter_tracing(options: Options, environment: dict[bytes, bytes]) -> TraceSettings:
+    """Check the machine, and without root enter the namespaces in which a session can be opened."""
+    require_own_proc()
+    check_folders(options)
+    settings = trace_settings(options)
+    if os.geteuid() == 0:
+        return settings
+    if options.owner.uid != os.geteuid():
+        require_root(f"running tests as {options.owner.name}")
+    stand_ins.enter_own_namespaces()
+    return settings._replace(masked=tuple(stand_ins.mask_sudo(environment.get(b"PATH", b""))))
 
 
 def is_contained(options: Options, tool: bytes) -> bool:

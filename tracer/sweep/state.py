@@ -9,7 +9,7 @@ from tracer.config.options import Options
 from tracer.corpus.scan import Corpus, unaccepted_paths
 from tracer.errors import Status
 from tracer.findings import FindingChanges, finding_changes
-from tracer.results import Reason, Run, Verdict
+from tracer.results import Depth, Reason, Run, Verdict
 from tracer.store.entries import Finding, unpack_run
 from tracer.store.writer import Writer
 
@@ -42,6 +42,7 @@ class SweepResult(Progress):
     packed_runs: tuple[tuple[bytes, int | None], ...]
     started: float
     findings: tuple[Finding, ...]  # all in the store, as the pass left them
+    depths: tuple[Depth, ...] = ()  # of the tools whose findings it closed as fixed
 
     def runs(self) -> Iterator[Run]:
         return (unpack_run(packed, number) for packed, number in self.packed_runs)

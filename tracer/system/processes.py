@@ -84,10 +84,13 @@ def resolved_for(pid: int, folder: int | None, path: bytes) -> bytes:
         return os.path.normpath(os.path.join(os.readlink(by_descriptor(pinned)), name))
 
 
+def process_of(thread: int) -> int:
+    return int((_status_field(thread, b"Tgid") or [b"%d" % thread])[0])
+
+
 def duplicate(thread: int, descriptor: int) -> int:
     """A copy of another process's descriptor. Raises OSError."""
-    pid = _status_field(thread, b"Tgid") or [b"%d" % thread]
-    with open(os.pidfd_open(int(pid[0])), "rb") as process:
+    with open(os.pidfd_open(process_of(thread)), "rb") as process:
         return libc.pidfd_getfd(process.fileno(), descriptor)
 
 

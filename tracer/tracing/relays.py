@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from tracer import limits
 from tracer.attribution.history import RunHistory
-from tracer.attribution.lineage import SHELL, script_in
 from tracer.events import Birth, Contacted
 from tracer.results import ProcessInfo
 from tracer.system import processes
+from tracer.system.argv import SHELL, script_in
 
 # How long a daemon has to act, after the end of a run that talked to it.
 DAEMON_SECONDS = 0.23

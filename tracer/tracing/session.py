@@ -5,7 +5,7 @@ import logging
 import os
 import select
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
 
@@ -74,6 +74,11 @@ class Session:
             if self._has_fresh_control(supervisor := self._idle_supervisor()):
                 self._mounting = self._mount(supervisor)
 
+    def prepare_next(self) -> None:
+        """Have a supervisor load while a run goes on. Without root, each run uses one up."""
+        if os.geteuid():
+            self._idle_supervisor()
+
     def start(self, job: Job, must_compare: bool = True) -> None:
         """Without `must_compare`, the comparison of a large watch may wait for a later run."""
         mounting, self._mounting = self._mounting, None
@@ -124,8 +129,11 @@ class Session:
         self.start(job)
         return self.await_alone(stop)
 
-    def await_alone(self, stop: Stop | None = None) -> Run:
+    def await_alone(
+        self, stop: Stop | None = None, meanwhile: Callable[[], None] = lambda: None
+    ) -> Run:
         while not (finished := self.wait()):
+            meanwhile()
             if stop and stop.requested:
                 self.interrupt()
         return finished[0].run

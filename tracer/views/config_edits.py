@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tracer.attribution.lineage import script_in
 from tracer.attribution.policy import Policy
 from tracer.config.options import Options
 from tracer.config.parsing import DEFAULT_CONFIG
 from tracer.corpus.scan import unaccepted_paths
 from tracer.results import ProcessInfo, Run
+from tracer.system.argv import script_in
 from tracer.text import plain
 
 _FILES = 8

@@ -12,6 +12,7 @@ from msgspec import field
 
 from scheduler.capacity import family
 from scheduler.state import ToolRecord
+from tracer.results import Depth
 from tracer.store.entries import ToolStatus
 from tracer.views.view import View
 
@@ -34,6 +35,18 @@ class ToolRow(NamedTuple):
     status: ToolStatus
     in_lap: bool
     coverage: Coverage
+    depth: Depth | None  # if its present code has been measured
+
+
+class DepthView(View, frozen=True):
+    """How much of a tool's real code its test ran."""
+
+    tool: bytes
+    hollow: bool | None
+    why: str
+    lines_run: int
+    lines: int
+    functions_not_run: tuple[str, ...]
 
 
 class BlindSpot(View, frozen=True):
@@ -53,6 +66,12 @@ def coverage_of(digest: str, record: ToolRecord, status: ToolStatus, oldest: flo
     if status.conclusive_digest not in (digest, None):
         return Coverage.CHANGED
     return Coverage.STALE if status.conclusive_at < oldest else Coverage.COVERED
+
+
+def depth_counts(rows: Sequence[ToolRow]) -> dict[str, int]:
+    words = {True: "hollow", False: "real", None: "unknown"}
+    counts = Counter(words[row.depth.hollow] if row.depth else "not-measured" for row in rows)
+    return {word: counts[word] for word in (*words.values(), "not-measured")}
 
 
 def blind_spots(rows: Sequence[ToolRow]) -> list[BlindSpot]:

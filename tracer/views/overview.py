@@ -42,6 +42,7 @@ class Overview:
     edited: list[bytes]  # since their verdict, or since their last run if they have none
     never_swept: list[bytes]
     quarantined: list[bytes]
+    hollow: list[bytes]
     passes: list[PassView]  # oldest first, the running one included
     findings: list[FindingView]
     observer: ObserverView | None  # None if there has never been one
@@ -95,7 +96,9 @@ def build_overview(options: Options, corpus: Corpus, snapshot: Snapshot, now: fl
     for name, script in corpus.scripts.items():
         record, status = records.get(name, ToolRecord()), snapshot.statuses.get(name, ToolStatus())
         coverage = coverage_of(script.digest, record, status, now - stale_after)
-        rows.append(ToolRow(name, record, status, swept_in_lap(ledger, record), coverage))
+        depth = snapshot.depths.get(name)
+        depth = depth if depth and depth.digest == script.digest else None
+        rows.append(ToolRow(name, record, status, swept_in_lap(ledger, record), coverage, depth))
         is_new_code = status.digest not in (None, script.digest)
         if coverage is Coverage.CHANGED or (coverage is Coverage.NEVER_JUDGED and is_new_code):
             edited.append(name)
@@ -112,6 +115,7 @@ def build_overview(options: Options, corpus: Corpus, snapshot: Snapshot, now: fl
         edited=edited,
         never_swept=[row.name for row in rows if row.record.swept_at is None],
         quarantined=[row.name for row in rows if row.record.quarantined],
+        hollow=[row.name for row in rows if row.depth and row.depth.hollow],
         passes=passes,
         findings=[finding_view(finding, options) for finding in snapshot.findings],
         observer=observer,

@@ -7,10 +7,10 @@ from msgspec import UNSET, UnsetType, field
 from msgspec.structs import replace
 
 from tracer.findings import finding_changes
-from tracer.results import Category, Reason, RunSource, Verdict
+from tracer.results import Category, Depth, Reason, RunSource, Verdict
 from tracer.text import counted, date, plain, span, timestamp
 from tracer.views.activity import Lap, ObserverView, PassView
-from tracer.views.coverage import BlindSpot, Coverage, ToolRow, blind_spots
+from tracer.views.coverage import BlindSpot, Coverage, ToolRow, blind_spots, depth_counts
 from tracer.views.findings import FindingView, finding_view
 from tracer.views.overview import Overview
 from tracer.views.protection import UnprotectedCaller
@@ -18,6 +18,7 @@ from tracer.views.runs import ADVICE, doubt_rows, run_view, shortfall_words
 from tracer.views.view import NotInJson, Time, View
 
 FINDINGS, FORGED_FILES, QUARANTINED = "findings", "forged-files", "quarantined"
+HOLLOW = "hollow"
 # What can need action, the most urgent first: a noun, the rest of the headline, and the advice.
 _CONCERNS = {
     FINDINGS: (
@@ -29,6 +30,11 @@ _CONCERNS = {
         "file",
         " fresh only through dry runs",
         "Check the service that should write there: it is probably dead.",
+    ),
+    HOLLOW: (
+        "hollow test",
+        "",
+        "Each succeeds without running any real code; `meshtrace depth TOOL` lists what it skips.",
     ),
     Coverage.NEVER_JUDGED: (
         "tool",
@@ -60,7 +66,7 @@ _LATE_AFTER_CADENCES = 1.5
 class Concern(NamedTuple):
     """One kind of thing that needs action."""
 
-    kind: str  # one of the three above, or a Coverage
+    kind: str  # one of the four above, or a Coverage
     headline: str
     advice: str
     is_proven: bool  # harm that was seen, as against a gap in what was seen
@@ -80,6 +86,7 @@ class ToolView(View, frozen=True):
     cost: float | None = field(name="seconds")
     contained: NotInJson[bool]
     quarantined: NotInJson[bool]
+    depth: NotInJson[Depth | None]
 
 
 class ChangedVerdict(View, frozen=True):
@@ -123,6 +130,8 @@ class StatusView(View, frozen=True):
     stale: list[bytes]
     never_swept: list[bytes]
     quarantined: list[bytes]
+    hollow: list[bytes]
+    depth: dict[str, int]
     no_test: list[bytes]
     blind_spots: list[BlindSpot]
     finding_counts: dict[str, int]
@@ -154,6 +163,7 @@ def status_view(
         never_judged=by_coverage[Coverage.NEVER_JUDGED],
         changed_since_judged=by_coverage[Coverage.CHANGED],
         stale=by_coverage[Coverage.STALE],
+        depth=depth_counts(overview.tools),
         no_test=overview.corpus.untested(),
         blind_spots=blind_spots(overview.tools),
         finding_counts={group: groups.count(group) for group in ("open", "accepted", "closed")},
@@ -173,7 +183,7 @@ def status_view(
 def _concerns(overview: Overview) -> Iterator[Concern]:
     proven = {FINDINGS: len(overview.open_findings), FORGED_FILES: len(overview.forged_files)}
     counts = {str(coverage): len(names) for coverage, names in overview.by_coverage.items()}
-    counts |= proven | {QUARANTINED: len(overview.quarantined)}
+    counts |= proven | {QUARANTINED: len(overview.quarantined), HOLLOW: len(overview.hollow)}
     for kind, (noun, words, advice) in _CONCERNS.items():
         if counts[kind]:
             headline = counted(counts[kind], noun) + words.format(age=span(overview.stale_after))
@@ -227,6 +237,8 @@ def _reasons(overview: Overview, row: ToolRow) -> Iterator[str]:
         yield f"It was edited after its verdict of {date(status.conclusive_at or 0)}."
     elif row.coverage is Coverage.STALE:
         yield f"Its last conclusive verdict dates from {date(status.conclusive_at or 0)}."
+    if row.depth and row.depth.hollow:
+        yield "Its test runs none of its real code."
     if count := row.record.interruptions:
         yield f"{counted(count, 'pass', 'passes')} ended while its test ran."
     if status.reason:

@@ -7,6 +7,7 @@ from msgspec import field
 from tracer.config.options import Options
 from tracer.corpus.scan import Corpus, refusal_to_run
 from tracer.sweep.state import SweepResult
+from tracer.views.coverage import DepthView
 from tracer.views.findings import FindingView, finding_view
 from tracer.views.runs import RunView, run_view
 from tracer.views.view import NotInJson, View
@@ -35,6 +36,7 @@ class SweepView(View, frozen=True, kw_only=True):
     omitted: list[Omitted]
     opened: Sequence[FindingView] = ()
     closed: Sequence[FindingView] = ()
+    depths: Sequence[DepthView] = ()  # of the tools whose findings it closed as fixed
     runs: Iterable[RunView] = ()  # can be read once, since a pass's runs are too large to hold
     truncated_by: NotInJson[str | None] = None
 
@@ -74,6 +76,7 @@ def sweep_view(sweep: SweepResult, options: Options) -> SweepView:
         truncated=bool(sweep.truncated_by),
         opened=[finding_view(finding, options) for finding in opened],
         closed=[finding_view(finding, options) for finding in closed],
+        depths=[DepthView.of(depth) for depth in sweep.depths],
         runs=(run_view(run, options) for run in sweep.runs()),
     )
 

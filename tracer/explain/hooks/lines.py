@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _FOLDER = os.path.dirname(__file__)
 _TRACE = os.path.join(os.path.dirname(_FOLDER), "trace")
 _LIBRARY = os.path.dirname(os.__file__) + "/"
-_LOGGING = _LIBRARY + "logging/__init__.py"
+_LOGGING, _THREADING = _LIBRARY + "logging/__init__.py", _LIBRARY + "threading.py"
 _LINES = 200_000  # Each costs time, and only the list of slow lines needs them.
 _DEPTH, _LINKS = 200, 40
 _CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -36,6 +36,9 @@ _PATHS = {
 _open, _write, _close, _getpid, _now = os.open, os.write, os.close, os.getpid, time.time_ns
 _readlink, _getcwd, _encode, _decode = os.readlink, os.getcwd, os.fsencode, os.fsdecode
 _lines_left = _LINES
+# `depth` needs each stack only once, but from every thread, and must know of each gap.
+_FOR_DEPTH = os.path.exists(_FOLDER + "/depth")
+_recorded: set[tuple[object, ...]] = set()
 
 
 def _is_shown(file: str) -> bool:
@@ -45,6 +48,7 @@ def _is_shown(file: str) -> bool:
 
 
 def _record(kind: str, name: str, frame: FrameType | None) -> None:
+    global _lines_left
     files: list[str] = []
     functions, lines = [], []
     while frame and len(files) < _DEPTH:
@@ -53,6 +57,11 @@ def _record(kind: str, name: str, frame: FrameType | None) -> None:
             functions.append(frame.f_code.co_name)
             lines.append(str(frame.f_lineno or 0))
         frame = frame.f_back
+    if _FOR_DEPTH:
+        if (key := (kind, name, *files, *lines)) in _recorded:
+            return
+        _recorded.add(key)
+    _lines_left -= kind == "python"
     folder = "" if all(file[:1] == "/" for file in files) else _getcwd()
     head = ["", kind, str(_now() // 1000), str(_getpid()), str(_thread.get_ident()), folder, name]
     trace = _open(_TRACE, os.O_WRONLY | os.O_APPEND)
@@ -95,7 +104,26 @@ def _reraise_test_error(error: Exception) -> None:
         step = step.tb_next
 
 
+def _note_gap(code: str, frame: FrameType | None) -> None:
+    if _FOR_DEPTH:
+        _record("gap", code, frame)
+
+
+def _follow_call(frame: FrameType, file: str, function: str) -> None:
+    """For `depth`: trace new threads, and note where traced code calls code that is not."""
+    caller = frame.f_back
+    if function == "start" and file == _THREADING:
+        frame.f_globals["_trace_hook"] = _on_call
+    elif caller and (caller.f_trace or caller.f_code.co_filename == "<string>"):
+        if "-packages/" in file:
+            _note_gap(file, caller)
+        elif function == "<module>" and file.startswith("<"):
+            _note_gap("a string, through `exec` or `eval`", None)
+
+
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "sys.settrace" and sys._getframe(1).f_code.co_filename != _THREADING:
+        _note_gap("what follows `sys.settrace`", None)
     is_open = event in ("open", "sqlite3.connect") and arguments[0] is not _TRACE
     if is_open or event in _PATHS or event in _STARTS:
         try:
@@ -106,12 +134,11 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _on_line(frame: FrameType, event: str, _argument: object) -> Any:
-    global _lines_left
-    _lines_left -= 1
     try:
         if _lines_left <= 0:
             sys.settrace(None)
             _record("python", "", None)
+            _note_gap("all after its first 200,000 lines", None)
         elif event != "return" or frame.f_back:
             _record("python", "", frame.f_back if event == "return" else frame)
     except Exception as error:
@@ -126,6 +153,8 @@ def _on_call(frame: FrameType, _event: str, _argument: object) -> Any:
             _record("log", _name_of(frame.f_locals["self"].baseFilename, True), frame)
         elif function == "spawnv_passfds":  # multiprocessing starts this with no audit event
             _record("call", "", frame)
+        elif _FOR_DEPTH:
+            _follow_call(frame, file, function)
     except Exception as error:
         _reraise_test_error(error)
     return _on_line if _is_shown(file) and "-packages/" not in file else None
@@ -133,8 +162,10 @@ def _on_call(frame: FrameType, _event: str, _argument: object) -> Any:
 
 def _start() -> None:
     sys.path[:] = [folder for folder in sys.path if folder != _FOLDER]
-    sys.addaudithook(_audit)
     sys.settrace(_on_call)
+    sys.addaudithook(_audit)
+    if _FOR_DEPTH:
+        _record("python", "", None)  # to show that this process is traced
     # Go on to the module that this one has hidden. `site` expects an ImportError if there is none.
     _start.__dict__["module"] = sys.modules.pop(__name__)
     __import__(__name__)

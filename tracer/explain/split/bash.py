@@ -21,6 +21,7 @@ from tracer.explain.split.walk import (
     OPTION,
     YES,
     Command,
+    Function,
     Kind,
     Step,
     Unknown,
@@ -61,7 +62,9 @@ def parse_file(content: bytes) -> Node:
         if node.type in _SIMPLE and node.start_point[0] == node.end_point[0]:
             continue  # The error cannot reach past this command.
         if node.is_error or not (inner := [each for each in node.children if each.has_error]):
-            raise SyntaxError("", ("", node.start_point[0] + 1, 0, ""))
+            # An error's node may begin with whole statements. A loose token is nearer the cause.
+            loose = (each for each in node.children if each.has_error or not each.is_named)
+            raise SyntaxError("", ("", next(loose, node).start_point[0] + 1, 0, ""))
         waiting += reversed(inner)
     return root
 
@@ -94,12 +97,18 @@ class BashWalk(Walk):
     def function_names(self) -> Iterable[str]:
         return self._functions
 
+    def functions(self) -> Iterator[Function]:
+        for name, definitions in self._functions.items():
+            for node, file in definitions.items():
+                yield Function(file, node.start_point[0] + 1, node.end_point[0] + 1, name)
+
     def mention(self, name: str) -> None:
         self._call_function(name, ANYTHING)
 
     def read(self, name: str) -> Value:
+        value = super().read(name)
         if name in self.variables or not self.trusts_variables:
-            return super().read(name)
+            return value
         self.inherited.add(name)
         return self._unset(name) if self.dry and name in self.dry.variables else ANYTHING
 
@@ -109,11 +118,17 @@ class BashWalk(Walk):
         # A trap may name a function that is defined further down.
         for node in root.named_children:
             if node.type == "function_definition":
-                self._functions[_text(node.child_by_field_name("name"))][node] = file
+                self._define(node, file)
         self._paths["BASH_SOURCE"] = os.fsdecode(path)
         result = self._enter(root, file, self._arguments, root.children)
         self._paths["BASH_SOURCE"] = outer
         return result
+
+    def _define(self, node: Node, file: bytes) -> None:
+        definitions = self._functions[_text(node.child_by_field_name("name"))]
+        # A command that was walked before may call it.
+        self._has_grown |= bool(self.reached) and node not in definitions
+        definitions[node] = file
 
     def _enter(self, function: Node, file: bytes, arguments: str, body: Sequence[Node]) -> Value:
         outer = self._file, self._arguments
@@ -132,7 +147,8 @@ class BashWalk(Walk):
 
     def _reach(self, node: Node, kind: Kind, last: Node | None = None) -> None:
         (top, left), (bottom, right) = node.start_point, (last or node).end_point
-        self.reach(Command(self._file, top + 1, bottom + 1, (left, right), kind))
+        text = (node.text or b"")[: (last or node).end_byte - node.start_byte].partition(b"\n")[0]
+        self.reach(Command(self._file, top + 1, bottom + 1, (left, right), kind, text))
 
     def _block(self, nodes: Iterable[Node]) -> Value:
         result = YES
@@ -169,7 +185,7 @@ class BashWalk(Walk):
             case "redirected_statement":
                 return self._redirected(node)
             case "function_definition":
-                self._functions[_text(node.child_by_field_name("name"))][node] = self._file
+                self._define(node, self._file)
             case "variable_assignment":
                 self._assignment(node)
             case "declaration_command" | "unset_command":
@@ -181,7 +197,7 @@ class BashWalk(Walk):
                 self._loop(node)
                 return NEVER if _ENDLESS.fullmatch(_text(node)) else EITHER
             case kind if kind in _SUBSHELLS:
-                self.call(node, lambda: self._block(node.children))
+                self.returned_by(lambda: self._block(node.children))
             case _:
                 self._nested(node)
         return EITHER
@@ -340,10 +356,11 @@ class BashWalk(Walk):
         names = self._value(word)
         for name in names:
             self.mention(str(name))
+        self.may_start_any |= is_unknown(names)
         # `$EDITOR` and `$BIN/helper` are programs.
         is_setting = not self.inherited.isdisjoint(re.findall(r"^\$\{?([A-Z]\w*)", word))
-        is_program = is_setting or "/" in self._path_in(word)
-        if Unknown.ARGUMENT in names or (is_unknown(names) and not is_program):
+        may_be_function = is_unknown(names) and not is_setting and "/" not in self._path_in(word)
+        if Unknown.ARGUMENT in names or may_be_function:
             self.call_unknown()
         return NEVER.union(*(_STATUSES.get(str(name), EITHER) for name in names))
 

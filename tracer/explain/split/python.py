@@ -3,7 +3,7 @@
 import ast
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from tracer.explain.split.walk import (
@@ -14,6 +14,7 @@ from tracer.explain.split.walk import (
     NO,
     YES,
     Command,
+    Function,
     Kind,
     Step,
     Value,
@@ -45,10 +46,17 @@ class PythonWalk(Walk):
     """Walks one file. A statement's value is empty if the next one cannot follow it."""
 
     def __init__(
-        self, file: bytes, module: ast.Module, flags: frozenset[str], dry: Walk | None
+        self,
+        file: bytes,
+        lines: list[bytes],
+        module: ast.Module,
+        flags: frozenset[str],
+        dry: Walk | None,
     ) -> None:
         super().__init__(flags, dry)
-        self._file, self._module = file, module
+        self._file, self._lines, self._module = file, lines, module
+        self.may_start_any = True
+        self._decorated: list[str] = []
         self._flag_names = {_destination(flag) for flag in flags}
         self._definitions: dict[str, list[_Function | ast.ClassDef]] = defaultdict(list)
         for node in ast.walk(module):
@@ -57,6 +65,15 @@ class PythonWalk(Walk):
 
     def start(self) -> None:
         self._block(self._module.body)
+        # A decorator may have registered them. They run later than the top level that defines them.
+        while self._decorated:
+            self.mention(self._decorated.pop(0))
+
+    def functions(self) -> Iterator[Function]:
+        for name, definitions in self._definitions.items():
+            for node in definitions:
+                if isinstance(node, _Function):
+                    yield Function(self._file, node.lineno, node.end_lineno or node.lineno, name)
 
     def function_names(self) -> Iterable[str]:
         return self._definitions
@@ -86,7 +103,10 @@ class PythonWalk(Walk):
 
     def _reach(self, node: ast.stmt | ast.expr, kind: Kind = Kind.ACTION) -> None:
         last, columns = node.end_lineno or node.lineno, (node.col_offset, node.end_col_offset or 0)
-        self.reach(Command(self._file, node.lineno, last, columns, kind))
+        text = self._lines[node.lineno - 1][
+            columns[0] : columns[1] if last == node.lineno else None
+        ]
+        self.reach(Command(self._file, node.lineno, last, columns, kind, text))
 
     def _block(self, statements: Sequence[ast.stmt]) -> Value:
         return YES if all(map(self._statement, statements)) else NEVER
@@ -127,6 +147,8 @@ class PythonWalk(Walk):
             case ast.Return(value):
                 self._reach(node)
                 return self.leave(self._value(value) if value else _NONE)
+            case ast.Expr(ast.Constant()) | ast.Global() | ast.Nonlocal() | ast.AnnAssign():
+                pass  # These are not run.
             case ast.Expr(value):
                 self._reach(node)
                 return self._value(value)
@@ -141,8 +163,8 @@ class PythonWalk(Walk):
             self._block(node.body)
         for each in (*node.decorator_list, *getattr(node, "bases", ())):
             self._value(each)
-        if node.decorator_list:  # A decorator may register it.
-            self.mention(node.name)
+        if node.decorator_list:
+            self._decorated.append(node.name)
 
     def _match(self, node: ast.Match) -> Value:
         self._reach(node.subject, Kind.CONDITION)

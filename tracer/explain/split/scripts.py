@@ -17,11 +17,16 @@ from typing import NamedTuple
 from tracer import limits
 from tracer.explain.split.bash import BashWalk, parse_file
 from tracer.explain.split.python import PythonWalk, parse_module
-from tracer.explain.split.walk import Command, Kind, Step, Walk
+from tracer.explain.split.walk import Command, Function, Kind, Step, Walk
 from tracer.system.paths import open_regular
 
 _DRY_RUN_FLAGS = {b"--test", b"--test-fast", b"--selftest", b"--self-test", b"--dry-run"}
 _PYTHON = re.compile(rb"#!.*(python|pypy|\buv\b)")
+_SET_UP = re.compile(
+    rb"^(set|shopt|cd|pwd|mkdir|source|\.|umask|trap|getopts|import|from) "
+    rb"|\$\{?0|\b(BASH_SOURCE|dirname|basename|readlink|realpath|mktemp|getopt|__file__|argv"
+    rb"|parse_\w*args|environ|getenv|Path|path|logging|re\.compile)\b"
+)
 _SHELL = re.compile(rb"(?!#!)|#!.*\b(ba|da)?sh\b")
 
 
@@ -38,6 +43,9 @@ class Split(NamedTuple):
 
     lines: dict[tuple[bytes, int], Part]  # by real path and line
     problem: str | None = None  # why there are none
+    commands: Mapping[Command, Part] = {}  # without a library's that this script has no use for
+    functions: Sequence[Function] = ()
+    may_start_any: bool = False  # the real code starts a program whose name is not known
 
 
 def split_script(path: bytes, args: Sequence[bytes], environment: Mapping[bytes, bytes]) -> Split:
@@ -48,7 +56,7 @@ def split_script(path: bytes, args: Sequence[bytes], environment: Mapping[bytes,
         if not content:
             return Split({}, "it is empty or too large, or cannot be read")
         if _PYTHON.match(content) or path.endswith(b".py"):
-            walk = partial(PythonWalk, file, parse_module(content))
+            walk = partial(PythonWalk, file, content.splitlines(), parse_module(content))
         elif _SHELL.match(content):
             parse = cache(lambda each: parse_file(read_script(each)))
             walk = partial(BashWalk, path, parse, environment)
@@ -65,8 +73,20 @@ def split_script(path: bytes, args: Sequence[bytes], environment: Mapping[bytes,
     shared = real.reached.keys() | {each for each in anyone.reached if each.file != file}
     test = [each for each in dry.reached if each not in shared]
     parts = dict.fromkeys([*anyone.reached, *real.reached], Part.REAL)
-    parts |= dict.fromkeys(_preamble(dry.reached, test), Part.PREAMBLE)
-    return Split(_by_line(parts | dict.fromkeys(test, Part.TEST)))
+    parts |= dict.fromkeys([*_preamble(dry.reached, test), *real.choices], Part.PREAMBLE)
+    parts |= dict.fromkeys(test, Part.TEST)
+    commands = {
+        each: part
+        for each, part in parts.items()
+        if each.file == file or each in real.reached or part != Part.REAL
+    }
+    functions = sorted({*dry.functions(), *anyone.functions()})
+    return Split(_by_line(parts), None, commands, functions, real.may_start_any)
+
+
+def is_set_up(command: Command) -> bool:
+    """Whether it only reads the arguments, finds files or prepares the shell."""
+    return bool(_SET_UP.search(command.text))
 
 
 def read_script(path: bytes) -> bytes:
@@ -83,15 +103,20 @@ def _flags_in(args: Sequence[bytes]) -> frozenset[str]:
 
 
 def _preamble(reached: dict[Command, tuple[Step, ...]], test: list[Command]) -> list[Command]:
-    """The commands before the test's first, apart from those of other branches and of calls."""
+    """The commands before the test's first, apart from those of other branches and of calls.
+
+    If the flag first only sets a variable, the work that is done after that is real.
+    """
     if not test:
         return []
     first = next((each for each in test if each.kind is not Kind.SETTING), test[0])
     way, before = set(reached[first]), list(reached)
     choices = {step.choice for step in way}
+    start, end = before.index(test[0]), before.index(first)
+    later = (each for each in before[start:end] if each.kind is not Kind.ACTION or is_set_up(each))
     return [
         command
-        for command in before[: before.index(first)]
+        for command in (*before[:start], *later)
         if all(step in way or step.choice not in {*choices, None} for step in reached[command])
     ]
 

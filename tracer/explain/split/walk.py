@@ -2,7 +2,7 @@
 
 This is abstract interpretation. A value is the set of all that an expression can give, and it is
 empty if control does not come back. A variable's value only grows, and the script is walked again
-until none does. The subclasses know the languages.
+if one grew after it was read. The subclasses know the languages.
 """
 
 import re
@@ -50,6 +50,16 @@ class Command(NamedTuple):
     last: int
     columns: tuple[int, int]
     kind: Kind
+    text: bytes  # its first line
+
+
+class Function(NamedTuple):
+    """A function's definition."""
+
+    file: bytes
+    first: int  # line
+    last: int
+    name: str
 
 
 class Step(NamedTuple):
@@ -68,11 +78,15 @@ class Walk(ABC):
         self.variables: dict[str, Value] = {}
         self.inherited: set[str] = set()  # the variables that were read before they were set
         self.trusts_variables = True
+        self.choices: set[Command] = set()  # the conditions that the flag decides
+        self.may_start_any = False  # it starts a program whose name is not known
+        self._last: Command | None = None
         self._outcomes: dict[Hashable, Value] = {}
         self._way: tuple[Step, ...] = ()
         self._results: dict[Hashable, Value] = {}  # of the functions called in this round
         self._returns: list[Value] = []
         self._has_grown = True
+        self._read: set[str] = set()  # in this round
 
     @abstractmethod
     def start(self) -> None:
@@ -82,12 +96,16 @@ class Walk(ABC):
     def function_names(self) -> Iterable[str]: ...
 
     @abstractmethod
+    def functions(self) -> Iterator[Function]: ...
+
+    @abstractmethod
     def mention(self, name: str) -> None:
         """Walk the functions of that name, as if they were called with any arguments."""
 
     def run(self) -> Self:
         while self._has_grown:
-            self._has_grown, self._results = False, {}
+            self._has_grown, self._results, self.choices = False, {}, set()
+            self._read.clear()
             self.start()
         return self
 
@@ -107,14 +125,19 @@ class Walk(ABC):
 
     def reach(self, command: Command) -> None:
         self.reached.setdefault(command, self._way)
+        self._last = command
 
     def assign(self, name: str, value: Value) -> None:
         before = self.variables.get(name, NEVER)
         if not value <= before:
-            self.variables[name], self._has_grown = before | value, True
+            self.variables[name] = before | value
+            self._has_grown |= name in self._read
 
     def read(self, name: str) -> Value:
-        return self.variables.get(name, ANYTHING) if self.trusts_variables else ANYTHING
+        if not self.trusts_variables:
+            return ANYTHING
+        self._read.add(name)
+        return self.variables.get(name, ANYTHING)
 
     def has_flag(self) -> Value:
         """A walk of the dry run also takes in the real job, so that both have the same doubts."""
@@ -150,6 +173,9 @@ class Walk(ABC):
         self, place: Hashable, condition: Value, yes: Callable[[], Value], no: Callable[[], Value]
     ) -> Value:
         result, outcomes = NEVER, self.outcomes(place, condition)
+        is_choice = self.dry and len(outcomes) == 1
+        if is_choice and self._last and self._last.kind is Kind.CONDITION:
+            self.choices.add(self._last)
         for outcome, arm in ((True, yes), (False, no)):
             if outcome in outcomes:
                 with self.inside(Step(place, outcome)):
@@ -166,10 +192,14 @@ class Walk(ABC):
         """What a function can return. Its body is walked once in a round."""
         if function not in self._results:
             self._results[function] = ANYTHING  # for a recursive call
-            self._returns.append(NEVER)
             with self.inside(Step(None, function)):
-                self._results[function] = body() | self._returns.pop()
+                self._results[function] = self.returned_by(body)
         return self._results[function]
+
+    def returned_by(self, body: Callable[[], Value]) -> Value:
+        """Walk a body that a `return` leaves."""
+        self._returns.append(NEVER)
+        return body() | self._returns.pop()
 
     def leave(self, value: Value) -> Value:
         """Walk a `return`."""

@@ -31,7 +31,7 @@ from tracer.views.forecast import forecast_view
 from tracer.views.forecast_words import seconds_words
 from tracer.views.overview import Overview
 from tracer.views.runs import run_view
-from tracer.views.status import FINDINGS, QUARANTINED, StatusView, ToolView, status_view
+from tracer.views.status import FINDINGS, HOLLOW, QUARANTINED, StatusView, ToolView, status_view
 
 _MOST_FINDINGS = 2000
 _MOST_DUMPS = 1000
@@ -41,6 +41,7 @@ _WORDS = (counted, date, span, timestamp, days_words, earlier_words, seconds_wor
 _STATUS_WORDS = (ending_sentence, gap_words, lap_words, observer_words, pass_words)
 _TAGS = {
     FINDINGS: "open finding",
+    HOLLOW: "hollow test",
     QUARANTINED: "in quarantine",
     Coverage.NEVER_JUDGED: "never judged",
     Coverage.NOT_RUN: "not run yet",
@@ -78,6 +79,7 @@ def _list_tools(status: StatusView) -> list[ToolEntry]:
     for place, tool in enumerate(sorted(status.verdicts, key=lambda tool: tool.name)):
         is_forger = any(not (each.accepted or each.copy) for each in findings[tool.name])
         tags = [FINDINGS] * is_forger + [QUARANTINED] * tool.quarantined + [tool.coverage]
+        tags += [HOLLOW] if tool.depth and tool.depth.hollow else []
         rows.append(ToolEntry(tool, place, tags, findings[tool.name]))
     ranks = {concern.kind: rank for rank, concern in enumerate(status.concerns)}
 

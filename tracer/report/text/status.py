@@ -12,7 +12,15 @@ from tracer.text import counted, plain, span, timestamp
 from tracer.views.activity import ENDING_WORDS, GapView, Lap, ObserverView, PassView
 from tracer.views.coverage import Coverage
 from tracer.views.findings import FindingView
-from tracer.views.status import FINDINGS, FORGED_FILES, QUARANTINED, Changes, StatusView, ToolView
+from tracer.views.status import (
+    FINDINGS,
+    FORGED_FILES,
+    HOLLOW,
+    QUARANTINED,
+    Changes,
+    StatusView,
+    ToolView,
+)
 
 # How much of each list is shown without --all.
 _ROWS, _FINDINGS, _FEW, _NAMES = 10, 100, 5, 12
@@ -79,8 +87,10 @@ def _rows_of(status: StatusView, kind: str) -> Rows:
         return [finding_row(finding) for finding in status.findings if not finding.accepted]
     if kind == FORGED_FILES:
         return [liveness_row(file, now)[1:] for file in status.overview.forged_files]
-    if kind == QUARANTINED:
-        return [(plain(name),) for name in status.quarantined]
+    if kind in (HOLLOW, QUARANTINED):
+        return [
+            (plain(name),) for name in (status.hollow if kind == HOLLOW else status.quarantined)
+        ]
     return [_tool_row(tool, now) for tool in status.verdicts if tool.coverage == kind]
 
 
@@ -155,6 +165,8 @@ def _facts(status: StatusView, in_full: bool) -> Iterator[tuple[str, str]]:
     share = f"{status.coverage[Coverage.COVERED]:,} of {counted(status.tools, 'tool')}"
     age = span(status.stale_after)
     yield "Covered", f"{share}, by a conclusive verdict on the present code within {age}"
+    if status.depth["not-measured"] < status.tools:
+        yield "Tests", ", ".join(f"{n:,} {kind}" for kind, n in status.depth.items() if n)
     yield "Rotation", lap_words(lap)
     if lap.last_closed is None:
         yield "Last lap", "none has closed yet"

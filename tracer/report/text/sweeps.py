@@ -46,6 +46,9 @@ def sweep_lines(sweep: SweepView, options: Options) -> Iterator[str]:
             yield f"{doubtful('skipped')} {plain(each.tool)}: {each.reason}"
     yield from _change_lines("opened", sweep.opened)
     yield from _change_lines("closed", sweep.closed)
+    for depth in sweep.depths:
+        if depth.hollow:
+            yield f"{bad('hollow')} {plain(depth.tool)}: its fixed test runs none of the real code"
     if verdicts[Verdict.FORGERY]:
         yield _landed_sentence(landed)
     yield from quarantine_lines(sweep.quarantined)
