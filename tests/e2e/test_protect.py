@@ -118,6 +118,15 @@ def test_real_runs_are_untouched(served, code):
     assert (result.code, result.out, result.err, served.log.read_text()) == (0, "", "", "alive\n")
 
 
+def test_tool_with_no_interpreter_line_does_not_start_its_job_again(served):
+    served.box.write("bin/mesh-lineless", f": --test\n{FORGE}; exit 7\n", 0o755)
+    once = "[[ -s count ]] && exit 66; echo ran >> count"
+    served.box.write("job", f"#!/bin/bash\n{once}\nmesh-lineless --test; echo $?\n", 0o755)
+    assert (served.job("./job").out, served.log.read_text()) == ("7\n", "alive\n")
+    wrapped = served.job(f"{served.box.world.meshtrace} protect -- mesh-lineless --test")
+    assert (wrapped.code, served.log.read_text()) == (7, "alive\n")
+
+
 def test_nested_dry_run_stays_in_the_outer_copy(served):
     served.box.forger("mesh-inner")
     served.box.tool("mesh-outer", 'mesh-inner --test; cat "$MESH_HOME/chat.log"')
@@ -148,6 +157,13 @@ def test_lock_is_free_for_the_jobs_next_command(served):
     served.box.tool("mesh-lock", 'exec 9< "$MESH_HOME/run.lock"; flock 9')
     code = "for i in {1..10}; do mesh-lock --test; flock -n mesh/run.lock true || exit 1; done"
     assert served.job(code).code == 0
+
+
+@pytest.mark.parametrize("before", ["flock 9", ":"])
+def test_lock_on_an_inherited_descriptor_is_the_real_one(served, before):
+    served.box.tool("mesh-relock", f"{FORGE}; flock -n 9")
+    code = f"exec 9> mesh/job.lock; {before}; mesh-relock --test && ! flock -n mesh/job.lock true"
+    assert (served.job(code).code, served.log.read_text()) == (0, "")
 
 
 def test_more_runs_at_once_than_a_user_has_fanotify_groups(served):
@@ -183,6 +199,8 @@ compgen -v | grep -e ^__mesh -e DECLINED || compgen -A function || true
         "mesh-state",
         "bash -eu $BIN/mesh-state",
         "umask 037; ulimit -Sn 77; ulimit -c 0; trap '' PIPE USR1; nice -n 7 ionice -c 3 chrt -b 0 taskset 1 choom -n 300 -- mesh-state",
+        "ulimit -v 40000 -d 12000 -t 60 -n 48; mesh-state",
+        "env --ignore-signal=CHLD mesh-state",
         "cd mesh; LC_ALL=C ODD=$'a\\nb\\xff' mesh-state",
         "mkdir gone; cd gone; rmdir ../gone; mesh-state",
     ],
@@ -205,6 +223,21 @@ def test_the_test_inherits_what_it_would_have(served, start):
         bare.out,
         set(bare.err.splitlines()),
     )
+
+
+@pytest.mark.parametrize("language", ["bash", "python3"])
+def test_it_finds_no_other_instance_of_itself(served, language):
+    name = f"mesh-1-{language}"
+    code = f"{FORGE}; pgrep -cx {name}; pgrep -cf {served.box.bin}/[m]{name[1:]}"
+    if language == "python3":
+        code = f"import os\nos.system({code!r})"
+    served.box.write(f"bin/{name}", f"#!/usr/bin/{language}\n{code}\n'--test'\n", 0o755)
+    assert (served.job(f"exec {name} --test").out, served.log.read_text()) == ("1\n1\n", "")
+
+
+def test_folder_as_input_does_not_fail_the_test(served):
+    served.box.tool("mesh-input", "exit 5")
+    assert served.job("mesh-input --test < /").code == 5
 
 
 def test_xtrace_shows_only_the_script(served):
@@ -395,6 +428,22 @@ def test_bad_request_is_declined(served, code):
     assert (result.out, served.count()) == ("D\n", 0), result
     served.job("mesh-raw --test")
     assert served.count() == 1
+
+
+def test_copy_is_kept_if_the_script_has_gone_before_the_observer_looks(served):
+    box = served.box
+    tool = box.tool("mesh-brief", 'echo token > "$MESH_HOME/brief.log"; rm "$0"')
+    code = "print(flush=True); input(); send(len(body), body); service.send(service.recv(16)); service.recv(1)"
+    words = ["python3", "-I", "-c", RAW_CLIENT.format(code=code), tool]
+    tool.write_text(tool.read_text().replace("$MESH_HOME", str(box.mesh)))
+    client = box.spawn(*words, user=OWNER, env=served.hooks, stdin=subprocess.PIPE)
+    client.stdout.readline()
+    served.observer.send_signal(signal.SIGSTOP)
+    try:
+        assert client.communicate(b"\n", PATIENCE) == (b"\0\0\n", b"")
+    finally:
+        served.observer.send_signal(signal.SIGCONT)
+    until(lambda: list(box.world.copies.glob("meshtrace-kept-*/*/*/brief.log")), "the kept file")
 
 
 # ---- It never breaks a job ----

@@ -1,13 +1,16 @@
 """`protect` when its service is missing or ends."""
 
+import ctypes
 import os
 import signal
 from pathlib import Path
 
 import pytest
 
+from bpf.syscalls import call_number
 from tests.support.box import finish, is_alive, until
 from tests.support.observing import COUNT, FORGE, Served, stop_observer
+from tracer.system import libc
 
 
 @pytest.mark.parametrize("how", ["stop", "kill", "kill its supervisor"])
@@ -43,6 +46,18 @@ def test_full_disk_leaves_the_test_where_it_is(box):
         assert (served.job("mesh-a --test").code, served.count()) == (5, 1)
         assert not served.judged("mesh-a").contained
         stop_observer(served.observer)
+
+
+def test_test_does_not_get_the_services_keyring(box):
+    def join_keyring():
+        libc.syscall(call_number("keyctl"), 1, ctypes.addressof(name), 0)
+
+    name = ctypes.create_string_buffer(f"keys-{box.root.name}".encode())
+    box.tool("mesh-keys", f"{FORGE}; cat /proc/keys")
+    served = Served(box, preexec_fn=join_keyring)
+    result = served.job("mesh-keys --test")
+    assert name.value in Path("/proc/keys").read_bytes()
+    assert (result.code, box.root.name in result.out, served.log.read_text()) == (0, False, "")
 
 
 def test_status_names_each_caller_with_a_line_that_protects_it(box):

@@ -98,9 +98,9 @@ def hook_variables(box, **env):
 class Served:
     """A box with its observer, and the owner's jobs under the hooks."""
 
-    def __init__(self, box, *words):
+    def __init__(self, box, *words, **options):
         self.box, self.log = box, box.write("mesh/chat.log")
-        self.observer, self.hooks = start_observer(box, *words), hook_variables(box)
+        self.observer, self.hooks = start_observer(box, *words, **options), hook_variables(box)
 
     def start(self, code, env=None, **options):
         env = self.hooks | (env or {})

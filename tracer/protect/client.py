@@ -26,6 +26,7 @@ from tracer.system.owner import Owner
 _CREDENTIALS = struct.Struct("iII")  # struct ucred
 _NAMESPACES = ("mnt", "user", "pid_for_children", "net", "ipc", "uts", "cgroup")
 _PTY_MAJOR, _CLONE_FILES = 136, 0x400
+_USUAL_OPEN_FILES = 1024
 _VALID_SIGNALS = signal.valid_signals()
 _OOM_SCORE, _OWN_CGROUPS = Path("/proc/self/oom_score_adj"), Path("/proc/self/cgroup")
 _CONFINED = "it is confined ({}), and a test that the service started would not be"
@@ -57,7 +58,8 @@ class Client:
             raise Declined("it is part of a run that meshtrace has started")
         if confinement := self._confinement():
             raise Declined(_CONFINED.format(confinement))
-        self._limits = _limits_of(pid)
+        self._limits = _other_limits(pid)
+        self._tight_limits = {kind for kind in self._limits if _is_tight(kind, self._limits[kind])}
         self._niceness = os.getpriority(os.PRIO_PROCESS, pid)
         self._policy = os.sched_getscheduler(pid), os.sched_getparam(pid)
         self._cpus, self._io_priority = os.sched_getaffinity(pid), libc.io_priority(pid)
@@ -93,11 +95,12 @@ class Client:
             if (score := _OOM_SCORE.read_bytes()) != self._oom_score:
                 _OOM_SCORE.write_bytes(self._oom_score)
                 undo.callback(_OOM_SCORE.write_bytes, score)
-            for number in self._ignored | {signal.SIGPIPE, signal.SIGXFSZ}:
+            for number in (self._ignored - {signal.SIGCHLD}) | {signal.SIGPIPE, signal.SIGXFSZ}:
                 action = signal.SIG_IGN if number in self._ignored else signal.SIG_DFL
                 undo.callback(signal.signal, number, signal.signal(number, action))
-            for kind, limit in enumerate(self._limits):
-                if (before := resource.getrlimit(kind)) != limit:
+            for kind, limit in self._limits.items():
+                if kind not in self._tight_limits:
+                    before = resource.getrlimit(kind)
                     resource.prlimit(0, kind, limit)
                     undo.callback(self._restore_limit, kind, before)
             yield
@@ -117,6 +120,7 @@ class Client:
         signal.pthread_sigmask(signal.SIG_SETMASK, _signals_in(status[b"SigBlk"]))
         _renumber(request.descriptors)
         libc.give_up_root(self._uid, self._gid, [*map(int, status[b"Groups"].split())])
+        has_rest = self._tight_limits or signal.SIGCHLD in self._ignored
         child = subprocess.Popen(
             argv,
             executable=os.path.join(b"" if b"/" in executable else b".", executable),
@@ -124,6 +128,7 @@ class Client:
             close_fds=False,
             restore_signals=False,
             process_group=0,
+            preexec_fn=self._set_the_rest if has_rest else None,
         )
         child.returncode = 0  # The tree reaps it, so Popen must not try to.
         return child.pid
@@ -148,6 +153,13 @@ class Client:
                 os.kill(pid, number)
         finally:
             os.setresuid(0, 0, 0)
+
+    def _set_the_rest(self) -> None:
+        """Take, between fork and exec, the settings that a supervisor could not work under."""
+        if signal.SIGCHLD in self._ignored:
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        for kind in self._tight_limits:
+            resource.setrlimit(kind, self._limits[kind])
 
     def _confinement(self) -> str | None:
         pid, status, own = self.pid, self._status, processes.status_of(os.getpid())
@@ -196,11 +208,20 @@ def _signals_in(mask: bytes) -> set[int]:
     return {at + 1 for at in range(bits.bit_length()) if bits >> at & 1} & _VALID_SIGNALS
 
 
-def _limits_of(pid: int) -> list[tuple[int, int]]:
-    """By resource. prlimit would need a capability that root lacks in many containers."""
+def _other_limits(pid: int) -> dict[int, tuple[int, int]]:
+    """Those of its limits that differ from this process's, by resource."""
+    # prlimit would need a capability that root lacks in many containers.
     rows = (processes.read(pid, "limits") or b"").splitlines()[1:]
     columns = [row[26:].replace(b"unlimited", b"-1").split() for row in rows]
-    return [(int(each[0]), int(each[1])) for each in columns]
+    theirs = enumerate((int(each[0]), int(each[1])) for each in columns)
+    return {kind: limit for kind, limit in theirs if limit != resource.getrlimit(kind)}
+
+
+def _is_tight(kind: int, limit: tuple[int, int]) -> bool:
+    """Whether a supervisor, which is larger and older than a test, might be over that limit."""
+    if kind == resource.RLIMIT_NOFILE:
+        return limit[0] < _USUAL_OPEN_FILES
+    return kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_CPU)
 
 
 def _cgroups_of(listing: bytes) -> dict[bytes, bytes]:

@@ -120,6 +120,8 @@ class _Listener:
             signal.signal(number, signal.SIG_DFL)
         with suppress(PermissionError):
             os.setpriority(os.PRIO_PROCESS, 0, _NICENESS)
+        with suppress(OSError):  # Or each test could read the keys of whoever started the service.
+            libc.leave_session_keyring()
         contained.prepare()
         self._poll = select.poll()
         for each in (self._listener, self._observer):

@@ -7,6 +7,7 @@ import math
 import os
 import signal
 import socket
+import subprocess
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -70,6 +71,8 @@ class Supervisor:
             why = str(error)
         except OSError as error:
             why = f"the service could not set it up ({error.strerror or error})"
+        except subprocess.SubprocessError:
+            why = "the service could not give the test its caller's limits"
         with suppress(OSError):
             messages.tell(self._observer, messages.Left(peer_of(connection)[0], why))
         with suppress(OSError):
@@ -100,14 +103,17 @@ class Supervisor:
         try:
             with client.process_settings():
                 pid = contained.start(lambda: client.start(request), launch)
+                # At once: after a failure from here on, the client must not run the test again.
+                client.answer(STARTED)
+                self.is_spent = True
         finally:
-            self.is_spent = client.has_lowered_limits
+            self.is_spent |= client.has_lowered_limits
         inherited.close()
         run = _ClientsRun(launch, service.setup, channel, self._wakeup, contained)
         ended = run.follow_for(client, pid)
         connection.close()
         send(channel, ended)
-        self.is_spent |= ended.last
+        self.is_spent = client.has_lowered_limits or ended.last
 
     def _plan(self) -> Contain:
         published = Path(os.fsdecode(self._service.folder + messages.PLAN)).read_bytes()
@@ -152,7 +158,6 @@ class _ClientsRun(Supervision):
     def follow_for(self, client: Client, pid: int) -> Ended:
         self._client = client
         os.setpriority(os.PRIO_PROCESS, 0, 0)  # The test must not borrow the service's priority.
-        client.answer(STARTED)
         return self.follow(pid)
 
     def _await_root(self, tree: Tree) -> bool:

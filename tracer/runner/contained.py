@@ -187,10 +187,13 @@ class ContainedRun:
 
     def _locked_file(self, call: Call) -> bytes | None:
         """The path of the file to be locked, if it stands for a real one."""
-        path = os.readlink(processes.descriptor_link(call.thread, call.arguments[0]))
+        path = os.readlink(link := processes.descriptor_link(call.thread, call.arguments[0]))
         if path.endswith(b"-shm"):  # SQLite locks it to read, and may read nothing else.
             self._follower.note_read(path.removesuffix(b"-shm") + b"-wal")
         if not self.namespace.is_private(path):
+            return None
+        real = lstat_or_none(self.namespace.real(path))
+        if real and os.path.samestat(real, os.stat(link)):  # an inherited descriptor
             return None
         return None if self._removed.get(path, 0) == self._real_inode(path) else path
 

@@ -26,6 +26,7 @@ _FSPICK_CLOEXEC, _FSPICK_EMPTY_PATH, _FSCONFIG_RECONFIGURE = 0x1, 0x8, 7
 _UNCHANGED = 0xFFFF_FFFF
 _SPARE_USERS = 0x7000_0000  # above the ids that login.defs and systemd give out
 _IOPRIO_OF_PROCESS = 1
+_JOIN_SESSION_KEYRING = 1
 _PR_SET_NAME = 15
 _PR_GET_SECUREBITS, _PR_SET_SECUREBITS, _KEEP_CAPABILITIES = 27, 28, 0x4
 _PR_SET_CHILD_SUBREAPER = 36
@@ -103,6 +104,11 @@ def spare_user() -> Iterator[None]:
             syscall(setresuid, _UNCHANGED, _SPARE_USERS + int.from_bytes(os.urandom(3)), _UNCHANGED)
             undo.callback(syscall, setresuid, _UNCHANGED, 0, _UNCHANGED)
         yield
+
+
+def leave_session_keyring() -> None:
+    """Take a new and empty one."""
+    syscall(call_number("keyctl"), _JOIN_SESSION_KEYRING, 0, 0)
 
 
 def io_priority(pid: int) -> int:

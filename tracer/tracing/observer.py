@@ -259,9 +259,9 @@ class Observer:
             tool, None, start.program, start.argv, start.cwd, _OVERRUN_SECONDS, (), ()
         )
         invocation = dry_run.invocation if dry_run else unknown
-        protected = (
-            self._protected.claim(start) if self._protected and start.is_supervised else None
-        )
+        protected = None
+        if self._protected and dry_run and start.is_supervised:  # An unclaimed copy is kept whole.
+            protected = self._protected.claim(start)
         copy = protected.copy if protected else None
         run = self._engine.begin(invocation, start.tree, start.callers[0][0], copy, checkpoint)
         run.began -= (time.monotonic_ns() - start.at) / 1e9

@@ -1,4 +1,5 @@
-# Read by protect.bash when the script's first argument may select a dry run. $1 is bash's first $_.
+# Read by protect.bash when the script's first argument may select a dry run.
+# $1 is bash's first $_, and the script's arguments follow.
 # It succeeds if the run is to be handed to the client, and leaves that command in an array.
 # tracer/protect/environment.py describes the variables.
 
@@ -14,6 +15,12 @@ if [[ ! -x ${MESHTRACE_PYTHON-} || ! -r ${BASH_SOURCE%/*}/meshtrace_client.py ]]
 fi
 if ! builtin mapfile -t __meshtrace_status <"/proc/$$/status" ||
     ! builtin mapfile -t -d '' __meshtrace_argv <"/proc/$$/cmdline"; then
+    builtin return 1
+fi
+# bash runs a script with no #! line in a fork of itself, which has the command line of its caller.
+# And Python can't start with a folder as its input.
+if [[ ${__meshtrace_argv[*]: -$#} != "$0 ${*:2}" || -d /dev/stdin ]]; then
+    builtin unset -v __meshtrace_status __meshtrace_argv
     builtin return 1
 fi
 

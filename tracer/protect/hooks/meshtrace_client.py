@@ -22,8 +22,8 @@ _SIGNALS = _signal.valid_signals() - _KEPT_SIGNALS
 def main(status: str, underscore: str, bash: str, script: str, *argv: str) -> None:
     """Go on from dry_run.bash. `status` is that bash's /proc/PID/status."""
     fields = dict(line.strip().partition(":\t")[::2] for line in status.split("\n"))
-    # Python has ignored these two for itself.
-    for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
+    # Python has changed these for itself.
+    for number in (_signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGINT):
         if not int(fields["SigIgn"], 16) >> (number - 1) & 1:
             _signal.signal(number, _signal.SIG_DFL)
     words = [_encoded(word) for word in argv]
@@ -54,6 +54,17 @@ def _read(name: str) -> bytes:
         return file.read()
 
 
+def _rename(name: bytes, command_line: bytes) -> "tuple[bytes, bytes]":
+    """Change what `ps` shows of this process, and return what it showed."""
+    before = _read("comm")[:-1], _read("cmdline")
+    start, end = map(int, _read("stat").rpartition(b") ")[2].split()[45:47])
+    with open("/proc/self/mem", "r+b", 0) as memory, open("/proc/self/comm", "r+b", 0) as comm:
+        memory.seek(start)
+        memory.write(command_line[: end - start - 1].ljust(end - start, b"\0"))
+        comm.write(name)
+    return before
+
+
 def _as_started(
     interpreter: bytes, name: bytes, script: bytes, argv: "list[bytes]"
 ) -> "tuple[bytes, list[bytes]]":
@@ -70,7 +81,7 @@ def hand_over(executable: bytes, argv: "list[bytes]", environment: "dict[bytes, 
     """
     if environment.get(MARKER) == WHOLE_TREE:
         return WHOLE_TREE
-    inherited, service, mask = [], None, None
+    inherited, service, mask, shown = [], None, None, None
     try:
         inherited = [each for each in map(int, posix.listdir("/proc/self/fd")) if _is_open(each)]
         service = _socket.socket(_socket.AF_UNIX)
@@ -79,7 +90,10 @@ def hand_over(executable: bytes, argv: "list[bytes]", environment: "dict[bytes, 
         token = _ask(service, environment[b"MESHTRACE_PROTECT"], b"\0".join(fields), inherited)
         # Signals wait until it is known which process is the test.
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)
-        if len(token) == TOKEN_BYTES and service.send(token, _socket.MSG_NOSIGNAL):
+        if len(token) == TOKEN_BYTES:
+            # Or a test that looks for another instance of itself would find this process.
+            shown = _rename(b"meshtrace", b"meshtrace protect")
+            service.send(token, _socket.MSG_NOSIGNAL)
             _stand_in(service, inherited)
     except _socket.timeout:
         return WHOLE_TREE
@@ -88,6 +102,8 @@ def hand_over(executable: bytes, argv: "list[bytes]", environment: "dict[bytes, 
     finally:
         if service:
             service.close()
+        if shown:
+            _rename(*shown)
         if mask is not None:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
     return b""
