@@ -359,12 +359,12 @@ MUTANTS = {
         ("report/text/runs.py", '"\\0" in text or ', ""),
     ),
     "an endless flood worked through": (
-        "tracer/test_session.py::test_backlogs_in_a_row_are_cut_short_until_the_allowance_is_restored",
-        ("watch/fanotify.py", "self._allowance -= len(chunk)", "pass"),
+        "tracer/test_session.py::test_backlog_is_worked_through_unless_it_is_endless_or_a_signal_has_come",
+        ("tracing/sources.py", "(is_losing and self._is_endless(events)) or ", ""),
     ),
     "a backlog dropped without a word": (
-        "tracer/test_session.py::test_backlogs_in_a_row_are_cut_short_until_the_allowance_is_restored",
-        ("watch/fanotify.py", "if len(kept) < len(chunks):", "if False:"),
+        "tracer/test_session.py::test_backlog_is_worked_through_unless_it_is_endless_or_a_signal_has_come",
+        ("watch/fanotify.py", "self._is_cut_short |= bool(self._backlog)", "pass"),
     ),
     "a run started outside the copy that was mounted for it": (
         "tracer/test_session.py::test_run_whose_copy_was_mounted_ahead_is_contained",

@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.bench.growth import holdings
 from tests.bench.measure import ratio, rounds, spread, timed
 from tests.bench.overhead import SHELL_WORK, shell_corpus
-from tests.support.observing import all_runs, judged, shell, start_observer, stop_observer
+from tests.support.observing import FORGE, all_runs, judged, shell, start_observer, stop_observer
 
 LOGS = [f"{number}.log" for number in range(150)]
 
@@ -90,3 +90,19 @@ def observer_leaks(box):
         if lap in (laps // 10, laps // 2, laps):
             yield f"run {lap * 700:,}: {megabytes(pid, 'VmRSS')} MB, {holdings(pid)}"
     yield f"peak {megabytes(pid, 'VmHWM')} MB; gaps: {box.read('status')['observer']['gaps']}"
+
+
+def starved_observer(box):
+    """700 runs at once beside a busy writer, with a fifth of a core (target: all judged)"""
+    tools = [box.tool(f"mesh-{n:04}", "true" if n % 20 else FORGE).name for n in range(700)]
+    box.noise(*LOGS)
+    churn = 'while sleep 0.02; do date > "$MESH_HOME/new"; mv "$MESH_HOME"/{new,state}; done'
+    box.spawn("bash", "-c", churn)
+    observer = start_observer(box)
+    throttle = "while kill -STOP $0; do sleep 0.08; kill -CONT $0; sleep 0.02; done"
+    box.spawn("bash", "-c", throttle, str(observer.pid))
+    began, spent = time.monotonic(), cpu_seconds(observer.pid)
+    shell(box, 'for tool in "$MESH_BIN_DIR"/mesh-*; do "$tool" --test & done; wait')
+    runs = all_runs(box, tools)
+    yield f"judged in {time.monotonic() - began:.1f} s, with {cpu_seconds(observer.pid) - spent:.1f} s of CPU"
+    yield f"verdicts: {dict(Counter(run['reason'] or run['verdict'] for run in runs.values()))}"

@@ -5,7 +5,7 @@ import os
 import signal
 import time
 
-from tests.bench.measure import bare_loop, fresh_report, ratio, rounds, timed
+from tests.bench.measure import bare_loop, fresh_report, ratio, rounds, spread, timed
 from tests.bench.overhead import shell_corpus
 
 
@@ -75,3 +75,20 @@ def noisy_outsiders(box):
     lost = sum(run["events_lost"] for run in noisy["runs"])
     yield f"{rate:,.0f} writes a second: {same} of {len(pairs)} verdicts the same, {lost} events lost"
     yield f"the pass took {noisy['seconds']:.1f} s, against {quiet['seconds']:.1f} s"
+
+
+def replacing_outsider(box):
+    """`run -- sleep` beside a program that replaces a file without a pause (target: TERM in 2 s)"""
+    box.spawn(box.world.deeds, "replace", box.write(box.mesh / "state"))
+    words = ("run", "--contain", "--json", "--timeout", "10m", "--", "sleep")
+    whole = timed(box, box.world.meshtrace, *words, "3", ok=(0, 2))
+    yield f"a run of 3 s took {whole.seconds:.1f} s: {json.loads(whole.out)['runs'][0]['reason']}"
+    waits = []
+    for pause in (0.5, 1, 1.5, 2, 3, 5, 8):
+        process = box.start(*words, "600")
+        time.sleep(pause)
+        process.terminate()
+        began = time.perf_counter()
+        process.communicate()
+        waits.append(time.perf_counter() - began)
+    yield f"from TERM to its exit: {spread(waits, ' s')}"

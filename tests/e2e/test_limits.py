@@ -58,10 +58,9 @@ def test_write_at_the_deepest_level_is_counted(box):
     assert [w["bytes"] for w in box.sweep(backend="ebpf").runs["mesh-a"]["writes"]] == [6]
 
 
-@pytest.mark.usefixtures("uncontained")
 def test_run_that_digs_past_the_depth_limit_is_not_clean(box, backend):
     box.tool("mesh-a", f'd="$MESH_HOME/{"d/" * 100}"; mkdir -p "$d"; echo > "$d/file"')
-    assert capped_sweep(box, backend=backend).runs["mesh-a"]["reason"] == "blind"
+    assert capped_sweep(box, "--no-contain", backend=backend).runs["mesh-a"]["reason"] == "blind"
 
 
 def test_too_many_files_are_refused(box, in_memory):

@@ -176,6 +176,11 @@ int main(int argc, char **argv)
         wait(NULL);
     } else if (IS("nameless")) /* the path is a folder */
         must(write(must(open(path, O_TMPFILE | O_WRONLY, 0600)), LINE, SIZE));
+    else if (IS("replace")) /* put a new file in its place, for ever */
+        for (char draft[4096]; snprintf(draft, sizeof(draft), "%s.new", path);) {
+            close(must(creat(draft, 0644)));
+            must(rename(draft, path));
+        }
     else if (IS("files")) /* make `count` files whose names begin with the path */
         while (count--) {
             char name[4096];

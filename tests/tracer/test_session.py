@@ -13,6 +13,7 @@ from tracer.attribution.policy import Policy
 from tracer.runner.protocol import Launch
 from tracer.system import libc
 from tracer.system.owner import find_owner
+from tracer.system.stop import Stop
 from tracer.tracing import session, sources
 from tracer.tracing.jobs import Job, TraceSettings
 from tracer.watch import fanotify
@@ -137,22 +138,24 @@ def test_contained_write_is_not_clean_when_a_removal_is_read_first(box, backend,
         assert opened.await_alone().verdict != "clean"
 
 
-def test_backlogs_in_a_row_are_cut_short_until_the_allowance_is_restored(box, monkeypatch):
+def test_backlog_is_worked_through_unless_it_is_endless_or_a_signal_has_come(box, monkeypatch):
     """Otherwise a program that never stops would keep a pass from ever ending."""
-    monkeypatch.setattr(fanotify, "_MOST_HELD_BYTES", 100_000)
-    monkeypatch.setattr(fanotify, "_LARGE_BACKLOG_BYTES", 10_000)
+    monkeypatch.setattr(sources, "_LAST_DRAIN_SECONDS", 0)
 
     def reason_beside_burst(name):
         opened.start(job(b"true"))
-        sh(box.world.deeds, "files", box.mesh / name, "300")
+        sh(box.world.deeds, "files", box.mesh / name, "4000")
         return opened.await_alone().reason
 
-    with open_session(box) as opened:
-        with monkeypatch.context() as busy:
-            busy.setattr(fanotify, "_RESTORED_BYTES_A_SECOND", 0)
-            reasons = [reason_beside_burst(f"{number}-") for number in range(6)]
-        assert (reasons[0], reasons[-1]) == (None, "events-lost")
-        monkeypatch.setattr(fanotify, "_RESTORED_BYTES_A_SECOND", 10**12)
+    with box.on_filesystem("tmpfs"), open_session(box) as opened:
+        assert reason_beside_burst("finite-") is None
+        with monkeypatch.context() as signalled:
+            signalled.setattr(Stop, "is_signalled", True)
+            assert reason_beside_burst("signalled-") == "events-lost"
+        with monkeypatch.context() as endless:
+            endless.setattr(fanotify.MarkGroup, "arrived_bytes", 1 << 30)
+            endless.setattr(sources, "_OUTSIDE_FLOOD_SECONDS", -1)
+            assert reason_beside_burst("endless-") == "events-lost"
         assert reason_beside_burst("later-") is None
 
 

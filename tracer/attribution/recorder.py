@@ -1,7 +1,9 @@
 """Enter each event in the history of its file: as its own run's, and as an outsider's in others."""
 
-from collections.abc import Callable, Iterable, Set
-from itertools import takewhile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Set
+from itertools import islice, takewhile
+from operator import itemgetter
 from typing import NamedTuple
 
 from tracer import events as ev
@@ -20,7 +22,16 @@ from tracer.events import Action, Condition, FileId
 _CLOSING = frozenset({Action.CLOSE_READ, Action.OPEN_WRITABLE})
 _NAMING = ADDING | REMOVING
 _CHANGING = frozenset({Action.WRITE, Action.METADATA})
-_TRACED_PATHS = 8
+_TRACED_PATHS, _LISTED_ENTRIES = 8, 50
+# These put in doubt only a run that has acted on the file or on a folder above it.
+_LOCAL_CONDITIONS = frozenset(
+    {
+        Condition.UNWATCHED,
+        Condition.EMPTIED,
+        Condition.HELD_BY_OUTSIDER,
+        Condition.MAPPED_BY_OUTSIDER,
+    }
+)
 _BYTES_PER_WORD = 40  # what Python needs for each word of argv, besides its text
 
 
@@ -36,8 +47,10 @@ class _ByOthers(NamedTuple):
 
     report: ev.FanotifyEvent
     trees: frozenset[int | None]  # where its process may be; None is outside all of them
+    is_proxy: bool
 
 
+_Key = FileId | bytes | None  # a file or a name that an entry bears on; None for every run
 _Entry = _ByOthers | ev.ConditionFound | ev.Lost | ev.Blind
 _OUTSIDE = frozenset[int | None]({None})
 
@@ -52,6 +65,8 @@ class Recorder:
         self._look_up = look_up
         self.position = 0  # of the journal's end
         self._journal: dict[_Entry, int] = {}  # in the order of each entry's latest position
+        self._by_key: dict[_Key, dict[_Entry, int]] = defaultdict(dict)  # made when it is needed
+        self._keyed_until = 0
         self._lost_until = 0  # the journal was full, and was emptied up to this position
         self._lineage = Lineage()
         self._runs: dict[int, RunHistory] = {}
@@ -82,6 +97,10 @@ class Recorder:
         lifetimes = ((pid, self._lineage.lifetimes.get(pid)) for pid in run.pids)
         return {pid for pid, it in lifetimes if it and it.tree == run.tree and it.until is None}
 
+    def is_member(self, pid: int) -> bool:
+        lifetime = self._lineage.lifetimes.get(pid)
+        return bool(lifetime and lifetime.tree)
+
     def may_be_outsiders(self, pid: int) -> bool:
         """Whether a member's tmux server may have started it at another program's request."""
         lifetime = self._lineage.lifetimes.get(pid)
@@ -96,15 +115,20 @@ class Recorder:
         self.record(events)
         for run in self._runs.values():
             self.catch_up(run)
-        self._journal.clear()
+        self._clear()
 
-    def catch_up(self, run: RunHistory) -> None:
+    def catch_up(self, run: RunHistory, is_selective: bool = False) -> None:
+        """Enter in a history what the journal has gained.
+
+        With `is_selective`, other programs' changes are entered only for the files that the history
+        has, and a few of the latest to be listed. Their number then adds nothing to the cost.
+        """
         if run.entered < self._lost_until:
             run.lost["limit"] += 1
-        unread = takewhile(lambda item: item[1] > run.entered, reversed(self._journal.items()))
-        for entry, position in reversed([*unread]):
+        unread = self._selected(run) if is_selective else dict(_since(self._journal, run.entered))
+        for entry, position in sorted(unread.items(), key=itemgetter(1)):
             match entry:
-                case _ByOthers(report, trees):
+                case _ByOthers(report, trees, _):
                     self._on_others(run, report, trees, position)
                 case ev.ConditionFound():
                     _on_note(run, entry)
@@ -119,6 +143,8 @@ class Recorder:
         needed = min([position, *(run.entered for run in self._runs.values())])
         for entry, _ in [*takewhile(lambda item: item[1] <= needed, self._journal.items())]:
             del self._journal[entry]
+            if self._by_key:
+                self._unkey(entry)
 
     def record(self, events: Iterable[ev.Event]) -> None:
         for event in events:
@@ -147,9 +173,39 @@ class Recorder:
                 case ev.ConditionFound() | ev.Lost() | ev.Blind():
                     self._append(event)
 
+    def _selected(self, run: RunHistory) -> dict[_Entry, int]:
+        for entry, position in reversed([*_since(self._journal, self._keyed_until)]):
+            self._unkey(entry)
+            for key in _keys_of(entry):
+                self._by_key[key][entry] = position
+        self._keyed_until = self.position
+        latest = islice(_since(self._journal, run.entered), _LISTED_ENTRIES)
+        unread: dict[_Entry, int] = {e: at for e, at in latest if isinstance(e, _ByOthers)}
+        keys: set[_Key] = {None}
+        for file in run.files.values():
+            keys.update((file.id, *file.names) if file.is_relevant else ())
+        searched = set[_Key]()
+        while keys:
+            searched.add(key := keys.pop())
+            for entry, position in _since(self._by_key.get(key, {}), run.entered):
+                unread[entry] = position
+                if isinstance(entry, ev.ConditionFound):
+                    keys |= {entry.file, *(entry.folders if key is None else ())} - searched
+        return unread
+
+    def _unkey(self, entry: _Entry) -> None:
+        for key in _keys_of(entry):
+            self._by_key[key].pop(entry, None)
+            if not self._by_key[key]:
+                del self._by_key[key]
+
+    def _clear(self) -> None:
+        self._journal.clear()
+        self._by_key.clear()
+
     def _append(self, entry: _Entry) -> None:
         if len(self._journal) >= limits.JOURNAL:
-            self._journal.clear()
+            self._clear()
             self._lost_until = self.position
         self.position += 1
         self._journal.pop(entry, None)
@@ -244,9 +300,10 @@ class Recorder:
             if activity := _activity(run, file, candidates[0]):
                 enter_report(file, activity, report, in_copy=batch.tree is not None)
         if batch.tree is None:
-            self._append(_ByOthers(report, trees))
-            if self._runs and not run and not report.ops <= READING:
-                self._outsider(report.pid)  # while it may still be there
+            # Looked up now, while the process may still be there.
+            is_writer = bool(self._runs) and not run and not report.ops <= READING
+            is_proxy = is_writer and self._outsider(report.pid).is_proxy
+            self._append(_ByOthers(report, trees, is_proxy))
         elif copied := self._runs.get(batch.tree):
             self._on_others(copied, report, trees, self.position)
 
@@ -289,6 +346,20 @@ class Recorder:
         if outsider.is_proxy:
             file.conditions.add(Condition.PROXY)
             file.names.update(dict.fromkeys(report.names))
+
+
+def _since(entries: dict[_Entry, int], position: int) -> Iterator[tuple[_Entry, int]]:
+    """The latest first."""
+    return takewhile(lambda item: item[1] > position, reversed(entries.items()))
+
+
+def _keys_of(entry: _Entry) -> tuple[_Key, ...]:
+    if isinstance(entry, _ByOthers) and len(entry.trees) == 1 and not entry.is_proxy:
+        report = entry.report
+        return (report.file, *report.names) if report.ops & _NAMING else (report.file,)
+    if isinstance(entry, ev.ConditionFound) and entry.condition in _LOCAL_CONDITIONS:
+        return (entry.file, *entry.folders)
+    return (None,)
 
 
 def _on_note(run: RunHistory, note: ev.ConditionFound) -> None:

@@ -56,7 +56,7 @@ class TracedCopy(Copy):
     def __init__(self, overlays: Overlays, watcher: Watcher, group: fan.MarkGroup) -> None:
         """`mark_copy` has been called with that group. Raises OSError."""
         super().__init__(overlays, watcher.index)
-        self._filesystems, self._group, plan = watcher.filesystems, group, overlays.plan
+        self._filesystems, self.group, plan = watcher.filesystems, group, overlays.plan
         self.filesystem = self._filesystems.holding(plan.folder, os.stat(plan.folder))
         self.device, self._branch = self.filesystem.device, Branch(watcher.index, overlays.tree)
         self._folder_id = self._filesystems.identify(self.filesystem.handle_of(plan.folder))
@@ -76,7 +76,7 @@ class TracedCopy(Copy):
     # ---- Events ----
 
     def drain(self) -> list[Event]:
-        batch, events = self._group.drain(), list[Event]()
+        batch, events = self.group.drain(), list[Event]()
         for raw in batch.events:
             if raw.mask & fan.OVERFLOW:
                 events.append(Lost(SOURCE, 1, self._tree))

@@ -7,6 +7,8 @@ import signal
 class Stop:
     """Counts INT, TERM and HUP from now on, instead of dying of them."""
 
+    is_signalled = False  # for work that is too far from the loop to be handed a Stop
+
     def __init__(self, lifeline: int | None = None) -> None:
         """End of file on the pipe `lifeline` counts as a signal: its writer has exited."""
         self.signals = 0
@@ -24,4 +26,5 @@ class Stop:
         return self.signals > 0
 
     def _count(self, *_: object) -> None:
+        Stop.is_signalled = True
         self.signals += 1

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tracer.attribution.recorder import Recorder
 from tracer.containment.copy import Copy
-from tracer.events import Event
+from tracer.events import Event, Sight
 from tracer.system import processes
 from tracer.tracing.conclusion import RunResult, conclude
 from tracer.tracing.files import describe_files
@@ -35,6 +35,7 @@ class Engine:
         """`record` gets each drain's events, and must pass them on to the recorder."""
         self.sources, self._settings = sources, settings
         self.recorder, sources.deliver = Recorder(sources.look_up), record
+        sources.is_member = self.recorder.is_member
 
     def begin(
         self,
@@ -82,10 +83,14 @@ class Engine:
         sources, history, ending = self.sources, run.history, run.ending
         assert ending and run.relays
         settlement = sources.settle(run)
+        # Otherwise a change to a file that the run was not seen to touch may be its doing.
+        sees_new_folders = all(Sight.NEW_FOLDERS in each for each in settlement.sight.values())
+        is_selective = sees_new_folders and not (settlement.is_outsider or run.relays.has_daemons)
         self.recorder.record(settlement.events)
         if run.copy:
             self.recorder.record(run.copy.last_events(history, ending))
-        self.recorder.catch_up(history)
+        self.recorder.catch_up(history, is_selective)
+        run.has_control &= not (run.root and history.blind)
         if ending.pid is not None and ending.pid not in history.pids and not run.root:
             history.blind.append("the backend did not see the test start")
         if run.root:
@@ -95,7 +100,7 @@ class Engine:
         if run.copy:
             run.copy.note_blind_spots(history, ending, run.began)
         sources.find_other_writers(history)
-        self.recorder.catch_up(history)
+        self.recorder.catch_up(history, is_selective)
         return conclude(run, ending, self._settings, sources.policy, sources.name, settlement.notes)
 
     def renew(self, run: LiveRun, since: Checkpoint) -> None:

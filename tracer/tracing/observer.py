@@ -44,7 +44,7 @@ _IDLE_SHARE = 0.002
 _COMPARISON_SHARE, _COMPARISON_SECONDS = 0.2, 1.0  # the second is the longest pause between two
 _CONTROL_SECONDS = 3.0
 _PROC_SCAN_SECONDS = 0.25
-_JUDGING_SECONDS = 0.25  # then the kernel's queues come first
+_JUDGED_AT_ONCE, _JUDGING_SECONDS = 100, 0.2  # of CPU time; then the kernel's queues come first
 # A tree that outlives its limit is still a dry run, and is judged again this often.
 _OVERRUN_SECONDS = 10.0
 _WRAPPERS = frozenset(b"timeout env sudo nice ionice setsid nohup flock xargs runuser su".split())
@@ -182,7 +182,7 @@ class Observer:
         ended = [each for each in self._followed.values() if each.is_ready]
         runs = []
         if ended and time.monotonic() >= self._compare_at:
-            runs = self._judge(ended, time.monotonic() + _JUDGING_SECONDS)
+            runs = self._judge(ended[:_JUDGED_AT_ONCE], time.process_time() + _JUDGING_SECONDS)
         elif self._blindness or not self._watcher.trusted or time.monotonic() >= self._control_at:
             self.check_sight()
         observed = self._observed(runs)
@@ -404,8 +404,7 @@ class Observer:
             if not each.dry_run:
                 self._tracker.settle(each.start.tree)
             else:
-                self._recorder.catch_up(each.run.history)
-                each.run.has_control = has_control and not each.run.history.blind
+                each.run.has_control = has_control
                 if each.run.copy and each.run.copy.missing_controls:
                     each.run.miss_control("the closing control in the private copy was missed")
                 result = self._engine.judge(each.run)
@@ -413,7 +412,7 @@ class Observer:
                     # MtimeLog gives the changes instead, since it also knows of the real writers.
                     runs.append((each.dry_run, result._replace(compared=(), changes=[])))
             self._release_or_renew(each)
-            if time.monotonic() > deadline:
+            if time.process_time() > deadline:
                 break
         return runs
 

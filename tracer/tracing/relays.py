@@ -47,6 +47,7 @@ class Relays:
             pid = daemon.process.pid
             if pid not in run.pids and pid != os.getpid() and not daemon.is_named_by(talks_to):
                 self._daemons.setdefault(pid, daemon)
+        self.has_daemons = bool(self._daemons)
         self.wait_until = began + DAEMON_SECONDS if self._daemons else 0.0
 
     def note_changes(self, birth_of: Callable[[int], Birth | None]) -> None:

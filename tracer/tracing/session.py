@@ -185,6 +185,8 @@ class Session:
             # The runs under way would pass their closing controls once the marks are back.
             sources.distrust(problem.cause)
             self._retire(supervisor)
+            if Stop.is_signalled:
+                break
         return self._idle_supervisor(), problem
 
     def _has_fresh_control(self, supervisor: Supervisor) -> bool:

@@ -18,21 +18,25 @@ from tracer.attribution.rules import depends_on_unreported_change
 from tracer.backends.backend import Backend, Tracker
 from tracer.containment.copy import Copy, Overlays
 from tracer.containment.traced_copy import TracedCopy, mark_copy
-from tracer.events import Birth, Blind, Condition, Control, Event, FileId, Settlement
+from tracer.events import Birth, Blind, Condition, Control, Event, FanotifyBatch, FileId, Settlement
 from tracer.results import Doubt
 from tracer.runner.protocol import Supervisor
 from tracer.runner.tree import kill_orphans
 from tracer.system import processes
+from tracer.system.stop import Stop
 from tracer.tracing.jobs import TraceSettings
 from tracer.tracing.live_run import LiveRun
 from tracer.watch.comparison import Comparison
-from tracer.watch.fanotify import MarkGroup
+from tracer.watch.fanotify import PART_BYTES, MarkGroup
 from tracer.watch.index import Index
 from tracer.watch.scanner import WatchSettings
 
 TRIES = 5
 _SKIPPED_CONTROL_SECONDS = 5.0
 _PREEMPTED_SECONDS = 0.01
+# A program that makes events faster than they are handled would stall the tracer for good. A run's
+# own events are worth a longer wait, since they may be its proof.
+_OUTSIDE_FLOOD_SECONDS, _OWN_FLOOD_SECONDS, _LAST_DRAIN_SECONDS = 1.5, 10.0, 0.1
 # A small watch is compared after every run. A larger one may take this share of the pass's time.
 _ALWAYS_COMPARED_ENTRIES = 100
 _COMPARISON_SHARE = 0.005
@@ -47,6 +51,7 @@ class Sources(ABC):
     name: str  # the backend, as results give it
     index: Index
     deliver: Callable[[list[Event]], None]  # set by the engine
+    is_member: Callable[[int], bool]  # the same: whether a pid is in some run's tree
     reports_effects = False
 
     def __init__(self, policy: Policy) -> None:
@@ -160,6 +165,7 @@ class KernelSources(Sources):
         self._comparison, self._compare_at = Comparison(backend.watcher, self.drain), 0.0
         # Whether finished runs await a comparison, and whether a rescan has since made it useless.
         self._has_uncompared = self._is_comparison_lost = False
+        self._losing_since = self._losing_until = 0.0
         self._fuse_servers: dict[tuple[int, int], bool] = {}
         self._idle_groups: list[MarkGroup] = []  # reused, since closing one takes milliseconds
 
@@ -230,11 +236,41 @@ class KernelSources(Sources):
         return self._tracker.wake_on()
 
     def drain(self) -> None:
+        """Deliver all that has happened so far. A large backlog comes in parts, and may be cut."""
+        copies = (copy.group for copy in self.copies.values() if isinstance(copy, TracedCopy))
+        groups = [self.watcher.group, *copies]
+        if Stop.is_signalled and time.monotonic() < self._losing_until + _OUTSIDE_FLOOD_SECONDS:
+            self._losing_until = time.monotonic()
+            for group in groups:
+                group.drop_backlog(with_queue=True)
+        events = self._drain_part()
+        began, taken = time.monotonic(), {group: group.backlog_bytes for group in groups}
+        while behind := [group for group, size in taken.items() if size and group.backlog_bytes]:
+            is_stopping = Stop.is_signalled and time.monotonic() > began + _LAST_DRAIN_SECONDS
+            for group in behind:
+                is_losing = group.arrived_bytes > PART_BYTES + taken[group] - group.backlog_bytes
+                if (is_losing and self._is_endless(events)) or is_stopping:
+                    group.drop_backlog()
+            events = self._drain_part()
+            taken = {group: taken[group] for group in behind if group.backlog_bytes}
+
+    def _is_endless(self, events: list[Event]) -> bool:
+        """Whether events have come faster than they are handled for too long, given they do now."""
+        now = time.monotonic()
+        if now > self._losing_until + _OUTSIDE_FLOOD_SECONDS:
+            self._losing_since = now
+        self._losing_until = now
+        pids = [r.pid for each in events if isinstance(each, FanotifyBatch) for r in each.reports]
+        is_own = 2 * sum(map(self.is_member, pids)) > len(pids)
+        return now > self._losing_since + (_OWN_FLOOD_SECONDS if is_own else _OUTSIDE_FLOOD_SECONDS)
+
+    def _drain_part(self) -> list[Event]:
         events = self._backend.drain(copy.drain for copy in self.copies.values())
         for event in events:
             if isinstance(event, Control):
                 self.controls[event.pid] |= {(event.source, event.folder), (event.source, None)}
         self.deliver(events)
+        return events
 
     def missing_control(self, pid: int, write_again: Callable[[], str | None]) -> str | None:
         """A control whose probe was skipped is asked for again."""

@@ -9,6 +9,7 @@ import struct
 import termios
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -47,13 +48,10 @@ _INFO_FILE, _INFO_NEW_NAME = 1, 12
 _METADATA = struct.Struct("IxxxxQii")
 _INFO = struct.Struct("BxH8xI")
 _LENGTH = struct.Struct("I")
-_BUFFER_BYTES = 1 << 20
-_LONGEST_EVENT = 2048
-_READS_PER_DRAIN = 16
+PART_BYTES = 1 << 18  # the most in one read or batch, which takes about 0.1 s to handle
+_USUAL_EVENT, _LONGEST_EVENT = 100, 2048
+_READS_PER_DRAIN = 64
 _MOST_HELD_BYTES = 32 << 20
-# A program that makes events faster than they are handled would stall the tracer for good. So large
-# backlogs draw on an allowance of _MOST_HELD_BYTES, which is restored more slowly than that.
-_LARGE_BACKLOG_BYTES, _RESTORED_BYTES_A_SECOND = 1 << 20, 512 << 10
 _IDLE_SECONDS = 0.05
 _SHORT_QUEUE = 500  # events
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE: no file is stamped earlier than it reads
@@ -100,10 +98,11 @@ class MarkGroup:
         self._ready = select.epoll()
         self._by_device: dict[int, int] = {}
         self._main = self._add(open_group() if descriptor is None else descriptor)
-        self._buffer = mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE)  # Unused pages cost nothing.
+        self._buffer = mmap.mmap(-1, PART_BYTES, mmap.MAP_PRIVATE)  # Unused pages cost nothing.
         self._chunks: list[bytes] = []
         self._held_bytes = 0
-        self._allowance, self._restored_at = float(_MOST_HELD_BYTES), time.monotonic()
+        self._backlog: deque[bytes] = deque()  # what the last drain took, and has not given yet
+        self._is_cut_short = False
         self._since = self._empty_at = _now() if since is None else (since, 0)
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._reader: threading.Thread | None = None
@@ -146,21 +145,44 @@ class MarkGroup:
         group = self._by_device.get(os.fstat(descriptor).st_dev, self._main)
         libc.fanotify_mark(group, _MARK_REMOVE, mask, libc.AT_FDCWD, by_descriptor(descriptor))
 
+    @property
+    def backlog_bytes(self) -> int:
+        """How much the next drains will give before they read the queue again."""
+        return sum(map(len, self._backlog)) + self._is_cut_short
+
+    @property
+    def arrived_bytes(self) -> int:
+        """How much has come in since that backlog was taken."""
+        return self._held_bytes + _USUAL_EVENT * self._queued_events()
+
     def drain(self) -> Batch:
-        with self._lock:
-            self._read()
-            chunks, since, until = self._chunks, self._since, time.monotonic_ns()
-            self._chunks, self._held_bytes, self._since = [], 0, self._empty_at
-        kept = self._within_allowance(chunks)
-        events = [event for chunk in kept for event in _events_in(chunk)]
-        if len(kept) < len(chunks):
-            events.append(RawEvent(OVERFLOW, 0, None, None, None))
+        if not self.backlog_bytes:
+            self._take_queue()
+        events = [RawEvent(OVERFLOW, 0, None, None, None)] * self._is_cut_short
+        self._is_cut_short, size = False, 0
+        while self._backlog and (size := size + len(self._backlog[0])) <= PART_BYTES:
+            events += _events_in(self._backlog.popleft())
+        since, until = self._taken
         return Batch(events, since[0], until, since[1])
+
+    def drop_backlog(self, with_queue: bool = False) -> None:
+        """The next drain reports an overflow in its place."""
+        if with_queue:
+            self._take_queue()
+        self._is_cut_short |= bool(self._backlog)
+        self._backlog.clear()
 
     def reset(self) -> None:
         """Forget its last use."""
-        self.drain()
-        self._allowance = _MOST_HELD_BYTES
+        self.drop_backlog(with_queue=True)
+        self._is_cut_short = False
+
+    def _take_queue(self) -> None:
+        with self._lock:
+            self._read()
+            self._backlog += self._chunks
+            self._taken = self._since, time.monotonic_ns()
+            self._chunks, self._held_bytes, self._since = [], 0, self._empty_at
 
     def _add(self, descriptor: int) -> int:
         self._ready.register(descriptor, select.EPOLLIN)
@@ -174,28 +196,17 @@ class MarkGroup:
             return self._main
         return self._by_device.get(os.lstat(path).st_dev, self._main)
 
-    def _within_allowance(self, chunks: list[bytes]) -> list[bytes]:
-        if sum(map(len, chunks)) <= _LARGE_BACKLOG_BYTES:
-            return chunks
-        before, self._restored_at = self._restored_at, time.monotonic()
-        restored = (self._restored_at - before) * _RESTORED_BYTES_A_SECOND
-        self._allowance = min(self._allowance + restored, _MOST_HELD_BYTES)
-        for number, chunk in enumerate(chunks):
-            if len(chunk) > self._allowance:
-                return chunks[:number]
-            self._allowance -= len(chunk)
-        return chunks
-
     def _keep_reading(self) -> None:
         while not self._closing.wait(_IDLE_SECONDS):
             with self._lock:
                 is_overdue = time.monotonic_ns() - self._empty_at[0] > _IDLE_SECONDS * 1e9
-                if is_overdue and self._held_bytes < _MOST_HELD_BYTES and self._is_filling():
+                has_room = self._held_bytes < _MOST_HELD_BYTES
+                # A short queue is best left to the kernel, which merges repeated events in it.
+                if is_overdue and has_room and self._queued_events() > _SHORT_QUEUE:
                     self._read()
 
-    def _is_filling(self) -> bool:
-        """Whether the queue is long. A short one is left to the kernel, which merges repeats."""
-        return sum(map(_queued_bytes, self._descriptors())) > _SHORT_QUEUE * _METADATA.size
+    def _queued_events(self) -> int:
+        return sum(map(_queued_bytes, self._descriptors())) // _METADATA.size
 
     def _read(self) -> None:
         self._empty_at = min(map(self._read_from, self._descriptors()))
@@ -211,7 +222,7 @@ class MarkGroup:
             if size:
                 self._chunks.append(self._buffer[:size])
                 self._held_bytes += size
-            if size < _BUFFER_BYTES - _LONGEST_EVENT:
+            if size < PART_BYTES - _LONGEST_EVENT:
                 return before
         return self._empty_at
 

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
 from tracer import limits
 from tracer.events import FileId, FileState, LinkTarget, Names
@@ -47,6 +48,16 @@ class Node:
         return 0 if self.children is None else stat.S_IFDIR
 
 
+@dataclass(eq=False, slots=True)
+class _Baseline:
+    """The files that changed between one moment and the next baseline's, as they stood before."""
+
+    older: "_Baseline | None"
+    newer: "_Baseline | None" = None
+    files: dict[FileId, tuple[FileState | None, Names]] = field(default_factory=dict)
+    users: int = 1
+
+
 class Index:
     """Every watched file, and a baseline of earlier states for each run under way."""
 
@@ -75,7 +86,8 @@ class Index:
         self._filesystems, self._is_exempt, self._is_durable = filesystems, is_exempt, is_durable
         self._has_private_folders = False
         self._names: dict[bytes, Names] = {}
-        self._baselines: dict[int, dict[FileId, tuple[FileState | None, Names]]] = {}
+        self._baselines: dict[int, _Baseline] = {}
+        self._newest: _Baseline | None = None
 
     def path_of(self, place: Place | None) -> bytes | None:
         if place is None:
@@ -277,26 +289,49 @@ class Index:
 
     def open_baseline(self, tree: int) -> None:
         self.refresh()
-        self._baselines[tree] = {}
+        opened = _Baseline(self._newest)
+        if self._newest:
+            self._newest.newer = opened
+        self._newest = opened
+        if tree in self._baselines:
+            self.close_baseline(tree)
+        self._baselines[tree] = opened
 
     def share_baseline(self, tree: int, earlier: int) -> None:
         """Take a run to have begun when another baseline was opened."""
         self._baselines[tree] = self._baselines[earlier]
+        self._baselines[tree].users += 1
 
     def at_start(self, tree: int, file: FileId) -> tuple[FileState | None, Names]:
         """A file's state and names when that run began."""
-        if known := self._baselines[tree].get(file):
-            return known
+        baseline: _Baseline | None = self._baselines[tree]
+        while baseline:
+            if known := baseline.files.get(file):
+                return known
+            baseline = baseline.newer
         node = self.by_id.get(file)
         return (node.state, self.names_of(node)) if node else (None, ())
 
     def close_baseline(self, tree: int) -> None:
-        del self._baselines[tree]
+        closed = self._baselines.pop(tree)
+        closed.users -= 1
+        if closed.users:
+            return
+        older, newer = closed.older, closed.newer
+        if older:
+            older.newer = newer
+            for file, known in islice(closed.files.items(), limits.ENTRIES - len(older.files)):
+                older.files.setdefault(file, known)
+        if newer:
+            newer.older = older
+        else:
+            self._newest = older
 
     def _remember(self, node: Node) -> None:
-        for baseline in self._baselines.values():
-            if node.id not in baseline and len(baseline) < limits.ENTRIES:
-                baseline[node.id] = (node.state, self.names_of(node)) if node.paths else (None, ())
+        """Only in the newest baseline, so that many runs make a change cost no more."""
+        newest = self._newest
+        if newest and node.id not in newest.files and len(newest.files) < limits.ENTRIES:
+            newest.files[node.id] = (node.state, self.names_of(node)) if node.paths else (None, ())
 
     def _siblings(self, path: bytes) -> set[bytes]:
         folder = self.by_path.get(path.rpartition(b"/")[0])

@@ -68,23 +68,23 @@ class Watcher:
         self._pid_files: set[Node] = set()
         self._since = 0
         with ExitStack() as undo:
-            self._group, self.filesystems = fan.MarkGroup(), Filesystems()
-            self._group.keep_reading()
+            self.group, self.filesystems = fan.MarkGroup(), Filesystems()
+            self.group.keep_reading()
             undo.callback(self.close)
             self.index = Index(self.filesystems, settings.is_exempt, settings.is_durable)
             self.scanner = Scanner(
-                settings, self._group, self.filesystems, self.index, prepare_filesystem
+                settings, self.group, self.filesystems, self.index, prepare_filesystem
             )
             self.rescan()
             undo.pop_all()
 
     def close(self) -> None:
-        self._group.close()
+        self.group.close()
         self.filesystems.close()
 
     def fileno(self) -> int:
         """Readable while events are queued."""
-        return self._group.fileno()
+        return self.group.fileno()
 
     @property
     def has_unmarked(self) -> bool:
@@ -127,17 +127,19 @@ class Watcher:
             self._blind(failure.cause)
 
     def drain(self) -> list[Event]:
-        batch = self._group.drain()
+        if not self.group.backlog_bytes:  # The parts of a backlog are one batch.
+            self._just_removed.clear()
+            self._displaced.clear()
+        batch = self.group.drain()
         self._since = batch.since_by_file_clock
         overtaken, self.scanner.overtaken = self.scanner.overtaken, []
-        self._just_removed = {node.handle: (node, names) for _, node, names in overtaken}
+        self._just_removed |= {node.handle: (node, names) for _, node, names in overtaken}
         with self.scanning():
             for raw in batch.events:
                 self._apply(raw)
             if self._arrivals or self.index.links_changed:
                 self._mark_arrivals()
         self.scanner.unmark_departed()
-        self._displaced.clear()
         while self._pid_files:
             if (node := self._pid_files.pop()).paths:
                 node.named_pid = read_named_pid(node.paths[0]) or node.named_pid
