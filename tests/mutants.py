@@ -260,6 +260,10 @@ MUTANTS = {
         "e2e/test_protect.py::test_confined_caller_keeps_its_confinement",
         ("protect/client.py", "if confinement := self._confinement():", "if confinement := None:"),
     ),
+    "protect: a script's caller started in its place": (
+        "e2e/test_protect.py::test_tool_with_no_interpreter_line_does_not_start_its_job_again",
+        ("protect/hooks/dry_run.bash", '${__meshtrace_argv[*]: -$#} != "$0 ${*:2}" || ', ""),
+    ),
     "protect: a token from any process": (
         "e2e/test_protect.py::test_bad_request_is_declined",
         ("protect/client.py", "if has_exited or attached !=", "if False and attached !="),

@@ -60,7 +60,6 @@ MESH = {
         for name, deed in OUTSIDERS.items()
     }
     | {
-        "opens-as-outsider-removes": Case(f'{APPEND}; exec 9>> "$L"; {REMOVE}'),
         "opens-after-outsider-removed": Case(f'{REMOVE}; : >> "$L"'),
         "opens-as-outsider-backdates": Case('outside "touch -d 2001-01-01 $L"; chmod 600 "$L"'),
         "sets-atime-busy": Case(f'{APPEND}; chmod 600 "$L"; touch -a "$L"'),
@@ -107,6 +106,7 @@ MESH = {
             """perl -e 'rename shift, shift' "$L.d" "$L.e" """, before='mkdir "$L.d"'
         ),
     },
+    "stale-copy": {"opens-as-outsider-removes": Case(f'{APPEND}; exec 9>> "$L"; {REMOVE}')},
     "new-link-target": {
         "links-to-its-own": Case('echo > own; ln -s "$BOX/own" "$L.new"'),
         "repoints-the-way": Case(

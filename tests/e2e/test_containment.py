@@ -206,6 +206,25 @@ def test_file_that_is_held_open_and_replaced_is_not_read_again_unnoticed(box):
     assert [d["rule"] for d in run_json(box, f"{held}; cat state")["doubts"]] == ["stale-copy"]
 
 
+@pytest.mark.parametrize("user", [OWNER, None])
+def test_copy_that_hides_what_another_program_did_is_not_clean(box, user):
+    box.serve_outside()
+    # How each test gets its own file, and what is then done to the real one.
+    cases = {
+        "chmod": ("chmod 600 $f", "echo new > $f"),
+        "atime": ("touch -ac $f", "echo new > $f"),
+        "removed": (": >> $f", "rm $f"),
+        "left-alone": ("chmod 600 $f; : >> $f", ":"),
+    }
+    for name, (own, real) in cases.items():
+        file = box.write(box.mesh / f"{name}.lock", OLD)
+        box.tool(f"mesh-{name}", f'f={file}; {own}; {box.bin}/outside "{real}"; cat $f')
+    runs = box.meshtrace("check", "--json", user=user).runs
+    assert {name: [d["rule"] for d in runs[f"mesh-{name}"]["doubts"]] for name in cases} == {
+        name: [] if name == "left-alone" else ["stale-copy"] for name in cases
+    }
+
+
 def test_watched_folder_without_nameless_files(box):
     """The control has a name there, and its removal must not wait for the supervisor itself."""
     box.tool("mesh-a")

@@ -18,6 +18,11 @@ from tests.support.observing import (
     hook_variables,
 )
 from tests.support.world import OWNER, STRANGER
+from tracer.attribution.history import RunHistory
+from tracer.events import Contacted
+from tracer.results import ProcessInfo
+from tracer.runner.protocol import SUPERVISOR_NAME
+from tracer.tracing.relays import Relays
 
 PYTHON_FORGER = """#!/usr/bin/python3
 import os, sys
@@ -179,6 +184,13 @@ def test_more_runs_at_once_than_a_user_has_fanotify_groups(served):
     assert {(runs[tool]["verdict"], runs[tool]["contained"]) for tool in tools} == {
         ("forgery", True)
     }
+
+
+@pytest.mark.parametrize(("woken", "is_daemon"), [(b"relay", True), (SUPERVISOR_NAME, False)])
+def test_supervisor_that_a_paused_call_woke_is_no_daemon(woken, is_daemon):
+    """The probes take that wake for a FIFO's only now and then, so the event is made here."""
+    contact = Contacted(1, 0, 0, process=ProcessInfo(1, woken, ()))
+    assert bool(Relays(RunHistory(1, 0, contacts={contact: 0}), ()).wait_until) == is_daemon
 
 
 # ---- The caller can't tell ----

@@ -17,6 +17,7 @@ RULES = (
     *map(Rule, ("utime", "utimes", "futimesat", "utimensat", "io_submit")),
     Rule("mmap", ((2, _PROT_WRITE, _PROT_WRITE), (3, _MAP_SHARED, _MAP_SHARED))),
 )
+CALLS = {rule.name for rule in RULES}
 
 _UTIME_OMIT = (1 << 30) - 2
 _TWO_TIMES = struct.Struct("4q")

@@ -36,10 +36,15 @@ _CREATING = {
     "symlink": (None, 1),
     "symlinkat": (1, 2),
 }
+# These give the run its own file, as opening it for writing does.
+_COPYING = {
+    **dict.fromkeys(("chmod", "chown", "truncate", "setxattr", "utime", "utimes"), (None, 0)),
+    **dict.fromkeys(("fchmodat", "fchownat", "utimensat"), (0, 1)),
+}
 _MOUNTING = {"mount": (None, 1), "umount2": (None, 0), "move_mount": (2, 3)}
 _OPENING = {"creat": (None, 0), "open": (None, 0), "openat": (0, 1)}  # The flags follow the path.
 _RULES = (
-    *map(Rule, (*_MOVING, *_REMOVING, *_CREATING, *_MOUNTING, "creat")),
+    *map(Rule, (*_MOVING, *_REMOVING, *_CREATING, *_COPYING, *_MOUNTING, "creat")),
     *(
         Rule(name, ((_OPENING[name][1] + 1, flag, flag),))
         for name in ("open", "openat")
@@ -200,6 +205,9 @@ class ContainedRun:
     def _examine(self, call: Call) -> bool:
         """True if the call is to succeed without going on."""
         name = call.name
+        if name in _COPYING:
+            with suppress(OSError):  # utimensat may have no path
+                self._note_copying(_path_in(call, *_COPYING[name]))
         if name in _OPENING:
             self._note_open(call)
         elif name in _REMOVING:
@@ -215,7 +223,7 @@ class ContainedRun:
             return self._tmux.bind(call)
         elif name == "connect":
             return self._tmux.connect(call)
-        elif self._attempts and not name.startswith("exec"):
+        elif self._attempts and name in attempts.CALLS:
             self._attempts.note(call)
         return False
 
@@ -245,9 +253,16 @@ class ContainedRun:
         )
         if self._attempts:
             self._attempts.note_writable(source)
-        if not is_link:
+        if is_link:
+            self._note_copying(source)
+        else:
             self._note_removal(source)
             self._note_removal(target)
+
+    def _note_copying(self, path: bytes) -> None:
+        path = os.path.realpath(path) if os.path.islink(path) else path
+        if self.namespace.is_private(path) and os.path.isfile(path):
+            self._follower.note_change(path)
 
     def _note_mount(self, call: Call) -> None:
         """A mount on the copy hides files from it, unless the test has its own namespace."""

@@ -138,14 +138,16 @@ class Follower:
     def stale(self) -> set[bytes]:
         """The paths where the run may have missed what another program did."""
         self.catch_up()
-        hidden = {
-            path
-            for path, file in self._private.items()
-            if is_whiteout(lstat_or_none(self._namespace.plan.upper_of(path)))
-            and self._real_version(path) not in (file.real, None)
-            and not path.endswith(_SQLITE_ENDINGS)
-        }
-        return self._stale | hidden
+        return self._stale | set(filter(self._hides_a_name, self._private))
+
+    def _hides_a_name(self, path: bytes) -> bool:
+        """Whether the run can't see that another program has brought a file back, or removed it."""
+        upper, before = lstat_or_none(self._namespace.plan.upper_of(path)), self._private[path].real
+        if not upper or path.endswith(_SQLITE_ENDINGS):
+            return False
+        if is_whiteout(upper):
+            return self._real_version(path) not in (before, None)
+        return before is not None and self._real_version(path) is None
 
     def _watch_folders(self, new: list[bytes]) -> None:
         try:

@@ -11,6 +11,7 @@ from tracer import limits
 from tracer.attribution.history import RunHistory
 from tracer.events import Birth, Contacted
 from tracer.results import ProcessInfo
+from tracer.runner.protocol import SUPERVISOR_NAME
 from tracer.system import processes
 from tracer.system.argv import SHELL, script_in
 
@@ -78,6 +79,9 @@ def _receivers(run: RunHistory) -> Iterator[Daemon]:
     answered = {contact.channel for contact in run.contacts if contact.process}
     queued: dict[int, tuple[Contacted, int]] = {}
     for contact, position in run.contacts.items():
+        # A paused call wakes the supervisor, whose next test does not act for this one.
+        if contact.process and contact.process.comm == SUPERVISOR_NAME:
+            continue
         if contact.process:
             yield _woken(contact, contact.process, position)
         elif contact.channel not in answered:
