@@ -141,9 +141,11 @@ def test_protected_cron_job_leaves_dead_services_stale(guest):
         echo '41 4 * * * ~/hourly' | crontab -"""
     )
     guest.run(f"set -e\n{code_blocks('protect.md', 'sh')[0]}")
-    guest.shut_down()
+    guest.run("sync")
+    guest.cut_power()
     guest.boot()
     guest.until("sudo journalctl -b -u meshtrace-observe | grep observing")
+    guest.run("sudo systemctl stop meshtrace.timer")  # The daily pass would find them too.
     await_cron(guest, "owner")
     assert guest.run("cat ~/said") == "0\n" * 10
     assert len(guest.run("find ~/.mesh -name '*.state' -mmin +15").split()) == 10
