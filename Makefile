@@ -38,7 +38,7 @@ mutants: setup-dev
 	$(ROOT) $(BIN)/python -m tests.mutants $(ARGS)
 
 soak: setup-dev
-	$(ROOT) MESHTRACE_TEST_SOAK=1 $(BIN)/pytest -q -s tests/e2e/test_generated.py tests/e2e/test_comparison.py tests/e2e/test_kills.py tests/e2e/test_crashes.py tests/e2e/test_limits.py $(ARGS)
+	$(ROOT) MESHTRACE_TEST_SOAK=1 $(BIN)/pytest -q -s tests/e2e/test_generated.py tests/e2e/test_comparison.py tests/e2e/test_signs_of_life.py tests/e2e/test_kills.py tests/e2e/test_crashes.py tests/e2e/test_limits.py $(ARGS)
 
 bench: setup-dev
 	$(ROOT) $(BIN)/python -m tests.bench $(ARGS)

@@ -32,7 +32,7 @@ _FLAGS = ("-g0", "-Xclang", "-disable-llvm-passes")
 _WARNINGS = ("-Wall", "-Wextra", "-Wno-unused-parameter", "-Wno-missing-field-initializers")
 # Only these get -Werror, since another compiler's new warning must not cost a user the probes.
 _TESTED = ("bcc 0.26.0 with LLVM 14", "bcc 0.31.0 with LLVM 19")
-_SOURCES = ("probes.bpf.c", "relays.bpf.c")
+_SOURCES = ("probes.bpf.c", "relays.bpf.c", "execs.bpf.c")
 _EFFECT_SOURCE = "effects.bpf.c"  # compiled in with TRACE_INODE
 _INSTRUCTION = struct.Struct("BBhi")
 _LOAD_64_BITS, _FROM_MAP_DESCRIPTOR = 0x18, 1

@@ -128,6 +128,13 @@ class Probes:
         program = self._program("find_origin")
         return libbpf.run_here(program, descriptor, 0), libbpf.run_here(program, descriptor, 1)
 
+    def look_up(self, table: str, key: bytes, layout: type[libbpf.Value]) -> libbpf.Value | None:
+        return libbpf.lookup(self._maps[table], key, layout)
+
+    def run(self, program: str, *arguments: int) -> int:
+        """Run a program once, in this process."""
+        return libbpf.run_here(self._program(program), *arguments)
+
     def lost_effects(self) -> int:
         lost = libbpf.lookup(self._maps["lost_effects"], _KEY.pack(0), ctypes.c_uint64)
         return lost.value if lost else 0

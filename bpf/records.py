@@ -17,6 +17,7 @@ EXT4_MAGIC = 0xEF53
 WORD_BYTES = 32
 SEARCHED_WORDS = 16
 CALLERS = 6
+KEPT_EXECS = 16384
 MAX_REPEATS = 20_000
 
 
@@ -133,6 +134,48 @@ class StartRecord(Structure):
         ("callers", Caller * CALLERS),  # its parent first
         ("argv_at", c_uint32),
         ("is_supervised", c_uint32),
+    )
+
+
+class ProcessEntry(Structure):
+    """Any process on the machine, and the exec that it runs."""
+
+    _fields_ = (
+        ("exec", c_uint64),
+        ("execs", c_uint64),  # the kernel's own count, which shows if the probes missed one
+        ("born", c_uint64),
+        ("ended", c_uint64),  # 0 while it runs
+        ("input", c_uint64),  # the key of its stdin when it ended
+        ("pid", c_uint64),
+    )
+
+
+class OutputEntry(Structure):
+    """A pipe or a regular file behind stdout or stderr."""
+
+    _fields_ = (
+        ("key", c_uint64),
+        ("fed_before", c_uint64),
+        ("appends", c_uint32),
+        ("is_inherited", c_uint32),
+    )
+
+
+class ExecEntry(Structure):
+    """Any exec on the machine. Long texts are cut, and `cwd` has its innermost name first."""
+
+    _fields_ = (
+        ("pid", c_uint32),
+        ("parent", c_uint32),
+        ("previous", c_uint64),
+        ("input", c_uint64),
+        ("outputs", OutputEntry * 2),
+        ("cwd_bytes", c_uint32),
+        ("argv_bytes", c_uint32),
+        ("comm", c_char * 16),
+        ("program", c_char * 256),
+        ("cwd", c_uint8 * 192),
+        ("argv", c_uint8 * 400),
     )
 
 

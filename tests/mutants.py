@@ -126,7 +126,7 @@ MUTANTS = {
     ),
     "an mtime accounted for before its report": (
         "e2e/test_liveness.py::test_change_that_is_traced_before_it_is_reported_is_forged",
-        ("tracing/mtimes.py", "return self.is_traced and", "return False and"),
+        ("tracing/mtimes.py", "if traced.op in _TRACED and", "if False and"),
     ),
     "earlier runs left clean after a late comparison": (
         "e2e/test_hidden_writes.py::test_late_comparison_takes_back_the_clean_verdicts_since_the_last",
@@ -162,7 +162,7 @@ MUTANTS = {
     ),
     "observed: a redirection taken for a real change": (
         "e2e/test_liveness.py::test_redirecting_a_dry_runs_output_is_no_sign_of_life",
-        ("tracing/observer.py", "in start.outputs:", "in ():"),
+        ("tracing/mtimes.py", "if is_real and (program :=", "if False and (program :="),
     ),
     "observed: a tree forgotten at its limit": (
         "e2e/test_observed_cases.py::test_run_past_its_limit_is_left_alone_and_can_still_be_accused",
@@ -332,7 +332,7 @@ MUTANTS = {
     ),
     "a header-only WAL read without its index": (
         "e2e/test_crashes.py::test_kill_at_each_call",
-        ("store/database.py", "if 0 < wal_bytes <= _WAL_HEADER_BYTES:", "if False:"),
+        ("store/connection.py", "if 0 < wal_bytes <= _WAL_HEADER_BYTES:", "if False:"),
     ),
     "a stored field renamed": (
         "compat/test_releases.py::test_store_opens_whole_and_the_next_pass_goes_on",
@@ -416,7 +416,55 @@ MUTANTS = {
     ),
     "an observed file called forged after an unseen change": (
         "e2e/test_liveness.py::test_observer_tells_a_dead_service_from_a_live_one",
-        ("ledger/entries.py", "[*known, *_unseen(new, known)]", "known"),
+        ("ledger/entries.py", "*_unseen(entry, known), ", ""),
+    ),
+    "liveness: a trim taken for new text": (
+        "e2e/test_signs_of_life.py::test_step",
+        ("ledger/changes.py", "is_trim = is_suffix or", "is_trim = False and is_suffix and"),
+    ),
+    "liveness: a tool's own touch not counted": (
+        "e2e/test_signs_of_life.py::test_step",
+        (
+            "tracing/writers.py",
+            "if not owners.isdisjoint(origin.tools | process.fed_by):",
+            "if False:",
+        ),
+    ),
+    "liveness: a copied output taken for a real change": (
+        "e2e/test_signs_of_life.py::test_step",
+        ("tracing/writers.py", "if process.copied:", "if False:"),
+    ),
+    "liveness: a relayed change taken for a real one": (
+        "e2e/test_signs_of_life.py::test_step",
+        ("tracing/observer.py", "contacted.add(event.tree)", "pass"),
+    ),
+    "liveness: a removed copy taken for a real run": (
+        "e2e/test_signs_of_life.py::test_step",
+        ("observe/tools.py", "if not os.path.lexists(file):", "if False:"),
+    ),
+    "liveness: an older orphan trusted": (
+        "e2e/test_signs_of_life.py::test_processes_that_are_older_than_the_observer",
+        ("tracing/origins.py", "inherited = Origin(Actor.ORPHAN)", "pass"),
+    ),
+    "liveness: a mapping ignored": (
+        "e2e/test_signs_of_life.py::test_live_service_beside_a_test_is_never_forged",
+        ("tracing/writers.py", "if not self._execs.is_mapped(path):", "if True:"),
+    ),
+    "liveness: --mtime waiting for the store": (
+        "e2e/test_liveness.py::test_mtime_is_never_worse_than_stat",
+        ("cli/mtime.py", "timeout=max(0.0, deadline - time.monotonic())", ""),
+    ),
+    "liveness: a run that awaits a relay dropped at the stop": (
+        "e2e/test_signs_of_life.py::test_run_that_awaits_a_relay_is_stored_when_the_observer_stops",
+        (
+            "tracing/observer.py",
+            "if not each.run.ending:\n                self._end(each, Outcome.INT",
+            "if True:\n                self._end(each, Outcome.INT",
+        ),
+    ),
+    "a line that a log has twice blamed after a merge": (
+        "e2e/test_liveness.py::test_blame_follows_unique_lines_through_a_merge",
+        ("ledger/spans.py", "None if digest in found else start", "start"),
     ),
     "a real line blamed after a trim": (
         "e2e/test_liveness.py::test_blame_follows_trims_and_spares_real_lines_with_the_same_text",

@@ -69,6 +69,10 @@ KEPT_BYTES = 1024 * MIB
 UNSTORED_BYTES = 32 * MIB
 UNSTORED_CHANGES = 50_000
 
+# What the observer holds of files' text, to tell a trim from new text
+TAIL_BYTES = 16 * 1024
+TAILS = 2000
+
 # blame, in a log that was trimmed
 TRIMMED_LOG_BYTES = 64 * MIB
 SEARCHED_BYTES = 2048 * MIB

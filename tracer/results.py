@@ -238,6 +238,7 @@ class Anchor(Struct, frozen=True, array_like=True):
     digest: bytes  # of its content alone
     windows: tuple[tuple[int, bytes], ...]  # length and digest of the 1, 2, 4, ... lines before it
     mtime: int | None = None  # the file's, when the run ended
+    lines: tuple[bytes, ...] = ()  # the digest of each line that was new to the log
 
 
 class Fingerprint(Struct, frozen=True):
@@ -254,18 +255,31 @@ class Fingerprint(Struct, frozen=True):
 class Actor(StrEnum):
     """Who changed a file."""
 
-    DRY_RUN = "dry-run"
-    REAL_RUN = "real-run"
+    DRY_RUN = "dry-run"  # or what it left running
+    COPIER = "copier"  # it read a test's output from a pipe
+    OTHER_TEST = "other-test"  # a test that is not judged
+    RELAY = "relay"  # it may have acted for a test
+    ORPHAN = "orphan"  # older than the observer, and nothing shows who started it
     UNKNOWN = "unknown"
+    OWNER = "owner"  # a real run of a tool that owns the file
+    REAL_RUN = "real-run"
+
+    @property
+    def is_test(self) -> bool:
+        return self in (Actor.DRY_RUN, Actor.OTHER_TEST)
+
+    @property
+    def is_real(self) -> bool:
+        return self in (Actor.OWNER, Actor.REAL_RUN)
 
 
 class FileEffect(StrEnum):
-    """What a change did to the file at a path. The first three go by its size."""
+    """What a change did to the file at a path."""
 
     EXTENDED = "extended"  # or created
-    SHORTENED = "shortened"
-    REWRITTEN = "rewritten"
-    TOUCHED = "touched"
+    REWRITTEN = "rewritten"  # with new text, or in a way that is not known
+    TRIMMED = "trimmed"  # it lost lines and gained none
+    TOUCHED = "touched"  # or written with the same text
     RENAMED = "renamed"  # an older file was moved or linked there
     REMOVED = "removed"  # or moved away, or replaced
 
@@ -276,11 +290,18 @@ class LedgerEntry(Struct, frozen=True, array_like=True):
     path: bytes  # with every link resolved
     at: int  # the file's ctime, which no program can set
     actor: Actor
-    program: bytes  # a dry run's tool, or a real run's process name; empty if that is not known
+    program: bytes  # a test's name, or a real run's process name; empty if that is not known
     effect: FileEffect
     mtime_before: int | None  # None for a new file
     mtime: int
     landed: bool = True
+    script: bytes | None = None  # the innermost that a real run was in
+    is_owned: bool = False  # by a tool
+
+    @property
+    def time(self) -> int:
+        """When it made the file fresh. A program can set the mtime ahead."""
+        return min(self.at, self.mtime)
 
     @property
     def sets_mtime(self) -> bool:

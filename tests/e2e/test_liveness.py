@@ -2,12 +2,15 @@
 
 import os
 import re
+import shlex
+import signal
+import sys
 
 import pytest
 
-from tests.support.box import until
+from tests.support.box import finish, until
 from tests.support.observing import judged, shell, start_observer, stop_observer, stored
-from tests.support.world import CHECKOUT
+from tests.support.world import CHECKOUT, STRANGER, sh
 
 (WATCHDOG,) = re.findall(r"^.*restart_service$", (CHECKOUT / "docs/observer.md").read_text(), re.M)
 
@@ -155,3 +158,98 @@ def test_blame_names_nothing_where_a_trimmed_log_repeats_itself(box):
     shell(box, f"printf '{cycle}alive\n' >> {log}; tail -n 30 {log} > tmp; mv tmp {log}")
     found = box.read("blame", log)
     assert (found["lines"], found["unverified_writes"]) == ([], 1)
+
+
+@pytest.mark.parametrize("merge", ["sort -u $L other | tail -n 40", "sort -r other $L"])
+@pytest.mark.usefixtures("uncontained")
+def test_blame_follows_unique_lines_through_a_merge(box, merge):
+    stamped = [f"2026-01-01T00:00:{second}Z test" for second in (15, 35)]
+    forged = [*stamped, "a line without a time"]
+    log = box.write(box.mesh / "chat.log", "alive\n" + "".join(f"2026-01-01T00:00:{n}0Z here\n" for n in range(6)))  # fmt: skip
+    box.write("other", "".join(f"2026-01-01T00:00:{n}7Z there\n" for n in range(6)))
+    box.tool("mesh-a", f"printf '%s\\n' {shlex.join(forged)} alive >> {log}")
+    box.sweep()
+    shell(box, f"L={log}; {merge} > tmp; mv tmp $L")
+    found = box.read("blame", log)
+    assert sorted(line["text"] for line in found["lines"]) == forged
+    assert found["unverified_writes"] == 1  # Nothing shows whose `alive` is left.
+    shell(box, f"echo {stamped[0]} | sort - {log} > tmp; mv tmp {log}")
+    assert sorted(line["text"] for line in box.read("blame", log)["lines"]) == forged[1:]
+
+
+DECLARATIONS = {
+    "every": "# reflex-state: every\n# reflex-state: also\n# reflex-cadence: */5 * * * * # a remark",
+    "phone": "# doctor-artifact: phone 1h phone",
+    "bad-cadence": "# reflex-state: never\n# reflex-cadence: 61 * * * *",
+    "bad-ttl": "# doctor-artifact: soon often\n# doctor-artifact: $DIR/x 1h\n# doctor-artifact: fine 1h",
+    "no-cadence": "# reflex-state: unscheduled",
+}
+
+
+def test_declarations(box):
+    for name, header in DECLARATIONS.items():
+        box.tool(f"mesh-{name}", header)
+    start_observer(box)
+    shell(box, "cd $MESH_HOME; echo x | tee every also fine")
+    result = box.meshtrace("liveness", "--json")
+    files = {os.path.basename(file["path"]): file for file in result.json["files"]}
+    assert {name: (f["state"], f["max_age"], f["condition"]) for name, f in files.items()} == {
+        "fine": ("alive", 3600, None),
+        "every": ("alive", 600, None),
+        "also": ("alive", 600, None),
+        "phone": ("stale", 3600, "phone"),
+    }
+    assert (result.code, box.meshtrace("liveness", "phone").code) == (0, 1)
+    places = [f"{box.bin}/mesh-{place}" for place in ("bad-cadence:5", "bad-ttl:4", "bad-ttl:5")]
+    assert [f"{each['file']}:{each['line']}" for each in result.json["unreadable"]] == places
+    assert all(f"{place}: " in result.err for place in places)
+
+
+def test_mtime_is_never_worse_than_stat(box):
+    dead, made, elsewhere = old_log(box, "dead.log"), box.mesh / "made.log", box.write("elsewhere")
+    (link := box.root / "link").symlink_to(dead)
+    box.tool("mesh-a", f"touch {dead} {made}")
+    observer = start_observer(box)
+    shell(box, "mesh-a --test")
+
+    def seconds(*words, user=box.owner.pw_name, **environment):
+        result = box.meshtrace("liveness", "--mtime", *words, user=user, env=environment)
+        return result.code, [int(line) for line in result.out.split()], bool(result.err)
+
+    own = [int(path.stat().st_mtime) for path in (dead, elsewhere)]
+    until(
+        lambda: seconds(dead, made, link, elsewhere) == (0, [10**9, 0, 10**9, own[1]], False), "it"
+    )
+    assert seconds("missing", dead, "dead.log") == (1, [10**9], True)
+    assert seconds(dead, user=None) == seconds("-v", dead) == (0, [10**9], False)
+    for state in (box.state, "state"):
+        config = box.config(f'state = "{state}"')
+        assert seconds(*config, "--", dead, MESHTRACE_STATE="") == (0, [10**9], False)
+    as_json = box.meshtrace("liveness", "--mtime", "--json", dead).json["files"]
+    assert as_json == [{"path": str(dead), "seconds": 10**9}]
+    assert [box.meshtrace("liveness", "--mtime", *words).code for words in ([], ["--max-age", "1h", dead])] == [64, 64]  # fmt: skip
+
+    plain = (0, own, False)
+    assert seconds(dead, elsewhere, user=STRANGER) == plain
+    assert seconds(*box.config("state = ["), dead, elsewhere, MESHTRACE_STATE="") == plain
+    observer.send_signal(signal.SIGSTOP)
+    shell(box, "mesh-a --test")
+    assert seconds(dead) == (0, [int(dead.stat().st_mtime)], False)
+    observer.kill()
+    observer.wait()
+    own[0], database = int(dead.stat().st_mtime), box.state / "meshtrace.db"
+    for damage in ("head -c 9999 /dev/urandom | tee $0 > $0-wal", "rm $0*; mkfifo $0", "rm $0"):
+        sh("sh", "-c", damage, database)
+        assert seconds(dead, elsewhere) == plain, damage
+
+
+def test_mtime_loads_no_library(box):
+    log = old_log(box, "a.log")
+    box.tool("mesh-a")
+    box.sweep()
+    words = (os.path.realpath(sys.executable), "-I", "-X", "importtime", box.world.meshtrace)
+    result = finish(box.spawn(*words, "liveness", "--mtime", log, user=box.owner.pw_name))
+    assert "sqlite3" in result.err
+    assert not re.findall(
+        r"\| +(msgspec|typer|dataclasses|ctypes|tracer.config)$", result.err, re.M
+    )

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.support.box import until
+from tracer.corpus.declarations import declarations_in, limits_of
 from tracer.corpus.scan import policy_for, reread, scan
 from tracer.results import Category
 
@@ -176,3 +177,30 @@ def test_old_script_that_loses_its_test_during_a_pass_is_not_run(options_with, m
 
     until(edit, "the file clock to tick")
     assert "has changed since the pass began" in reread(script, options, {})[1]
+
+
+@pytest.mark.parametrize(
+    ("cadence", "minutes"),
+    [
+        ("* * * * *", 1),
+        ("*/7 * * * *", 7),
+        ("0,10 * * * *", 50),
+        ("*/10 8-17 * * *", 14 * 60 + 10),
+        ("41 4 * * * --sweep", 24 * 60),
+        ("0 9 * * mon-fri", 3 * 24 * 60),
+        ("0 0 31 * *", 61 * 24 * 60),
+        ("0 0 1 * 1", 7 * 24 * 60),
+        ("0 0 29 2 *", 1461 * 24 * 60),
+        ("@hourly", 60),
+        ("@reboot", None),
+        ("0 0 30 2 *", None),
+        ("*/0 * * * *", None),
+        ("5m", None),
+        ("", None),
+    ],
+)
+def test_age_is_twice_the_longest_interval(cadence, minutes):
+    content = f"#!/bin/sh\n# reflex-state: a\n# reflex-cadence: {cadence}\n".encode()
+    ages, unreadable = limits_of(declarations_in(content, b"tool"))
+    assert [age.seconds for age in ages] == ([2 * 60 * minutes] if minutes else [])
+    assert [each.line for each in unreadable] == ([] if minutes else [3])

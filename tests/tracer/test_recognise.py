@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from tracer.backends.execs import Started
 from tracer.observe.tools import ToolIndex
-from tracer.tracing.observer import Started
 
 CONFIG = '[tool.mesh-own]\nargs = ["sync", "-n"]\n[tool.mesh-real]\nargs = []\n'
 FILES = {
@@ -38,7 +38,8 @@ def tools(options_with, tmp_path):
         write(tmp_path / name, text)
     for name, target in LINKS.items():
         (tmp_path / name).symlink_to(tmp_path / target)
-    return ToolIndex(options_with(CONFIG))
+    with (index := ToolIndex(options_with(CONFIG))).watching_edits():
+        yield index
 
 
 def recognised(tools, folder, command):
@@ -99,3 +100,13 @@ def test_tools_are_followed_as_they_come_change_and_go(tools, tmp_path):
     assert tools.refresh()
     assert b"--pretend" not in tools.words
     assert not tools.refresh()
+
+
+@pytest.mark.parametrize("file", ["bin/mesh-a", "lib/multi"])
+def test_edit_in_place_is_noticed_without_a_start(tools, tmp_path, monkeypatch, file):
+    monkeypatch.setattr("tracer.observe.tools._POLL_SECONDS", 0)
+    monkeypatch.setattr("tracer.observe.tools.FILE_TIME_TICK", 0)
+    tools.refresh()
+    (tmp_path / file).write_text("#!/bin/sh\n# meshtrace: --pretend\n")
+    assert tools.refresh()
+    assert b"--pretend" in tools.words

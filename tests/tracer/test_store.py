@@ -22,8 +22,8 @@ from tracer.observe import results
 from tracer.report.store_view import StoreView
 from tracer.results import Anchor, Doubt, Fingerprint, Process, RunSource
 from tracer.store import folder
+from tracer.store.connection import FORMAT
 from tracer.store.entries import Pass, Snapshot, ToolStatus
-from tracer.store.migration import FORMAT
 from tracer.store.reader import open_reader
 from tracer.store.writer import open_writer
 from tracer.views.overview import build_overview

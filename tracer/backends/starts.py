@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from bpf.records import WORD_BYTES, RecordType, StartRecord, TreeStatus
 from tracer.backends.ebpf import CONSTANTS, Ebpf, TreeState, file_id
+from tracer.backends.execs import EXEC_HOOKS, Execs
 from tracer.events import Event, FileId, Forked, Lost, Settlement
 from tracer.runner.protocol import SUPERVISOR_NAME
 from tracer.system import processes
@@ -47,7 +48,8 @@ class ObservingEbpf(Ebpf):
     """A tracker whose trees are started by the probes, at an exec, and not by a supervisor."""
 
     def __init__(self, accept: Callable[[TreeStart], bool]) -> None:
-        super().__init__(OBSERVER_CONSTANTS)
+        super().__init__(OBSERVER_CONSTANTS, EXEC_HOOKS)
+        self.execs = Execs(self._probes)
         self._accept = accept
         self._words: Set[bytes] = set()
         self._outermost: dict[int, int] = {}
@@ -63,11 +65,6 @@ class ObservingEbpf(Ebpf):
         for word in words ^ self._words:
             self._probes.set_word(word, starts_trees=word in words)
         self._words = words
-
-    def may_have_missed_a_process(self) -> bool:
-        """Whether the kernel skipped a fork or an exec between the last two drains."""
-        then, now = self._skips_then, self._skips_now
-        return any(then[program] != now[program] for program in ("on_fork", "on_exec"))
 
     def drain(self) -> list[Event]:
         self._skips_then, self._skips_now = self._skips_now, self._follow_skips()

@@ -1,12 +1,8 @@
 """The entry point. Status 1 means a forgery and counts as success, so no fault may end in it."""
 
-import ctypes
 import gc
 import os
-import signal
 import sys
-
-from tracer.errors import Status, as_failure
 
 _SPARE_DESCRIPTORS = 12
 # With Python's 700, a run of many processes has its growing history searched again and again.
@@ -14,6 +10,14 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def main() -> None:
+    # Watchdogs call this one in loops, so nothing else is imported for it.
+    if sys.argv[1:2] == ["liveness"]:
+        from tracer.cli import mtime
+
+        if call := mtime.parse(sys.argv[1:]):
+            os._exit(mtime.print_mtimes(*call))
+    from tracer.errors import Status, as_failure
+
     try:
         _exit_with(Status.CANNOT)
         _prepare_process()
@@ -35,11 +39,15 @@ def main() -> None:
 
 def _exit_with(status: int) -> None:
     """Override the status of any later exit(). OpenBLAS and LLVM call exit(1) when they give up."""
+    import ctypes
+
     libc = ctypes.CDLL(None)
     libc.__cxa_atexit(libc._exit, ctypes.c_void_p(status), None)
 
 
 def _prepare_process() -> None:
+    import signal
+
     # The config and all output are UTF-8, so paths and arguments must be too, whatever the locale.
     if sys.getfilesystemencoding() != "utf-8":
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])

@@ -10,12 +10,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tracer.cli.app import command
+from tracer.cli.mtime import mtimes, print_mtimes
 from tracer.config.options import WHAT_IF, Options, Values
 from tracer.config.parsing import TIME
 from tracer.corpus.scan import Corpus, scan, tool_names
 from tracer.errors import Failure, Status, UsageError, os_errors
 from tracer.findings import by_cause
-from tracer.ledger.liveness import ages_asked_for, liveness_of, liveness_status
+from tracer.ledger.liveness import liveness_of, liveness_status, nothing_declared, questions_for
 from tracer.report.liveness import liveness_document, liveness_lines
 from tracer.report.store_view import StoreView, open_store
 from tracer.report.terminal import doubtful, show, show_either, show_json, show_raw
@@ -161,26 +162,52 @@ def liveness(
     max_age: Annotated[
         str | None, Option(metavar="TIME", help="How old a file may be. [its declared TTL]")
     ] = None,
+    mtime: Annotated[
+        bool, Option("--mtime", help="Print each file's last sign of life, as `stat -c %Y` would.")
+    ] = False,
 ) -> Status:
-    """Say whether files are fresh through real runs, or only through dry runs.
+    """Say whether files are fresh through a sign of life, or only through tests and trims.
 
-    With no file, it takes each that a tool declares with `# doctor-artifact: PATH TTL`.
+    With no file, it takes each that a tool declares with `# doctor-artifact: PATH TTL`, or with
+    `# reflex-state: PATH` and `# reflex-cadence: CRON-FIELDS`.
     Exits 0 if all are alive, 1 if one is forged or stale, and otherwise 2.
 
     Examples:
       meshtrace liveness
       meshtrace liveness --max-age 15m ~/.mesh/heartbeat.log
+      meshtrace liveness --mtime ~/.mesh/heartbeat.log
     """
+    if mtime:
+        return _mtimes(flags, files or [], max_age)
     age = None if max_age is None else TIME.parse_named(max_age, "--max-age")
     with open_store(flags, os.environ) as stored:
-        named = [_in_watch(file, stored.options) for file in files or ()]
-        asked = ages_asked_for(named, age, stored.options)
-        found = [
-            liveness_of(stored.reader, stored.options.owner, *each, may_wait=True) for each in asked
-        ]
-    document = {"files": [liveness_document(each) for each in found]}
-    show_either(stored.options.json, document, liveness_lines(found, time.time()))
+        options = stored.options
+        named = [_in_watch(file, options) for file in files or ()]
+        asked, unreadable = questions_for(named, age, options)
+        for each in unreadable:
+            log.warning("%s:%d: %s", os.fsdecode(each.file), each.line, each.why)
+        if not asked:
+            raise nothing_declared(options)
+        found = [liveness_of(stored.reader, options, each, may_wait=True) for each in asked]
+    document = {
+        "files": [liveness_document(each) for each in found],
+        "unreadable": [{"file": e.file, "line": e.line, "why": e.why} for e in unreadable],
+    }
+    show_either(options.json, document, liveness_lines(found, time.time()))
     return liveness_status(found)
+
+
+def _mtimes(flags: Values, files: list[str], max_age: str | None) -> Status:
+    """`liveness --mtime` with flags that the quick way in does not take."""
+    if not files or max_age is not None:
+        raise UsageError("--mtime takes files, and no --max-age", "try `liveness --mtime FILE`")
+    given = {key: value for key, value in flags.items() if value}
+    if not flags["json"]:
+        return Status(print_mtimes(given, files))
+    times = mtimes(given, files)
+    seconds = (None if each is None else each // 10**9 for each in times)
+    show_json({"files": [{"path": p, "seconds": s} for p, s in zip(files, seconds, strict=True)]})
+    return Status(None in times)
 
 
 @command()

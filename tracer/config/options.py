@@ -172,6 +172,9 @@ class Options:
     durable: tuple[bytes, ...] = option(parsing.PATH_GLOB, [])
     pass_through: tuple[bytes, ...] = option(parsing.PATH_GLOB, [])
     spare: tuple[bytes, ...] = option(GLOB, ["tmux", "adb", "ssh", "gpg-agent"])
+    other_tests: tuple[bytes, ...] = option(
+        GLOB, ["tests/test-*", "tests/test_*", "pytest", "pytest-3", "py.test", "bats"]
+    )
     skip: tuple[bytes, ...] = option(GLOB, [])
     exclusive: tuple[bytes, ...] = option(GLOB, [])
     env: dict[bytes, bytes] = option(parsing.VARIABLES, {})

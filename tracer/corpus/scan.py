@@ -14,6 +14,7 @@ from scheduler.state import Tool
 from tracer import limits
 from tracer.attribution.policy import Policy
 from tracer.config.options import Options
+from tracer.corpus.declarations import Declared
 from tracer.corpus.source import Source, read_source
 from tracer.errors import Failure, UsageError, os_errors
 from tracer.results import Run
@@ -63,7 +64,8 @@ class Corpus:
     unreadable: list[bytes] = field(default_factory=list)
     declared: set[bytes] = field(default_factory=set)
     own_logs: set[bytes] = field(default_factory=set)
-    ttls: dict[bytes, list[bytes]] = field(default_factory=dict)  # of doctor-artifacts, as written
+    declarations: dict[bytes, list[Declared]] = field(default_factory=dict)  # by tool
+    owners: dict[bytes, set[bytes]] = field(default_factory=dict)  # of own logs and declared files
     # For each tool that has any, even a skipped one: the ways in which a dry run's arguments begin.
     dry_runs: dict[bytes, frozenset[tuple[bytes, ...]]] = field(default_factory=dict)
 
@@ -72,12 +74,13 @@ class Corpus:
 
     def note_files_of(self, name: bytes, source: Source, options: Options) -> None:
         """Record a tool's own log and declared files, which are durable even if it has no test."""
-        self.own_logs.add(name.removeprefix(b"mesh-") + b".log")
-        for written, ttl in source.declared:
-            path = os.path.normpath(os.path.join(options.watch[0], options.expand(written)))
-            self.declared.add(path)
-            if ttl is not None:
-                self.ttls.setdefault(path, []).append(ttl)
+        log = name.removeprefix(b"mesh-") + b".log"
+        paths = {declared_path(each.path, options) for each in source.declared if each.path}
+        self.own_logs.add(log)
+        self.declared |= paths
+        self.declarations[name] = source.declared
+        for path in (os.path.join(options.watch[0], log), *paths):
+            self.owners.setdefault(path, set()).add(name)
 
     def note_unreadable(self, name: bytes, error: OSError, options: Options) -> None:
         self.omitted[name] = f"{options.owner.name} cannot read it ({error.strerror})"
@@ -104,6 +107,10 @@ class Corpus:
             raise UsageError(f"{shown} is left out: {self.omitted[name]}", "see sweep --list")
         hint = did_you_mean(shown, map(os.fsdecode, self.scripts), "see sweep --list")
         raise UsageError(f"there is no tool {shown}", hint)
+
+
+def declared_path(written: bytes, options: Options) -> bytes:
+    return os.path.normpath(os.path.join(options.watch[0], options.expand(written)))
 
 
 def tool_names(words: Iterable[str], options: Options) -> list[bytes]:

@@ -3,12 +3,12 @@
 import hashlib
 import os
 import re
-import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
 from tracer import limits
+from tracer.corpus.declarations import Declared, declarations_in, shell_words
 from tracer.corpus.wrappers import targets_of
 from tracer.system.paths import open_regular
 
@@ -21,8 +21,6 @@ _TEST_WORD = re.compile(rb"--test(?<![\w-]--test)(?![\w-])")
 _FAST_WORD = re.compile(rb"--test-fast(?<![\w-]--test-fast)(?![\w-])")
 _FAST_HEADER = re.compile(rb"^[ \t]*#[ \t]*test-fast:[ \t]*yes\b", re.M)
 _OPT_IN = re.compile(rb"[ \t]*#[ \t]*meshtrace:[ \t]*(\S.*)")
-_DECLARATION = re.compile(rb"#[ \t]*(reflex-state|doctor-artifact):[ \t]*(\S.*)")
-_WITH_DEFAULT = re.compile(rb"^\$\{(HOME|MESH_HOME):-[^}]*\}")
 
 # By interpreter, a pattern for its comments. Group 1 matches quoted text, where none can start.
 # A quote ends with its line, so that an apostrophe in a here-document affects nothing after it.
@@ -43,13 +41,6 @@ _SHELL_COMMENTS = (
 TEST, TEST_FAST = b"--test", b"--test-fast"
 
 
-class Declared(NamedTuple):
-    """A file that a tool's comment names, as written: not yet expanded or parsed."""
-
-    path: bytes
-    ttl: bytes | None  # how old it may get. Only `doctor-artifact` has one; empty if left out.
-
-
 class Source(NamedTuple):
     """What was read from a tool's file, and from those that it wraps."""
 
@@ -64,15 +55,7 @@ class Source(NamedTuple):
 def read_source(path: bytes, environment: Mapping[bytes, bytes], depth: int = 0) -> Source:
     """A wrapper with no test of its own has that of its target. `environment` is the test's."""
     content = _content(path)
-    declared = [
-        Declared(
-            _WITH_DEFAULT.sub(rb"$\1", words[0]),
-            b"".join(words[1:2]) if found[1] == b"doctor-artifact" else None,
-        )
-        for found in _DECLARATION.finditer(content)
-        if not content[content.rfind(b"\n", 0, found.start()) + 1 : found.start()].strip()
-        and (words := _words(found[2]))
-    ]
+    declared = declarations_in(content, path)
     mentions_test = bool(_TEST_WORD.search(content))
     flags = frozenset(_test_flags(content))
     args = _header_args(content) or ((TEST,) if TEST in flags else None)
@@ -151,7 +134,7 @@ def _digest(content: bytes) -> str:
 def _header_args(content: bytes) -> tuple[bytes, ...] | None:
     if b"meshtrace:" in content:
         for line in content.split(b"\n", _HEADER_LINES)[:_HEADER_LINES]:
-            if (found := _OPT_IN.match(line)) and (words := _words(found[1])):
+            if (found := _OPT_IN.match(line)) and (words := shell_words(found[1])):
                 return words
     return None
 
@@ -186,14 +169,3 @@ def _comment_syntax(content: bytes) -> bytes | None:
     return next(
         (each for name, each in _COMMENTS.items() if re.search(name, line)), _SHELL_COMMENTS
     )
-
-
-def _words(text: bytes) -> tuple[bytes, ...]:
-    """Split as a shell would. A remark may follow, so an unclosed quote only ends the list."""
-    lexer = shlex.shlex(os.fsdecode(text.replace(b"\0", b"")), posix=True)
-    lexer.whitespace_split = True
-    words = []
-    with suppress(ValueError):
-        for word in lexer:
-            words.append(os.fsencode(word))
-    return tuple(words)

@@ -22,7 +22,7 @@ from tracer.install.drop_in import (
     restore_old_script,
 )
 from tracer.store import folder
-from tracer.store.database import store_path
+from tracer.store.connection import store_path
 from tracer.store.writer import open_writer
 from tracer.sweep.launch import check_usage
 from tracer.system import paths

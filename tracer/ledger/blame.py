@@ -48,13 +48,18 @@ def open_log(path: bytes) -> Iterator[BinaryIO]:
 def blame_file(store: Reader, path: bytes, file: BinaryIO) -> Blame:
     finder = SpanFinder(path, file.fileno())
     recorded = store.spans(finder.handle, path)
-    verified = [found for span in recorded if (found := finder.find(span))]
-    lines, total = _blame_lines(file, verified)
+    found = [finder.find(span) for span in recorded]
+    lines, total = _blame_lines(file, [part for parts in found for part in parts])
+    unverified = sum(map(_is_incomplete, recorded, found))
     accused = {
         finding.tool for finding in store.findings() if finding.path == path and finding.landed
     }
     silent = sorted(accused - {span.tool for span in recorded})
-    return Blame(path, lines, total, len(recorded) - len(verified), silent)
+    return Blame(path, lines, total, unverified, silent)
+
+
+def _is_incomplete(span: Span, parts: list[Span]) -> bool:
+    return sum(part.end - part.start for part in parts) < span.end - span.start
 
 
 def real_lines(found: Blame, file: BinaryIO) -> Iterator[tuple[int, bytes]]:

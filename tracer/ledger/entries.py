@@ -1,9 +1,9 @@
-"""Writing the ledger: entries from what the rules proved, and which of them the store keeps."""
+"""Writing the ledger: entries from what the rules proved, and which entries the store keeps."""
 
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -11,39 +11,9 @@ from tracer import limits
 from tracer.attribution.changes import ProvenChange
 from tracer.attribution.history import READING, REMOVING, FileHistory
 from tracer.events import Action, FileState
+from tracer.ledger.rules import last_sign_of_life
 from tracer.results import Actor, FileEffect, LedgerEntry
 from tracer.store.writer import Writer
-
-
-def file_entries(
-    file: FileHistory,
-    op: Action,
-    actor: Actor,
-    program: bytes,
-    earlier: Mapping[bytes, FileState | None],
-) -> Iterator[LedgerEntry]:
-    """One change to a file, under each of its names. `earlier` is what had each name before."""
-    before, after = file.before, file.after
-    if op in REMOVING and before:
-        for name in set(file.names_before) - set(file.names_after):
-            # A removal leaves no ctime to read.
-            path, now = os.path.realpath(name), time.time_ns()
-            yield LedgerEntry(path, now, actor, program, FileEffect.REMOVED, before.mtime, 0)
-    elif op not in REMOVING and op is not Action.METADATA and after:
-        is_renamed = op is Action.CREATE and before and before.mtime == after.mtime
-        for name in file.names_after:
-            old = earlier.get(name) or before
-            effect = FileEffect.RENAMED if is_renamed else _effect(op, old, after)
-            mtimes = old.mtime if old else None, after.mtime
-            yield LedgerEntry(os.path.realpath(name), after.ctime, actor, program, effect, *mtimes)
-
-
-def _effect(op: Action, old: FileState | None, new: FileState) -> FileEffect:
-    if op is Action.TOUCH:
-        return FileEffect.TOUCHED
-    if old is None or new.size > old.size:
-        return FileEffect.EXTENDED
-    return FileEffect.SHORTENED if new.size < old.size else FileEffect.REWRITTEN
 
 
 def run_entries(tool: bytes, changes: Collection[ProvenChange]) -> Iterator[LedgerEntry]:
@@ -51,12 +21,33 @@ def run_entries(tool: bytes, changes: Collection[ProvenChange]) -> Iterator[Ledg
     earlier = {name: each.file.before for each in changes for name in each.file.names_before}
     durable = (each for each in changes if each.category.durable and each.file.is_regular)
     for file, op, landed in dict.fromkeys((c.file, c.op, c.activity.landed) for c in durable):
-        # Only the observer can tell whether another writer is a dry run too.
-        is_shared = landed and file.outside_ops - READING
-        for entry in file_entries(file, op, Actor.DRY_RUN, tool, earlier):
-            yield replace(entry, landed=landed)
-            if is_shared:
-                yield replace(entry, actor=Actor.UNKNOWN, program=b"")
+        for name, effect, state in _effects(file, op):
+            old = earlier.get(name) or file.before
+            path, mtimes = os.path.realpath(name), (old.mtime if old else None, state.mtime)
+            entry = LedgerEntry(path, state.ctime, Actor.DRY_RUN, tool, effect, *mtimes, landed)
+            yield entry
+            # Only the observer can tell whether another writer is a test too.
+            if landed and file.outside_ops - READING:
+                effect = FileEffect.REWRITTEN
+                yield replace(entry, actor=Actor.UNKNOWN, program=b"", effect=effect)
+
+
+def _effects(file: FileHistory, op: Action) -> Iterator[tuple[bytes, FileEffect, FileState]]:
+    """One change to a file, under each of its names."""
+    before, after = file.before, file.after
+    if op in REMOVING and before:
+        gone = before._replace(ctime=time.time_ns())  # A removal leaves no ctime to read.
+        for name in set(file.names_before) - set(file.names_after):
+            yield name, FileEffect.REMOVED, gone
+    elif op not in REMOVING and op is not Action.METADATA and after:
+        if op is Action.CREATE and before and before.mtime == after.mtime:
+            effect = FileEffect.RENAMED
+        elif op is Action.TOUCH:
+            effect = FileEffect.TOUCHED
+        else:
+            has_grown = not before or after.size > before.size
+            effect = FileEffect.EXTENDED if has_grown else FileEffect.REWRITTEN
+        yield from ((name, effect, after) for name in file.names_after)
 
 
 def add_entries(store: Writer, entries: Iterable[LedgerEntry]) -> None:
@@ -65,17 +56,28 @@ def add_entries(store: Writer, entries: Iterable[LedgerEntry]) -> None:
     for entry in entries:
         by_path[entry.path].append(entry)
     for path, new in by_path.items():
-        known = [*reversed(new), *store.ledger_entries(path)]
-        store.save_ledger_entries(path, _latest([*known, *_unseen(new, known)]))
+        known = store.ledger_entries(path)
+        for entry in new:
+            known = [_with_own_trim(entry, known), *_unseen(entry, known), *known]
+        kept = _latest(known)
+        store.save_ledger_entries(path, kept, *last_sign_of_life(kept))
 
 
-def _unseen(new: list[LedgerEntry], known: list[LedgerEntry]) -> Iterator[LedgerEntry]:
-    """An entry for each mtime that a change found on the file, and that nobody was seen to set."""
-    explained = {entry.mtime for entry in known if entry.sets_mtime}
-    for entry in new:
-        if entry.landed and (found := entry.mtime_before) is not None and found not in explained:
-            at = min(found, entry.at)
-            yield LedgerEntry(entry.path, at, Actor.UNKNOWN, b"", FileEffect.TOUCHED, None, found)
+def _with_own_trim(entry: LedgerEntry, known: list[LedgerEntry]) -> LedgerEntry:
+    """A file that no tool owns belongs to the scripts that add to it."""
+    if entry.effect is not FileEffect.TRIMMED or entry.is_owned or not entry.script:
+        return entry
+    adders = {e.script for e in known if e.actor.is_real and e.effect is FileEffect.EXTENDED}
+    return replace(entry, actor=Actor.OWNER) if entry.script in adders else entry
+
+
+def _unseen(entry: LedgerEntry, known: list[LedgerEntry]) -> list[LedgerEntry]:
+    """An entry for the mtime that a change found on the file, if nobody was seen to set it."""
+    found = entry.mtime_before
+    if found is None or not entry.landed or any(e.mtime == found and e.sets_mtime for e in known):
+        return []
+    at = min(found, entry.at)
+    return [LedgerEntry(entry.path, at, Actor.UNKNOWN, b"", FileEffect.TOUCHED, None, found)]
 
 
 def _latest(entries: list[LedgerEntry]) -> list[LedgerEntry]:
@@ -88,8 +90,9 @@ def _latest(entries: list[LedgerEntry]) -> list[LedgerEntry]:
     programs: Counter[object] = Counter()
     # An entry from the future was made before the clock was set back.
     for entry in sorted(entries, key=lambda entry: (entry.at > now, -entry.at)):
-        kind = (entry.actor, entry.effect, entry.landed)
-        if (kind, entry.program) not in kept and programs[kind] < limits.LEDGER_PROGRAMS:
-            kept[kind, entry.program] = entry
+        kind = (entry.actor, entry.effect, entry.landed, entry.is_owned)
+        key = (kind, entry.program, entry.script)
+        if key not in kept and programs[kind] < limits.LEDGER_PROGRAMS:
+            kept[key] = entry
             programs[kind] += 1
     return list(kept.values())

@@ -1,24 +1,19 @@
-"""`liveness`: whether a file is fresh through real runs, or only through dry runs."""
+"""`liveness`: whether a file is fresh through a sign of life, or only through other changes."""
 
-import logging
 import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from enum import StrEnum
 from typing import NamedTuple
 
 from tracer.config.options import Options
-from tracer.config.parsing import duration
-from tracer.corpus.scan import Corpus, scan
+from tracer.corpus.declarations import Unreadable, limits_of
+from tracer.corpus.scan import Corpus, declared_path, scan
 from tracer.errors import Failure, Status
-from tracer.results import Actor, LedgerEntry
+from tracer.ledger.mtime import await_observer
+from tracer.ledger.rules import Sign, rule_for, sign_of
+from tracer.results import LedgerEntry
 from tracer.store.reader import Reader
-from tracer.system.owner import Owner
-
-log = logging.getLogger(__name__)
-
-_STORING_SECONDS = 4.0
 
 
 class Freshness(StrEnum):
@@ -30,6 +25,14 @@ class Freshness(StrEnum):
     ALIVE = "alive"
 
 
+class Question(NamedTuple):
+    """A file to judge."""
+
+    path: bytes
+    max_age: float | None  # without one, only its last change is judged
+    condition: bytes | None = None  # of its declaration
+
+
 class Liveness(NamedTuple):
     """What is known of one file's freshness. Times are nanoseconds."""
 
@@ -37,41 +40,49 @@ class Liveness(NamedTuple):
     state: Freshness
     max_age: float | None
     mtime: int | None
-    last_real: int | None
+    last_life: LedgerEntry | None
     forged_by: list[bytes]  # within the age, the latest first
+    rule: str | None = None  # the one that decided the state
     problem: str | None = None  # why its mtime could not be read
+    condition: bytes | None = None
+
+    @property
+    def last_real(self) -> int | None:
+        return self.last_life.time if self.last_life else None
 
 
 def judge_file(
     path: bytes, mtime: int, entries: list[LedgerEntry], max_age: float | None, now: float
 ) -> Liveness:
-    """`entries` are the latest first. Without an age, only the file's last change is judged."""
+    """Judge a file by its entries, the latest first."""
     oldest = mtime if max_age is None else int((now - max_age) * 1e9)
-    recent, last_real = [each for each in entries if each.mtime >= oldest], _last_real(entries)
-    forgers = [each.program for each in recent if each.actor is Actor.DRY_RUN]
-    is_unseen = not entries or entries[0].mtime != mtime
+    recent, life = [each for each in entries if each.mtime >= oldest], _last_life(entries)
+    false = [each for each in recent if sign_of(each) is Sign.NONE]
+    # With an age, a real run that set the mtime ahead was a sign of life only when it did so.
+    doubt = next((each for each in recent if each not in false), None)
+    is_explained = bool(entries) and entries[0].mtime == mtime
     if mtime < oldest:
-        state = Freshness.STALE
-    elif last_real is not None and last_real >= oldest:
-        state = Freshness.ALIVE
-    elif is_unseen or any(each.actor is Actor.UNKNOWN for each in recent):
-        state = Freshness.UNKNOWN
-    elif forgers:
-        state = Freshness.FORGED
-    else:  # A real run set this mtime, but to a later time than that of the change.
-        state = Freshness.ALIVE if max_age is None else Freshness.UNKNOWN
-    return Liveness(path, state, max_age, mtime, last_real, list(dict.fromkeys(forgers)))
+        state, rule = Freshness.STALE, None
+    elif life and (life.time >= oldest if max_age is not None else life in recent and is_explained):
+        state, rule = Freshness.ALIVE, rule_for(life).name
+    elif is_explained and not doubt:
+        state, rule = Freshness.FORGED, rule_for(false[0]).name
+    else:
+        is_named = is_explained and doubt and sign_of(doubt) is Sign.MAYBE
+        state, rule = Freshness.UNKNOWN, rule_for(doubt).name if doubt and is_named else "unseen"
+    forgers = (os.path.basename(each.script or each.program) for each in false)
+    return Liveness(path, state, max_age, mtime, life, list(dict.fromkeys(forgers)), rule)
 
 
-def _last_real(entries: list[LedgerEntry]) -> int | None:
-    real = (min(each.at, each.mtime) for each in entries if each.actor is Actor.REAL_RUN)
-    return next(real, None)
+def _last_life(entries: list[LedgerEntry]) -> LedgerEntry | None:
+    return next((each for each in entries if sign_of(each) is Sign.LIFE), None)
 
 
 def liveness_of(
-    store: Reader | None, owner: Owner, path: bytes, max_age: float | None, may_wait: bool = False
+    store: Reader | None, options: Options, question: Question, may_wait: bool = False
 ) -> Liveness:
     """Judge a file as it is now. `may_wait` gives a running observer time to store a change."""
+    path, max_age, condition = question
 
     def read() -> list[LedgerEntry]:
         entries = store.ledger_entries(os.path.realpath(path)) if store else []
@@ -79,66 +90,75 @@ def liveness_of(
 
     # The mtime is read first, so that the entries are at least as recent.
     try:
-        with owner.acting():
-            mtime = os.stat(path).st_mtime_ns
-    except (FileNotFoundError, NotADirectoryError):
-        return Liveness(path, Freshness.STALE, max_age, None, _last_real(read()), [])
+        with options.owner.acting():
+            status = os.stat(path)
     except OSError as error:
-        last_real = _last_real(read())
-        return Liveness(path, Freshness.UNKNOWN, max_age, None, last_real, [], error.strerror)
-    found = judge_file(path, mtime, read(), max_age, time.time())
-    observer = store.observer() if store and may_wait else None
-    if found.state is not Freshness.UNKNOWN or not observer or observer.stopped:
-        return found
-    while True:
+        is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+        state, why = (Freshness.STALE, None) if is_missing else (Freshness.UNKNOWN, error.strerror)
+        return Liveness(path, state, max_age, None, _last_life(read()), [], None, why, condition)
+    found = judge_file(path, status.st_mtime_ns, read(), max_age, time.time())
+    if may_wait and found.state is Freshness.UNKNOWN:
+        await_observer(options.state, status.st_ctime_ns)
         entries = read()
-        if entries and entries[0].mtime >= mtime:
-            return judge_file(path, entries[0].mtime, entries, max_age, time.time())
-        if not 0 <= time.time() - mtime / 1e9 < _STORING_SECONDS:
-            return judge_file(path, mtime, entries, max_age, time.time())
-        time.sleep(0.05)
+        # A busy file has changed again meanwhile.
+        is_later = entries and status.st_ctime_ns < entries[0].at <= time.time_ns()
+        mtime = entries[0].mtime if is_later else status.st_mtime_ns
+        found = judge_file(path, mtime, entries, max_age, time.time())
+    return found._replace(condition=condition)
 
 
-def declared_ages(corpus: Corpus) -> dict[bytes, float | None]:
-    """Each doctor-artifact's shortest TTL. None if it has none that is a duration above 0."""
+class Declarations(NamedTuple):
+    """What the tools say of their files' ages."""
 
-    def seconds(ttl: bytes) -> float | None:
-        with suppress(ValueError):
-            return duration(os.fsdecode(ttl))
-        return None
-
-    return {
-        path: min(filter(None, map(seconds, ttls)), default=None)
-        for path, ttls in corpus.ttls.items()
-    }
+    files: list[Question]
+    unreadable: list[Unreadable]  # with each path expanded
 
 
-def ages_asked_for(
-    named: Sequence[bytes], max_age: float | None, options: Options
-) -> list[tuple[bytes, float | None]]:
+def declarations_of(corpus: Corpus, options: Options) -> Declarations:
+    """Of a file's several limits, the shortest that has no condition wins."""
+    files: dict[bytes, list[Question]] = {}
+    unreadable: dict[Unreadable, None] = {}
+    for declared in corpus.declarations.values():
+        limits, faults = limits_of(declared)
+        for written, seconds, condition in limits:
+            path = declared_path(written, options)
+            files.setdefault(path, []).append(Question(path, seconds, condition))
+        for fault in faults:
+            unreadable[fault._replace(path=fault.path and declared_path(fault.path, options))] = (
+                None
+            )
+    chosen = (min(each, key=lambda q: (bool(q.condition), q.max_age)) for each in files.values())
+    return Declarations(list(chosen), list(unreadable))
+
+
+def questions_for(named: Sequence[bytes], max_age: float | None, options: Options) -> Declarations:
     """The files to judge, each with its age. The tools are read only if they are needed."""
     if named and max_age is not None:
-        return [(path, max_age) for path in named]
-    declared = declared_ages(scan(options))
+        return Declarations([Question(path, max_age) for path in named], [])
+    files, unreadable = declarations_of(scan(options), options)
     if named:
-        by_real = {os.path.realpath(path): age for path, age in declared.items()}
-        return [(path, by_real.get(os.path.realpath(path))) for path in named]
-    asked: list[tuple[bytes, float | None]] = []
-    for path, age in declared.items():
-        if age is None and max_age is None:
-            log.warning("%s is left out: its doctor-artifact has no TTL", os.fsdecode(path))
-        else:
-            asked.append((path, age if max_age is None else max_age))
-    if not asked:
-        raise Failure(
-            f"no tool in {os.fsdecode(options.tools)} declares a file with a TTL",
-            "name the files, or add `# doctor-artifact: PATH TTL` to their tools",
+        ages = {os.path.realpath(each.path): each.max_age for each in files}
+        real = [os.path.realpath(path) for path in named]
+        return Declarations(
+            [Question(path, ages.get(each)) for path, each in zip(named, real, strict=True)],
+            [each for each in unreadable if each.path and os.path.realpath(each.path) in real],
         )
-    return asked
+    if max_age is not None:
+        without_ttl = {each.path: Question(each.path, None) for each in unreadable if each.path}
+        every = without_ttl | {each.path: each for each in files}
+        files = [each._replace(max_age=max_age) for each in every.values()]
+    return Declarations(files, unreadable)
+
+
+def nothing_declared(options: Options) -> Failure:
+    return Failure(
+        f"no tool in {os.fsdecode(options.tools)} declares a file with a TTL",
+        "name the files, or add `# doctor-artifact: PATH TTL` to their tools",
+    )
 
 
 def liveness_status(files: Sequence[Liveness]) -> Status:
-    states = {file.state for file in files}
+    states = {file.state for file in files if not file.condition}
     if states & {Freshness.FORGED, Freshness.STALE}:
         return Status.FORGERY
     return Status.CANNOT if Freshness.UNKNOWN in states else Status.OK

@@ -1,7 +1,8 @@
 """Hashing the bytes that a run wrote to a log, and finding them again, also after a trim.
 
 A real run may write the same text, so a span is placed only where the text before it is the same
-too, and is unlikely to have been written twice.
+too, and is unlikely to have been written twice. A sort or a merge parts a line from that
+text, so then only a line whose own text is unique is placed.
 """
 
 import hashlib
@@ -28,6 +29,8 @@ _WINDOW_LINES = [2**power for power in range(11)]
 _WINDOW_BYTES = 32 * 1024
 _DISTINCT_LINES = 4
 _TIMESTAMP = re.compile(rb"\d[T ]\d\d:\d\d:\d\d|\b[12]\d{9}")
+_LINES_OF_A_SPAN = 100
+_EARLIER_BYTES = 256 * 1024  # searched for each of those lines, when they are written
 
 
 def range_digest(descriptor: int, start: int, end: int) -> bytes | None:
@@ -58,7 +61,20 @@ def anchor_of(descriptor: int, start: int, end: int) -> Anchor:
         window = b"\n".join([*lines[-count:], unfinished])
         windows.append((len(window), _short_digest(window)))
     status, head = os.fstat(descriptor), content[:_HEAD_BYTES]
-    return Anchor(status.st_ino, head, _short_digest(content), tuple(windows), status.st_mtime_ns)
+    digest, new = _short_digest(content), tuple(_new_lines(descriptor, start, content))
+    return Anchor(status.st_ino, head, digest, tuple(windows), status.st_mtime_ns, new)
+
+
+def _new_lines(descriptor: int, start: int, content: bytes) -> Iterator[bytes]:
+    """The digests of the whole lines of a span whose text is nowhere else near it."""
+    begin = max(0, start - _EARLIER_BYTES)
+    text = b"\n" + os.pread(descriptor, start - begin + len(content) + _WINDOW_BYTES, begin)
+    offset, first = 0, 1 + start - begin
+    for line in content.split(b"\n", _LINES_OF_A_SPAN)[:-1]:
+        whole = b"\n" + line + b"\n"
+        if line and text.find(whole) == text.rfind(whole) == first + offset - 1:
+            yield _short_digest(line + b"\n")
+        offset += len(line) + 1
 
 
 class SpanFinder:
@@ -70,18 +86,48 @@ class SpanFinder:
         self._allowance = limits.SEARCHED_BYTES
         self._places: dict[tuple[bytes, int], dict[bytes | None, list[int]]] = {}
 
-    def find(self, span: Span) -> Span | None:
-        """The span with the offsets that it has now."""
+    def find(self, span: Span) -> list[Span]:
+        """The span with the offsets that it has now, or else those of its lines that are found."""
         anchor = span.anchor
         if span.file == self.handle:
             is_intact = range_digest(self._descriptor, span.start, span.end) == span.digest
             if is_intact and (anchor is None or self._is_original(span, anchor)):
-                return span
+                return [span]
         elif anchor and self._was_rotated(span.file, anchor.inode):
-            return None
-        if anchor is None or (start := self._moved_to(span, anchor)) is None:
-            return None
-        return replace(span, start=start, end=start + span.end - span.start)
+            return []
+        if anchor is None:
+            return []
+        if (start := self._moved_to(span, anchor)) is not None:
+            return [replace(span, start=start, end=start + span.end - span.start)]
+        places = self._sorted_lines(anchor) if anchor.lines else ()
+        return [replace(span, start=start, end=end) for start, end in places]
+
+    def _sorted_lines(self, anchor: Anchor) -> Iterator[tuple[int, int]]:
+        """Where each of a span's lines is, if the file has it once and no real run wrote it again.
+
+        A real run may write a line without a timestamp after the span's has been dropped. So that
+        needs an older line to be there still: the one that came before the span.
+        """
+        has_older = bool(anchor.windows) and anchor.windows[0][1] in self._lines
+        for start in map(self._lines.get, anchor.lines):
+            if start is not None:
+                end = self._data.index(b"\n", start) + 1
+                is_in_a_log = end - start < len(self._data)
+                if _TIMESTAMP.search(self._data, start, end) or (has_older and is_in_a_log):
+                    yield start, end
+
+    @cached_property
+    def _lines(self) -> dict[bytes, int | None]:
+        """Each line's offset by its digest, or None if it is there twice."""
+        found: dict[bytes, int | None] = {}
+        if os.fstat(self._descriptor).st_size > limits.TRIMMED_LOG_BYTES:
+            return found
+        start = 0
+        for line in self._data.split(b"\n")[:-1]:
+            digest = _short_digest(line + b"\n")
+            found[digest] = None if digest in found else start
+            start += len(line) + 1
+        return found
 
     def _is_original(self, span: Span, anchor: Anchor) -> bool:
         """Whether nothing suggests that the bytes at a span's old offset were written again."""

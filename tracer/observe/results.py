@@ -3,8 +3,10 @@
 import logging
 import math
 import os
+import select
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 
 from msgspec.msgpack import decode, encode
 from msgspec.structs import replace
@@ -18,7 +20,9 @@ from tracer.ledger.entries import add_entries
 from tracer.results import Fingerprint, LedgerEntry, Run
 from tracer.store.database import Busy
 from tracer.store.entries import GapCause, ObserverRecord
+from tracer.store.folder import Lock, lock_path
 from tracer.store.writer import Writer
+from tracer.system import inotify
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +42,7 @@ class ResultQueue:
         self._runs: list[bytes] = []  # encoded with their fingerprints, so that they have a size
         self._run_bytes = 0
         self._changes: list[LedgerEntry] = []
+        self._added_until = self._committed_until = 0
         self._absent: set[bytes] = set()
         self._committed_at = self._pruned_at = time.monotonic()
         self._next_try = -math.inf
@@ -51,9 +56,19 @@ class ResultQueue:
             store.save_observer(self._record)
             store.prune(now)
 
+    @property
+    def stored_until(self) -> int:
+        """The file time up to which the store has every change."""
+        return self._committed_until if self._changes else self._added_until
+
     def add(
-        self, runs: Iterable[tuple[Run, list[Fingerprint]]], changes: list[LedgerEntry], sees: bool
+        self,
+        runs: Iterable[tuple[Run, list[Fingerprint]]],
+        changes: list[LedgerEntry],
+        sees: bool,
+        until: int = 0,
     ) -> None:
+        self._added_until = until
         for result in runs:
             if self._run_bytes < limits.UNSTORED_BYTES:
                 self._runs.append(encode(result))
@@ -70,10 +85,12 @@ class ResultQueue:
         elif self._record.has_open_gap(GapCause.BLIND):
             self._record = self._record.with_gap_closed(GapCause.BLIND, time.time())
 
-    def commit_if_due(self, corpus: Corpus) -> bool:
+    def commit_if_due(self, corpus: Corpus, is_awaited: bool = False) -> bool:
         """Returns whether it stored a run, or a change of the observer's state."""
         now, has_news = time.monotonic(), bool(self._runs) or self._record != self._stored
-        pause = 0 if has_news else _CHANGES_SECONDS if self._changes else _HEARTBEAT_SECONDS
+        pause = _CHANGES_SECONDS if self._changes else _HEARTBEAT_SECONDS
+        if has_news or (is_awaited and self._changes):
+            pause = 0
         if now < max(self._committed_at + pause, self._next_try):
             return False
         try:
@@ -118,6 +135,7 @@ class ResultQueue:
         self._run_bytes -= sum(map(len, batch))
         self._changes, self._committed_at = [], time.monotonic()
         self._record = self._stored = record
+        self._committed_until = self._added_until
 
     def _prune(self, corpus: Corpus, now: float) -> None:
         """As a pass does when it opens, since there may be none."""
@@ -135,3 +153,23 @@ class ResultQueue:
         store.forget_unswept_tools(gone)
         store.prune(now)
         self._pruned_at = time.monotonic()
+
+
+class Readers:
+    """The `liveness` commands that wait for a change to be stored. See `await_observer`."""
+
+    def __init__(self, options: Options) -> None:
+        self._lock, self._owner = lock_path(options.state, Lock.OBSERVER), options.owner
+        self._inotify = inotify.Inotify()
+        self.descriptor = self._inotify.descriptor
+        self._inotify.watch(self._lock, inotify.OPEN | inotify.NOT_THROUGH_LINK, self._lock)
+
+    def close(self) -> None:
+        self._inotify.close()
+
+    def have_asked(self) -> bool:
+        return bool(select.select([self.descriptor], [], [], 0)[0] and list(self._inotify.read()))
+
+    def answer(self, stored_until: int) -> None:
+        with suppress(OSError), self._owner.acting():
+            os.utime(self._lock, ns=(stored_until, stored_until), follow_symlinks=False)

@@ -14,7 +14,7 @@ from tracer import limits
 from tracer.config.options import Options
 from tracer.corpus.scan import Corpus, policy_for
 from tracer.errors import Failure, Locked, UsageError
-from tracer.observe.results import ResultQueue
+from tracer.observe.results import Readers, ResultQueue
 from tracer.observe.tools import ToolIndex
 from tracer.outlets.notify import Announcer
 from tracer.outlets.progress import MetricsFile
@@ -50,17 +50,18 @@ def observe(options: Options, stop: Stop, seconds: float | None) -> dict[Verdict
     with ExitStack() as undo:
         if not undo.enter_context(folder.try_lock(options.state, options.owner, Lock.OBSERVER)):
             raise _refusal(options)
-        tools, settings = (
-            ToolIndex(options),
-            launch.trace_settings(replace(options, backend="ebpf")),
-        )
+        tools = ToolIndex(options)
+        settings = launch.trace_settings(replace(options, backend="ebpf"))
         where = service_folder(options.state)
         service = Service(where, settings.setup, options.kill_after, tools.protected_limit)
         server = undo.enter_context(closing(Server(service, tools.refresh)))
+        undo.enter_context(tools.watching_edits())
         store = undo.enter_context(open_writer(options.state, options.owner))
         outlets, policy = _Outlets(options, store), policy_for(options, tools.corpus)
-        with open_observer(settings, policy, tools.recognise, server) as seen:
-            seen.set_words(tools.words)
+        readers = undo.enter_context(closing(Readers(options)))
+        with open_observer(settings, policy, tools, server) as seen:
+            seen.follow_tools(policy)
+            seen.wake_on.append(readers.descriptor)
             queue = ResultQueue(store, options)
             store.wait_at_most(_STORE_TIMEOUT_SECONDS)
             watch = ", ".join(map(plain, options.watch))
@@ -69,9 +70,11 @@ def observe(options: Options, stop: Stop, seconds: float | None) -> dict[Verdict
             while not stop.requested and time.monotonic() < deadline:
                 _enqueue(seen.wait(), queue, verdicts)
                 if tools.refresh():
-                    seen.set_words(tools.words)
-                    seen.set_policy(policy_for(options, tools.corpus))
-                outlets.update(tools.corpus, queue.commit_if_due(tools.corpus))
+                    seen.follow_tools(policy_for(options, tools.corpus))
+                is_awaited = readers.have_asked()
+                outlets.update(tools.corpus, queue.commit_if_due(tools.corpus, is_awaited))
+                if is_awaited:
+                    readers.answer(queue.stored_until)
             _enqueue(seen.finish(), queue, verdicts)
         store.wait_at_most(limits.HOOK_SECONDS)
         queue.close(is_expected_back=stop.requested)
@@ -113,7 +116,7 @@ def _enqueue(observed: Observed, queue: ResultQueue, verdicts: dict[Verdict, int
         # Hourly clean runs of every tool would bury the rest of the service's log.
         if run.verdict is Verdict.FORGERY or log.isEnabledFor(logging.INFO):
             say(f"{timestamp(run.started)} {plain(run.tool)} {verdict_words(run)}")
-    queue.add(results, observed.changes, observed.sees)
+    queue.add(results, observed.changes, observed.sees, observed.until)
 
 
 class _Outlets:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from tracer.config.options import Options, Values, resolve
 from tracer.corpus.scan import Corpus, scan
 from tracer.errors import Failure
-from tracer.ledger.liveness import declared_ages, liveness_of
+from tracer.ledger.liveness import declarations_of, liveness_of
 from tracer.results import Run
-from tracer.store.database import store_path
+from tracer.store.connection import store_path
 from tracer.store.entries import Snapshot
 from tracer.store.folder import check_binding
 from tracer.store.reader import Reader, open_reader
@@ -41,9 +41,9 @@ class StoreView:
     def overview(self, corpus: Corpus | None = None) -> Overview:
         snapshot = self.reader.snapshot() if self.reader else Snapshot()
         view = build_overview(self.options, corpus or scan(self.options), snapshot, time.time())
-        ages = declared_ages(view.corpus).items()
+        declared = declarations_of(view.corpus, self.options).files
         files = [
-            liveness_of(self.reader, self.options.owner, path, age) for path, age in ages if age
+            liveness_of(self.reader, self.options, each) for each in declared if not each.condition
         ]
         return replace(view, files=files, load_run=self.load_run)
 

@@ -1,68 +1,20 @@
-"""The SQLite file: connecting to it, and its errors as failures."""
+"""The SQLite file: checking it, and its errors as failures."""
 
 import os
 import sqlite3
-import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from urllib.parse import quote
 
 import msgspec
 
 from tracer.errors import Failure
 
-_BUSY_SECONDS = 60
-_SNAPSHOT_TRIES = 100
-_WAL_HEADER_BYTES = 32
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
 class Busy(Failure):
     """Another writer has held the store for longer than we would wait."""
-
-
-def store_path(folder: bytes) -> bytes:
-    return os.path.join(folder, b"meshtrace.db")
-
-
-def connect(path: bytes, query: str) -> sqlite3.Connection:
-    connection = sqlite3.connect(
-        f"file:{quote(path)}?{query}", timeout=_BUSY_SECONDS, isolation_level=None, uri=True
-    )
-    connection.executescript("PRAGMA trusted_schema = OFF; PRAGMA temp_store = MEMORY")
-    return connection
-
-
-def connect_reader(path: bytes) -> sqlite3.Connection:
-    """Open it so that the data never changes, whatever a killed writer has left."""
-    try:
-        wal_bytes = os.path.getsize(path + b"-wal")
-    except FileNotFoundError:
-        return connect(path, "immutable=1")
-    # SQLite cannot read a WAL that is only a header without rebuilding the index in the -shm file.
-    if 0 < wal_bytes <= _WAL_HEADER_BYTES:
-        return connect(path, "mode=ro")
-    if os.path.exists(path + b"-shm"):
-        return connect(path, "mode=ro&readonly_shm=1")
-    # Writers keep both side files, so only a copied or hand-edited store comes this far.
-    return connect(path, "mode=ro" if wal_bytes else "immutable=1")
-
-
-def begin(connection: sqlite3.Connection, kind: str) -> None:
-    """Begin a transaction, and take its snapshot.
-
-    A reader that finds the WAL's index half updated wants to repair it, and may not.
-    """
-    connection.execute(f"BEGIN {kind}")
-    for tries_left in reversed(range(_SNAPSHOT_TRIES)):
-        try:
-            connection.execute("PRAGMA schema_version").fetchall()
-            return
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_READONLY or not tries_left:
-                raise
-            time.sleep(0.01)
 
 
 def check_pages(connection: sqlite3.Connection, path: bytes) -> None:

@@ -7,7 +7,8 @@ from enum import Enum
 
 from tracer.config.options import Binding
 from tracer.errors import Failure, Locked, UsageError
-from tracer.store.database import store_errors, store_path
+from tracer.store.connection import OBSERVER_LOCK, store_path
+from tracer.store.database import store_errors
 from tracer.store.entries import Snapshot
 from tracer.system.owner import Owner
 from tracer.system.paths import (
@@ -68,7 +69,7 @@ class Lock(Enum):
     """What only one process may do at a time, and the file that it holds meanwhile."""
 
     PASS = b"pass.lock"
-    OBSERVER = b"observer.lock"
+    OBSERVER = OBSERVER_LOCK
     NOTIFY = b"notify.lock"
 
 

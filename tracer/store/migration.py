@@ -8,11 +8,12 @@ from functools import partial
 from msgspec.msgpack import decode, encode
 
 from tracer.errors import Failure
+from tracer.store.connection import FORMAT
 from tracer.store.database import damaged
 from tracer.store.folder import Lock, lock_holder
 
 _APPLICATION_ID = 0x4D545243
-# Append only: a store from any release must reach the last step.
+# Append only, and raise FORMAT: a store from any release must reach the last step.
 # A step may call the functions in `migrate`, which convert a stored value.
 STEPS = (
     """
@@ -43,7 +44,9 @@ STEPS = (
     # Format 2 left format 1's values as they were, so this step converts both.
     """
     ALTER TABLE mtimes RENAME TO ledger;
-    UPDATE ledger SET body = entries_3(body, path, at);
+    ALTER TABLE ledger ADD COLUMN mtime INTEGER;
+    ALTER TABLE ledger ADD COLUMN life INTEGER;
+    UPDATE ledger SET mtime = mtime_3(body), life = life_3(body), body = entries_3(body, path, at);
     ALTER TABLE spans ADD COLUMN anchor BLOB;
     UPDATE spans SET anchor = anchors.body FROM anchors WHERE anchors.id = spans.id;
     DROP TABLE anchors;
@@ -54,7 +57,6 @@ STEPS = (
     UPDATE tools SET standing = status_3(standing, name) WHERE standing NOT NULL;
     """,
 )
-FORMAT = len(STEPS)
 
 
 def check_format(connection: sqlite3.Connection, path: bytes) -> int:
@@ -72,6 +74,8 @@ def check_format(connection: sqlite3.Connection, path: bytes) -> int:
 def migrate(connection: sqlite3.Connection) -> None:
     """Bring an empty or old store to the present format, whole or not at all."""
     connection.create_function("entries_3", 3, _entries_3)
+    connection.create_function("mtime_3", 1, lambda body: decode(body).get("mtime", 0))
+    connection.create_function("life_3", 1, _life_3)
     connection.create_function("run_3", 1, _run_3)
     connection.create_function("finding_3", 1, _finding_3)
     connection.create_function("pass_3", 1, _pass_3)
@@ -119,6 +123,11 @@ def _entries_3(body: bytes, path: bytes, stored_at: float) -> bytes:
             for at, actor, program in known
         ]
     )
+
+
+def _life_3(body: bytes) -> int:
+    record = decode(body)
+    return int(max(record.get("last_real", 0), record.get("last_unknown", 0)))
 
 
 def _run_3(packed: bytes) -> bytes:

@@ -13,14 +13,8 @@ from msgspec.structs import replace
 from scheduler.state import Ledger, ToolRecord
 from tracer.config.options import Binding
 from tracer.results import Anchor, Depth, LedgerEntry, MeasuredDepth, Run
-from tracer.store.database import (
-    begin,
-    check_pages,
-    connect,
-    connect_reader,
-    store_errors,
-    store_path,
-)
+from tracer.store.connection import FORMAT, begin, connect, connect_reader, last_sign_at, store_path
+from tracer.store.database import check_pages, store_errors
 from tracer.store.entries import (
     Finding,
     ObserverRecord,
@@ -30,7 +24,7 @@ from tracer.store.entries import (
     ToolStatus,
     unpack_run,
 )
-from tracer.store.migration import FORMAT, check_format, migrate
+from tracer.store.migration import check_format, migrate
 from tracer.system.paths import as_controller
 
 Stored = TypeVar("Stored")
@@ -87,6 +81,10 @@ class Reader:
         return (
             self._one(list[LedgerEntry], "SELECT body FROM ledger WHERE path = ?", real_path) or []
         )
+
+    def last_sign_at(self, real_path: bytes) -> tuple[int, int] | None:
+        with store_errors(self._path), self._rights():
+            return last_sign_at(self._db, real_path)
 
     def tool_record(self, tool: bytes) -> ToolRecord | None:
         return self._one(ToolRecord, "SELECT record FROM tools WHERE name = ?", tool)

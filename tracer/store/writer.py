@@ -13,9 +13,10 @@ from scheduler.state import DAY, Ledger, ToolRecord
 from tracer import limits
 from tracer.errors import Failure, os_errors
 from tracer.results import Fingerprint, LedgerEntry, MeasuredDepth, Run, RunSource, Verdict
-from tracer.store.database import check_pages, connect, store_errors, store_path
+from tracer.store.connection import FORMAT, connect, store_path
+from tracer.store.database import check_pages, store_errors
 from tracer.store.entries import Finding, ObserverRecord, Pass, ToolStatus, pack_run
-from tracer.store.migration import FORMAT, check_format, migrate, refuse_old_writers
+from tracer.store.migration import check_format, migrate, refuse_old_writers
 from tracer.store.reader import Reader, Rights
 from tracer.system.owner import Owner
 from tracer.system.paths import open_regular
@@ -142,10 +143,18 @@ class Writer(Reader):
             ((f.tool, f.path, f.run, f.closed_at, encode(f)) for f in findings),
         )
 
-    def save_ledger_entries(self, path: bytes, entries: list[LedgerEntry]) -> None:
-        """Replace a file's entries. They are pruned together, since a part would mislead."""
+    def save_ledger_entries(
+        self, path: bytes, entries: list[LedgerEntry], mtime: int, life: int
+    ) -> None:
+        """Replace a file's entries, and the two times that `liveness --mtime` needs of them.
+
+        They are pruned together, since a part would mislead.
+        """
         at = max((entry.at for entry in entries if entry.sets_mtime), default=0) / 1e9
-        self._db.execute("REPLACE INTO ledger VALUES (?, ?, ?)", (path, at, encode(entries)))
+        # A program can set an mtime that SQLite's integers do not hold.
+        times = (each if abs(each) < 2**63 else 0 for each in (mtime, life))
+        values = (path, at, encode(entries), *times)
+        self._db.execute("REPLACE INTO ledger VALUES (?, ?, ?, ?, ?)", values)
 
     def save_observer(self, record: ObserverRecord) -> None:
         self.save_fact("observer", record)

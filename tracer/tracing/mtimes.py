@@ -1,154 +1,322 @@
-"""The observer's ledger entries: the rules, applied to each file's reports between two checkpoints.
+"""The observer's ledger entries: each durable file's reports, collected between two checkpoints."""
 
-A real run has no history and no verdict, and a dry run's verdict may be minutes away. So all real
-runs are judged as if they were one tree, and so are all dry runs, and all unknown processes.
-"""
-
+import os
 import stat
+import sys
 import time
-from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
 
-from tracer.attribution.history import READING, FileActivity, FileHistory
-from tracer.attribution.lineage import PidLifetime, Program
-from tracer.attribution.policy import Policy
-from tracer.attribution.recorder import enter_report
-from tracer.attribution.rules import proofs
-from tracer.events import Action, FanotifyEvent, FileId, FileState, Names
-from tracer.ledger.entries import file_entries
-from tracer.results import Actor, LedgerEntry
-from tracer.system.processes import comm_of
+from msgspec.structs import replace
+
+from tracer import limits
+from tracer.attribution.history import ADDING, READING, REMOVING
+from tracer.backends.execs import stream_key
+from tracer.events import FILE_TIME_TICK, Action, FanotifyEvent, FileId, FileState, Traced
+from tracer.ledger.changes import WRITING, Act, Change, Text, Writer, effects
+from tracer.ledger.rules import Sign, sign_of
+from tracer.results import Actor, FileEffect, LedgerEntry
+from tracer.system.paths import open_regular
+from tracer.tracing.writers import Writers
 from tracer.watch.index import Index
 
-# A shell creates or empties a redirected file before the exec that shows it to be a dry run's.
+# A shell creates or empties a redirected file before the exec that shows whose output it is.
 _REDIRECT_NANOSECONDS = 300_000_000
-_MOVES_MTIME = (Action.WRITE, Action.TOUCH, Action.CREATE)
+# A program that empties or removes a file may take this long to put the text back.
+_REFILL_NANOSECONDS = 2_000_000_000
+_TAILS_AT_A_CHECKPOINT = 16  # of logs that have only grown; the rest wait for a quieter one
+_TRACED = WRITING | {Action.TOUCH, Action.WRITE_STARTED, Action.POSSIBLE_WRITE}
+_NAMING = ADDING | REMOVING
+_NOBODY = frozenset[bytes]()
 
-_Reports = set[tuple[FanotifyEvent, Actor, bytes]]  # each with its dry run's tool, if any
+
+class _Source(NamedTuple):
+    """A process and a file that it changed."""
+
+    pid: int
+    file: FileId
+    writer: Writer | None  # None for a process outside the trees, which is looked up later
+    before_exec: bool = False  # it then became a dry run
+
+    @property
+    def key(self) -> int:
+        return stream_key(self.file.device, self.file.inode)
 
 
 @dataclass(slots=True)
 class _Pending:
-    """What has happened to one file since its last entries."""
+    """What has happened at one path since its last entries."""
 
-    reports: _Reports = field(default_factory=set)
-    is_traced: bool = False
-    since: int = field(default_factory=time.monotonic_ns)
-    file: FileHistory | None = None  # its states and names, from the first checkpoint on
-    earlier: dict[bytes, FileState | None] = field(default_factory=dict)  # what had its names
+    since: int  # no report is older. CLOCK_MONOTONIC nanoseconds, as is `seen`.
+    seen: int = field(default_factory=time.monotonic_ns)
+    was_empty: bool = False  # or missing. Its wait then begins again.
+    ops: dict[_Source, frozenset[Action]] = field(default_factory=dict)
+    samples: dict[int, bytes] = field(default_factory=dict)  # by pid
+    file: FileId | None = None  # the one that was there before, and its state
+    before: FileState | None = None
 
-    def must_wait(self, file: FileHistory, is_last: bool) -> bool:
-        """Whether a report or an exec that is still to come may say who changed the file."""
-        if not self.reports:
-            return self.is_traced and file.before is not None and _has_new_mtime(file)
-        has_grown = file.before and file.after and file.after.size > file.before.size
-        if has_grown or is_last or time.monotonic_ns() - self.since > _REDIRECT_NANOSECONDS:
-            return False
-        return any(actor is Actor.REAL_RUN for _, actor, _ in self.reports)
+
+class _Tail(NamedTuple):
+    """The end of a file's text."""
+
+    mtime: int
+    text: Text
+    gone_at: int = 0  # when that file was emptied or removed
 
 
 class MtimeLog:
     """The reports that have not yet been turned into entries."""
 
-    def __init__(self, index: Index) -> None:
-        self._index = index
-        self._files: dict[FileId, _Pending] = defaultdict(_Pending)
-        self._redirects: list[tuple[FileId, Collection[int], bytes]] = []
+    def __init__(self, index: Index, writers: Writers, is_durable: Callable[[bytes], bool]) -> None:
+        self._index, self._writers, self._is_durable = index, writers, is_durable
+        self._owners: Mapping[bytes, Set[bytes]] = {}
+        self._reports: dict[FileId, list[tuple[_Source, FanotifyEvent, int]]] = {}
+        self._samples: dict[tuple[FileId, int], bytes] = {}
+        self._pending: dict[bytes, _Pending] = {}
+        self._paths: dict[bytes, bytes | None] = {}  # of each name, if it is durable
+        self._link_changes, self._began = index.link_changes, time.time_ns()
+        self._has_loss, self._taken_at = False, time.monotonic_ns()
+        self._tails: dict[bytes, _Tail] = {}
+        self._unread: dict[bytes, FileState] = {}
+        # By inode and mtime, for a file that is renamed later.
+        self._false_signs: dict[tuple[int, int], list[LedgerEntry]] = {}
+        self.is_waiting = False  # whether a test's change is held back
+        self.entered_until = 0  # every change before this file time has its entries
 
-    def add(self, report: FanotifyEvent, tool: bytes | None, is_certain: bool) -> None:
-        """`tool` is None for a process outside every dry run."""
-        pending = self._files[report.file]
-        if report.ops <= READING:
-            return
-        if not is_certain:
-            pending.reports.add((report, Actor.UNKNOWN, b""))
-        else:
-            pending.reports.add((report, Actor.DRY_RUN if tool else Actor.REAL_RUN, tool or b""))
+    def set_owners(self, owners: Mapping[bytes, Set[bytes]]) -> None:
+        """Give the tools that own each path, and read the files that a trim is likeliest in."""
+        is_first, self._owners = not self._tails, owners
+        self._paths.clear()
+        files = self._index.by_path
+        newest = sorted(
+            (node.state.mtime, path) for path, node in files.items() if is_first and node.state
+        )
+        others = (path for _, path in reversed(newest) if self._has_durable_name(path))
+        for path in (*reversed([*islice(others, limits.TAILS // 2)]), *owners):
+            if path not in self._tails and (state := self._state_at(path)):
+                self._remember(path, state, _read_tail(path, state))
 
-    def add_trace(self, file: FileId) -> None:
-        """The index now reads this file's new mtime, perhaps before the report that explains it."""
-        self._files[file].is_traced = True
+    def add(
+        self, report: FanotifyEvent, since: int, writer: Writer | None, before_exec: bool
+    ) -> None:
+        """`writer` is given for a process that may be in a tree."""
+        if not report.ops <= READING and report.type in (stat.S_IFREG, 0):
+            source = _Source(report.pid, report.file, writer, before_exec)
+            self._reports.setdefault(report.file, []).append((source, report, since))
+
+    def add_trace(self, traced: Traced, writer: Writer) -> None:
+        """The probes can see a change before fanotify reports it, or where it never does."""
+        if traced.sample:
+            self._samples[traced.file, traced.pid] = traced.sample
+        if traced.op in _TRACED and (node := self._index.by_id.get(traced.file)):
+            names = self._index.names_of(node)
+            report = FanotifyEvent(traced.pid, frozenset({traced.op}), node.id, names, node.type)
+            self.add(report, self._taken_at, writer, before_exec=False)
 
     def add_loss(self) -> None:
-        """FanotifyBatch are missing, so anybody may have changed these files too."""
-        for file in self._files:
-            self.add(FanotifyEvent(0, frozenset({Action.WRITE}), file, ()), None, is_certain=False)
+        """Reports are missing, so anybody may have changed these files too."""
+        self._has_loss = True
+        self._paths.clear()
 
-    def add_redirect(self, file: FileId, pids: Collection[int], tool: bytes) -> None:
-        """What these processes have just done to the file was to set up a dry run's output."""
-        self._redirects.append((file, pids, tool))
+    def take(self, baseline: int, drained: int, is_last: bool) -> list[LedgerEntry]:
+        """The entries since that baseline. The index must have been refreshed.
 
-    def take(self, baseline: int, policy: Policy, is_last: bool = False) -> list[LedgerEntry]:
-        """The entries since that baseline. The index must have been refreshed."""
-        for id, pids, tool in self._redirects:
-            reports = self._files.get(id, _Pending()).reports
-            for report, actor, name in list(reports):
-                if actor is Actor.REAL_RUN and report.pid in pids:
-                    reports.remove((report, actor, name))
-                    reports.add((report, Actor.DRY_RUN, tool))
-        files, self._files, self._redirects = self._files, defaultdict(_Pending), []
-        starts = {id: self._index.at_start(baseline, id) for id in files}
-        earlier = {name: state for state, names in starts.values() for name in names}
+        Every report up to the file time `drained` has been added.
+        """
+        self._writers.refresh()
+        self._sort_reports(baseline)
         entries: list[LedgerEntry] = []
-        for id, pending in files.items():
-            after, names = _durable(*self._index.now(id), policy)
-            if (file := pending.file) is None:
-                file = pending.file = FileHistory(id, stat.S_IFREG)
-                file.before, file.names_before = _durable(*starts[id], policy)
-                pending.earlier = {name: earlier.get(name) for name in names}
-            file.after, file.names_after = after, names
-            if names and pending.must_wait(file, is_last):
-                self._files[id] = pending
-            elif names or file.names_before:
-                for op, actor, program in _judge(file, pending.reports):
-                    entries += file_entries(file, op, actor, program, pending.earlier)
+        self.is_waiting = False
+        self._taken_at = now = time.monotonic_ns()
+        for path, pending in list(self._pending.items()):
+            after = self._state_at(path)
+            if not (after and after.size) and not pending.was_empty:
+                pending.seen, pending.was_empty = now, True
+            may_wait = now - pending.seen < _REDIRECT_NANOSECONDS and not is_last
+            # Its state may be that of a change whose report is yet to come.
+            if may_wait and after and (after.ctime >= drained or self._is_stale(path)):
+                self.is_waiting |= any(source.writer for source in pending.ops)
+                continue
+            found = self._append(path, pending, after)
+            if found is None:
+                acts = list(self._acts(path, pending))
+                if may_wait and _may_be_redirect(after, acts):
+                    continue
+                found = self._entries(path, pending, after, acts)
+            entries += found
+            del self._pending[path]
+        held = [
+            each.since + time.time_ns() - now - FILE_TIME_TICK for each in self._pending.values()
+        ]
+        self.entered_until = min([drained, *held])
+        for path in [*islice(self._unread, _TAILS_AT_A_CHECKPOINT)]:
+            self._remember(path, self._unread[path], _read_tail(path, self._unread[path]))
         return entries
 
+    def _sort_reports(self, baseline: int) -> None:
+        """Enter the new reports under the paths that they bear on."""
+        if self._link_changes != self._index.link_changes or len(self._paths) > limits.ENTRIES:
+            self._link_changes, self._paths = self._index.link_changes, {}
+        new: set[bytes] = set()
+        for file, reports in self._reports.items():
+            state, names = self._index.at_start(baseline, file)
+            for name in {name for _, report, _ in reports for name in report.names}:
+                if not (path := self._path_of(name)):
+                    continue
+                if path not in self._pending:
+                    self._pending[path] = _Pending(min(since for *_, since in reports))
+                    new.add(path)
+                pending = self._pending[path]
+                if path in new and name in names:
+                    pending.file, pending.before = file, state
+                for source, report, _ in reports:
+                    if ops := report.ops if name in report.names else report.ops - _NAMING:
+                        pending.ops[source] = ops | pending.ops.pop(source, ops)
+                    if source.writer and (sample := self._samples.get((file, source.pid))):
+                        pending.samples[source.pid] = sample
+        if self._has_loss:
+            unknown = _Source(0, FileId(0, 0, 0), Writer(Actor.UNKNOWN))
+            for pending in self._pending.values():
+                pending.ops[unknown] = frozenset({Action.WRITE})
+        self._reports, self._samples, self._has_loss = {}, {}, False
 
-def _durable(
-    state: FileState | None, names: Names, policy: Policy
-) -> tuple[FileState | None, Names]:
-    if not state or not stat.S_ISREG(state.mode):
-        return state, ()
-    return state, tuple(name for name in names if policy.is_durable(name, state.size))
+    def _append(
+        self, path: bytes, pending: _Pending, after: FileState | None
+    ) -> list[LedgerEntry] | None:
+        """The entry of a real run's append, found with little work. None for anything else."""
+        before, (source, ops) = pending.before, next(reversed(pending.ops.items()))
+        if not (before and after and after.size > before.size > 0 and Action.WRITE in ops):
+            return None
+        if any(each.writer or each.file != source.file for each in pending.ops):
+            return None
+        owners = self._owners.get(path, _NOBODY)
+        writer = self._writers.of(source.pid, owners, pending.since, source.before_exec)
+        if not writer.actor.is_real:
+            return None
+        # The last writer may have put the same text back, after a test had added to it.
+        if len(pending.ops) > 1 and self._has_truncated(source, pending.since):
+            return None
+        self._unread[path] = after
+        return [self._entry(path, writer, FileEffect.EXTENDED, before, after)]
+
+    def _has_truncated(self, source: _Source, since: int) -> bool:
+        return self._writers.has_truncated(source.pid, source.key, since)
+
+    def _acts(self, path: bytes, pending: _Pending) -> Iterator[Act]:
+        """What each process did. A redirection counts for the program that it was made for."""
+        owners, writers, since = self._owners.get(path, _NOBODY), self._writers, pending.since
+        moved_in = {source.file for source, ops in pending.ops.items() if Action.MOVE_IN in ops}
+        for source, ops in pending.ops.items():
+            writer = source.writer or writers.of(source.pid, owners, since, source.before_exec)
+            is_real = writer.actor is Actor.REAL_RUN
+            rewrites = (is_real and source.file in moved_in) or self._has_truncated(source, since)
+            if is_real and (program := writers.redirected_by(source.pid, source.key, since)):
+                appends = program.exec.outputs[source.key].appends
+                rewrites |= not appends
+                if not (appends and Action.WRITE in ops):
+                    writer = writers.of(program.exec.pid, owners, since)
+            if is_real and ops <= _NAMING and source.file == pending.file:
+                ops &= REMOVING  # It only put the file back.
+            cuts = is_real and rewrites and writers.only_cuts(source.pid, source.key, path, since)
+            yield Act(writer, ops, rewrites, cuts, pending.samples.get(source.pid, b""))
+
+    def _entries(
+        self, path: bytes, pending: _Pending, after: FileState | None, acts: list[Act]
+    ) -> list[LedgerEntry]:
+        before, old = pending.before, self._text_before(path, pending.before)
+        new = _read_tail(path, after) if after else Text(0, b"")
+        if old and old.size and not new.size:
+            # If a test has changed it too, any text that comes back may be the test's.
+            lost = old if all(act.writer.actor.is_real for act in acts) else Text(sys.maxsize, None)
+            self._tails[path] = _Tail(after.mtime if after else 0, lost, time.monotonic_ns())
+        elif after:
+            self._remember(path, after, new)
+        if not after:
+            if not before:
+                return []
+            gone = before._replace(ctime=time.time_ns())  # A removal leaves no ctime to read.
+            return [self._entry(path, acts[-1].writer, FileEffect.REMOVED, before, gone)]
+        is_only_named = all(act.writer.actor.is_real and act.ops <= _NAMING for act in acts)
+        if is_only_named and (earlier := self._false_signs.get((after.inode, after.mtime))):
+            found = before.mtime if before else None
+            return [replace(e, path=path, at=after.ctime, mtime_before=found) for e in earlier]
+        if is_only_named and after.mtime < self._began:
+            return [self._entry(path, acts[-1].writer, FileEffect.RENAMED, before, after)]
+        has_new_mtime = not before or before.mtime != after.mtime
+        is_owned, is_touched = path in self._owners, after.atime == after.mtime
+        done = dict.fromkeys(effects(Change(old, new, has_new_mtime, is_touched, is_owned, acts)))
+        entries = [self._entry(path, *each, before, after) for each in done]
+        if entries and all(sign_of(entry) is not Sign.LIFE for entry in entries):
+            if self._writers.is_mapped_by_others(path, (after.device, after.inode)):
+                unknown = Writer(Actor.UNKNOWN)
+                entries.append(self._entry(path, unknown, FileEffect.REWRITTEN, before, after))
+            if len(self._false_signs) >= limits.LEDGER_FILES:
+                del self._false_signs[next(iter(self._false_signs))]
+            self._false_signs[after.inode, after.mtime] = entries
+        return entries
+
+    def _entry(
+        self,
+        path: bytes,
+        writer: Writer,
+        effect: FileEffect,
+        before: FileState | None,
+        after: FileState,
+    ) -> LedgerEntry:
+        actor, program, script = writer
+        found, is_owned = before.mtime if before else None, path in self._owners
+        return LedgerEntry(
+            path, after.ctime, actor, program, effect, found, after.mtime, True, script, is_owned
+        )
+
+    def _text_before(self, path: bytes, before: FileState | None) -> Text | None:
+        tail = self._tails.get(path)
+        if tail and tail.mtime == (before.mtime if before else 0):
+            is_current = not tail.gone_at and before and before.size == tail.text.size
+            if is_current or time.monotonic_ns() - tail.gone_at < _REFILL_NANOSECONDS:
+                return tail.text
+        return Text(before.size, None if before.size else b"") if before else None
+
+    def _remember(self, path: bytes, state: FileState, text: Text) -> None:
+        self._unread.pop(path, None)
+        self._tails.pop(path, None)
+        self._tails[path] = _Tail(state.mtime, text)
+        if len(self._tails) > limits.TAILS:
+            unowned = (each for each in self._tails if each not in self._owners)
+            del self._tails[next(unowned, next(iter(self._tails)))]
+
+    def _path_of(self, name: bytes) -> bytes | None:
+        if name not in self._paths:
+            self._paths[name] = os.path.realpath(name) if self._is_durable(name) else None
+        return self._paths[name]
+
+    def _has_durable_name(self, path: bytes) -> bool:
+        return bool(self._state_at(path)) and any(map(self._is_durable, self._index.names_at(path)))
+
+    def _state_at(self, path: bytes) -> FileState | None:
+        node = self._index.by_path.get(path)
+        return node.state if node and node.type == stat.S_IFREG else None
+
+    def _is_stale(self, path: bytes) -> bool:
+        """Whether the file has moved on, so that its state could not be read again."""
+        return self._index.by_path[path] in self._index.stale
 
 
-def _has_new_mtime(file: FileHistory) -> bool:
-    return bool(file.after and (not file.before or file.before.mtime != file.after.mtime))
+def _may_be_redirect(after: FileState | None, acts: list[Act]) -> bool:
+    """Whether an exec that is yet to come may show for whose output the file was emptied."""
+    is_empty = not after or not after.size
+    return is_empty and any(act.writer.actor is Actor.REAL_RUN for act in acts)
 
 
-def _judge(file: FileHistory, reports: _Reports) -> set[tuple[Action, Actor, bytes]]:
-    """Who did what to the file."""
-    actors = {actor for _, actor, _ in reports}
-    histories = {actor: _history(file, reports, actor) for actor in actors}
-    found = {
-        (proof.op, actor, proof.activity.program.comm)
-        for actor, history in histories.items()
-        for proof in proofs(history)
-    }
-    is_explained = any(actor is Actor.REAL_RUN and op in _MOVES_MTIME for op, actor, _ in found)
-    if is_explained or not _has_new_mtime(file):
-        return found
-    # fanotify reports a touch as it does chmod, and of a write through a mapping only the close.
-    for report, actor, tool in reports:
-        if Action.METADATA in report.ops:
-            found.add((Action.TOUCH, Actor.UNKNOWN if actor is Actor.REAL_RUN else actor, tool))
-        elif Action.OPEN_WRITABLE in report.ops and actor is not Actor.REAL_RUN:
-            found.add((Action.WRITE, actor, tool))
-    return found
-
-
-def _history(states: FileHistory, reports: _Reports, actor: Actor) -> FileHistory:
-    """The file's history with this actor as the tree, and a member for each of its programs."""
-    file, members = replace(states, names={}, own={}, outside={}), {}
-    for report, reporter, tool in reports:
-        if reporter is not actor:
-            file.outside.setdefault(report.pid, set()).update(report.ops)
-            continue
-        program = (comm_of(report.pid) or b"") if actor is Actor.REAL_RUN else tool
-        if program not in members:
-            members[program] = FileActivity(Program(report.pid, program, None, None))
-            file.own[PidLifetime(None, 0)] = members[program]
-        enter_report(file, members[program], report, in_copy=False)
-    return file
+def _read_tail(path: bytes, state: FileState) -> Text:
+    """Its tail is None if the file is no longer in that state."""
+    flags = os.O_RDONLY | os.O_NOATIME | os.O_NOFOLLOW
+    with suppress(OSError), open(open_regular(path, flags), "rb", buffering=0) as file:
+        start = max(0, state.size - limits.TAIL_BYTES)
+        tail = os.pread(file.fileno(), state.size - start, start)
+        if os.fstat(file.fileno()).st_mtime_ns == state.mtime:
+            return Text(state.size, tail)
+    return Text(state.size, None)

@@ -10,21 +10,26 @@ import os
 import select
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Iterator, Set
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+from msgspec.structs import replace
 
 from bpf import Unavailable
 from tracer import limits
 from tracer.attribution.exec_boundary import Root, split_at_exec
 from tracer.attribution.policy import Policy
+from tracer.backends.execs import Started
 from tracer.backends.starts import ObservingEbpf, TreeStart
+from tracer.corpus.scan import Corpus
 from tracer.errors import Failure
-from tracer.events import Blind, Event, Exited, FanotifyBatch, Lost, Traced
+from tracer.events import Blind, Contacted, Event, Exited, FanotifyBatch, Lost, Traced
+from tracer.ledger.changes import Writer
 from tracer.protect.messages import Handed
 from tracer.protect.server import Server
-from tracer.results import Ending, LedgerEntry, Outcome, ProcessInfo, RunSource, Verdict
+from tracer.results import Actor, Ending, LedgerEntry, Outcome, ProcessInfo, RunSource, Verdict
 from tracer.runner.spawn import write_control
 from tracer.runner.tree import described, is_spared, kill_orphans
 from tracer.system import processes
@@ -33,8 +38,12 @@ from tracer.tracing.engine import Checkpoint, Engine
 from tracer.tracing.jobs import Invocation, TraceSettings
 from tracer.tracing.live_run import LiveRun
 from tracer.tracing.mtimes import MtimeLog
+from tracer.tracing.origins import WRAPPERS, Origins, Role
 from tracer.tracing.protected import ProtectedRun, ProtectedRuns
+from tracer.tracing.relays import Relays
 from tracer.tracing.sources import KernelSources
+from tracer.tracing.writers import Writers
+from tracer.watch.fanotify import FILE_CLOCK
 
 log = logging.getLogger(__name__)
 
@@ -47,15 +56,6 @@ _PROC_SCAN_SECONDS = 0.25
 _JUDGED_AT_ONCE, _JUDGING_SECONDS = 100, 0.2  # of CPU time; then the kernel's queues come first
 # A tree that outlives its limit is still a dry run, and is judged again this often.
 _OVERRUN_SECONDS = 10.0
-_WRAPPERS = frozenset(b"timeout env sudo nice ionice setsid nohup flock xargs runuser su".split())
-
-
-class Started(NamedTuple):
-    """What a process has executed."""
-
-    program: bytes  # absolute
-    argv: tuple[bytes, ...]
-    cwd: bytes
 
 
 class DryRun(NamedTuple):
@@ -72,6 +72,7 @@ class Observed(NamedTuple):
     runs: list[tuple[DryRun, RunResult]]
     changes: list[LedgerEntry]
     sees: bool  # False if a dry run or a change may have been missed
+    until: int  # every change before this file time has been given
 
 
 @dataclass(eq=False)
@@ -79,7 +80,8 @@ class _Followed:
     """A tree that is a dry run."""
 
     start: TreeStart
-    dry_run: DryRun | None  # None for a sweep's, which that sweep judges
+    dry_run: DryRun | None  # None for a sweep's, which that sweep judges, and for another test
+    actor: Actor
     run: LiveRun
     due: float  # when its history ends at the latest
     is_overrun: bool = False
@@ -91,14 +93,21 @@ class _Followed:
         return self.run.is_ready if self.dry_run else self.run.ending is not None
 
 
-Recognise = Callable[[Started], DryRun | None]
+class Tools(Protocol):
+    """What the observer asks of the tool folder."""
+
+    corpus: Corpus
+    words: set[bytes]  # only a process with one of these among its first arguments is a dry run
+
+    def recognise(self, started: Started) -> DryRun | None: ...
+    def role_of(self, started: Started) -> Role: ...
 
 
 @contextmanager
 def open_observer(
-    settings: TraceSettings, policy: Policy, recognise: Recognise, server: Server
+    settings: TraceSettings, policy: Policy, tools: Tools, server: Server
 ) -> Iterator["Observer"]:
-    with closing(Observer(settings, policy, recognise)) as observer:
+    with closing(Observer(settings, policy, tools)) as observer:
         if problem := observer.check_sight():
             raise Failure(problem, "run `sudo meshtrace doctor` to see why")
         observer.serve(server)
@@ -108,8 +117,8 @@ def open_observer(
 class Observer:
     """Follows the dry runs that the probes find, and judges each when it ends."""
 
-    def __init__(self, settings: TraceSettings, policy: Policy, recognise: Recognise) -> None:
-        self._settings, self._recognise = settings, recognise
+    def __init__(self, settings: TraceSettings, policy: Policy, tools: Tools) -> None:
+        self._settings, self._tools = settings, tools
         try:
             self._tracker = ObservingEbpf(self._accept)
             self._sources = KernelSources(settings, policy, self._tracker)
@@ -118,13 +127,18 @@ class Observer:
         self._engine = Engine(settings, self._sources, self._record)
         self._watcher, self._index = self._sources.watcher, self._sources.index
         self._watcher.supervisors.add(os.getpid())
-        self._recorder, self._mtimes = self._engine.recorder, MtimeLog(self._index)
+        self._recorder, execs = self._engine.recorder, self._tracker.execs
+        origins = Origins(execs, tools.role_of, self._tracker.birth_of, settings.owner.uid)
+        self._writers = Writers(origins, execs)
+        self._mtimes = MtimeLog(
+            self._index, self._writers, lambda name: self._sources.policy.is_durable(name)
+        )
+        self.wake_on: list[int] = []  # descriptors that end a wait
         self._followed: dict[int, _Followed] = {}
         self._by_root: dict[int, _Followed] = {}
         self._roots: dict[int, Root] = {}
         # The dry runs that began before the observer could know them: each one's limit, by pid.
         self._earlier: dict[int, float] = {}
-        self._has_words = False  # whether the probes knew every word since the last drain
         self._words: Set[bytes] = frozenset()
         self._checkpoints: deque[Checkpoint] = deque()
         self._baselines = itertools.count(-1, -1)
@@ -134,6 +148,8 @@ class Observer:
         self._drained = self._cost = self._control_at = self._scan_at = self._compare_at = 0.0
         self._protected: ProtectedRuns | None = None
         self._cannot_protect: str | None = None
+        self._read_until = 0  # every report up to this file time has been read
+        self._writers.refresh()
         self._checkpoint()
 
     def serve(self, server: Server) -> None:
@@ -147,8 +163,14 @@ class Observer:
     def close(self) -> None:
         self._sources.close()
 
-    def set_words(self, words: Set[bytes]) -> None:
-        """Only a process with one of these among its first arguments can be a dry run."""
+    def follow_tools(self, policy: Policy) -> None:
+        """Take up the tools as they are now."""
+        self._sources.policy, words = policy, self._tools.words
+        self._index.forget_names()
+        owners: dict[bytes, set[bytes]] = {}
+        for path, tools in self._tools.corpus.owners.items():
+            owners.setdefault(os.path.realpath(path), set()).update(tools)
+        self._mtimes.set_owners(owners)
         self._tracker.set_words(words)
         added, self._words = words - self._words, frozenset(words)
         if not added:
@@ -156,19 +178,12 @@ class Observer:
         for pid in processes.all_pids():
             if not added.isdisjoint(argv := processes.argv_of(pid) or ()):
                 started = Started(processes.executable_of(pid), argv, processes.cwd_of(pid))
-                if (dry_run := self._recognise(started)) and pid not in self._by_root:
+                if (dry_run := self._tools.recognise(started)) and pid not in self._by_root:
                     self._earlier[pid] = (
                         time.monotonic() + dry_run.invocation.limit - processes.age_of(pid)
                     )
-        self._has_words = False
-        self._sources.drain()
-        self._has_words = True
         if self._protected:
             self._protected.server.set_words(self._words)
-
-    def set_policy(self, policy: Policy) -> None:
-        self._sources.policy = policy
-        self._index.forget_names()
 
     def wait(self) -> Observed:
         """Wait for a second or so, and return what has been decided."""
@@ -177,6 +192,7 @@ class Observer:
         gone = self._gone() if time.monotonic() >= self._scan_at else None
         if self._protected:
             self._protected.listen()
+        self._read_until = time.clock_gettime_ns(FILE_CLOCK)
         self._sources.drain()
         self._note_endings(gone)
         ended = [each for each in self._followed.values() if each.is_ready]
@@ -195,8 +211,12 @@ class Observer:
             self._protected.stop()
         self._sources.drain()
         self._note_endings(set())
+        relays = (each.run.relays for each in self._followed.values() if each.dry_run)
+        wait_until = max((each.wait_until for each in relays if each), default=0.0)
+        time.sleep(max(0.0, wait_until - time.monotonic()))
+        self._sources.drain()
         for each in self._followed.values():
-            if not each.is_ready:
+            if not each.run.ending:
                 self._end(each, Outcome.INTERRUPTED)
                 each.is_overrun = True
         runs = self._judge(list(self._followed.values()), float("inf"))
@@ -236,8 +256,10 @@ class Observer:
     def _sleep(self) -> None:
         """Until a tree starts. Changes to files end the wait too, when they cost little."""
         time.sleep(max(0, self._drained + _SHORTEST_WAIT - time.monotonic()))
-        starts = self._tracker.wake_on() + ([self._protected.fileno()] if self._protected else [])
-        if any(each.dry_run and not each.is_overrun for each in self._followed.values()):
+        starts = [*self._tracker.wake_on(), *self.wake_on]
+        starts += [self._protected.fileno()] if self._protected else []
+        has_runs = any(each.dry_run and not each.is_overrun for each in self._followed.values())
+        if has_runs or self._mtimes.is_waiting:
             is_behind = any(each.is_ready for each in self._followed.values())
             select.select(starts, [], [], 0 if is_behind else _BUSY_WAIT)
             return
@@ -246,15 +268,20 @@ class Observer:
             select.select([*starts, self._watcher.fileno()], [], [], _LONGEST_WAIT - pause)
 
     def _accept(self, start: TreeStart) -> bool:
-        dry_run = self._recognise(Started(start.program, start.argv, start.cwd))
+        started = Started(start.program, start.argv, start.cwd)
+        dry_run, role = self._tools.recognise(started), Role(test=Actor.DRY_RUN)
         if not dry_run and not start.is_supervised:
+            role = self._tools.role_of(started)
+        # Other tests are followed for the daemons that they talk to. Not so a whole suite, which
+        # would take in the dry runs that it starts.
+        if not role.test or role.is_suite:
             return False
         if len(self._followed) >= limits.OBSERVED_RUNS:
             self._has_missed = True
             return False
         earlier = (each for each in reversed(self._checkpoints) if each.at <= start.at)
         checkpoint = next(earlier, self._checkpoints[0])
-        tool = dry_run.invocation.tool if dry_run else os.path.basename(start.program)
+        tool = dry_run.invocation.tool if dry_run else role.name or os.path.basename(start.program)
         unknown = Invocation(
             tool, None, start.program, start.argv, start.cwd, _OVERRUN_SECONDS, (), ()
         )
@@ -273,52 +300,54 @@ class Observer:
             self._roots[start.pid] = run.root
         if checkpoint.at > start.at:
             run.history.lost["ring"] += 1
-        wrappers = itertools.takewhile(lambda caller: caller[1] in _WRAPPERS, start.callers)
-        openers = [start.pid, *(pid for pid, _ in wrappers)]
-        for output in start.outputs:
-            self._mtimes.add_redirect(output, openers, tool)
         judged = dry_run if protected or not start.is_supervised else None
         self._followed[start.tree] = self._by_root[start.pid] = _Followed(
-            start, judged, run, start.at / 1e9 + invocation.limit, protected=protected
+            start, judged, role.test, run, start.at / 1e9 + invocation.limit, protected=protected
         )
         return True
 
     def _record(self, events: list[Event]) -> None:
         events = list(split_at_exec(events, self._roots))
+        if not self._followed:
+            events = [_without_repeats(e) if isinstance(e, FanotifyBatch) else e for e in events]
         self._recorder.record(events)
         self._has_missed |= any(isinstance(event, Lost | Blind) for event in events)
-        earlier = self._earlier
-        self._earlier = {pid: due for pid, due in earlier.items() if processes.is_running(pid)}
-        knows_all = self._has_words and not (
-            self._has_missed
-            or _any_within_limit(earlier)
-            or self._tracker.may_have_missed_a_process()
-        )
-
-        def is_real(pid: int) -> bool:
-            return knows_all and not any(processes.is_descendant(pid, top) for top in earlier)
-
+        contacted = set()
         for event in events:
             if isinstance(event, Exited) and (followed := self._by_root.pop(event.pid, None)):
                 followed.exit_code = os.waitstatus_to_exitcode(event.status)
-            if isinstance(event, Traced):
-                self._mtimes.add_trace(event.file)
-            if not isinstance(event, FanotifyBatch) or event.tree:  # A copy has no real file.
-                continue
-            for report in event.reports:
-                tree, *others = self._recorder.trees_of(report, event)
-                followed = self._followed.get(tree or 0)
-                tool = followed.run.invocation.tool if followed else None
-                is_certain = not others and (followed is not None or is_real(report.pid))
-                self._mtimes.add(report, tool, is_certain)
+            elif isinstance(event, Contacted):
+                contacted.add(event.tree)
+            elif isinstance(event, Traced) and event.pid and event.tree in self._followed:
+                self._mtimes.add_trace(event, self._member(event.tree, event.pid))
+            elif isinstance(event, FanotifyBatch) and not event.tree:  # A copy has no real file.
+                self._add_reports(event)
+        for run in (self._followed[tree].run for tree in contacted & self._followed.keys()):
+            for daemon in Relays(run.history, run.invocation.talks_to).daemons:
+                self._writers.add_daemon(run.tree, run.invocation.tool, daemon)
+
+    def _add_reports(self, batch: FanotifyBatch) -> None:
+        for report in batch.reports:
+            tree, *others = self._recorder.trees_of(report, batch)
+            writer = Writer(Actor.UNKNOWN) if others else None
+            if tree in self._followed and not others:
+                writer = self._member(tree, report.pid)
+            root = self._roots.get(report.pid)
+            self._mtimes.add(report, batch.since, writer, bool(root and batch.until < root.execed))
+
+    def _member(self, tree: int, pid: int) -> Writer:
+        followed = self._followed[tree]
+        actor = Actor.RELAY if self._recorder.may_be_outsiders(pid) else followed.actor
+        return Writer(actor, followed.run.invocation.tool)
 
     def _checkpoint(self, is_last: bool = False) -> None:
         baseline, checkpoints = next(self._baselines), self._checkpoints
         self._index.open_baseline(baseline)
         if checkpoints:
-            self._changes += self._mtimes.take(
-                checkpoints[-1].baseline, self._sources.policy, is_last
-            )
+            # With no report in the queue, no state that the index has just read is ahead of them.
+            if not select.select([self._watcher.fileno()], [], [], 0)[0]:
+                self._read_until = time.time_ns()
+            self._changes += self._mtimes.take(checkpoints[-1].baseline, self._read_until, is_last)
         checkpoints.append(Checkpoint(time.monotonic_ns(), baseline, self._recorder.position))
         # A start that the last drain did not give is later than the checkpoint before that drain.
         while len(checkpoints) > 3:
@@ -329,8 +358,9 @@ class Observer:
         if self._has_missed:
             self._mtimes.add_loss()
         self._checkpoint(is_last)
+        self._earlier = {p: due for p, due in self._earlier.items() if processes.is_running(p)}
         sees = not (self._has_missed or self._blindness or _any_within_limit(self._earlier))
-        observed = Observed(runs, self._changes, sees)
+        observed = Observed(runs, self._changes, sees, self._mtimes.entered_until)
         self._changes, self._has_missed = [], bool(self._blindness)
         return observed
 
@@ -437,6 +467,10 @@ class Observer:
             run.root.untraced.clear()
             each.is_overrun, each.due = True, time.monotonic() + _OVERRUN_SECONDS
             return
+        for member in self._recorder.living(run.history):
+            if not self._recorder.may_be_outsiders(member):
+                self._writers.add_leftover(member, Writer(each.actor, run.invocation.tool))
+        self._writers.end_test(tree)
         self._engine.release(run)
         self._tracker.release(tree)
         if self._protected and each.protected:
@@ -448,11 +482,13 @@ class Observer:
             del self._by_root[pid]
 
 
-def _any_within_limit(deadlines: dict[int, float]) -> bool:
-    """Whether one of these untraced dry runs may still be active, and not just hung.
+def _without_repeats(batch: FanotifyBatch) -> FanotifyBatch:
+    """The last of each set of equal reports. A busy log gives the same one again and again."""
+    return replace(batch, reports=[*reversed(dict.fromkeys(reversed(batch.reports)))])
 
-    While one is, its short-lived children can't be told from real runs.
-    """
+
+def _any_within_limit(deadlines: dict[int, float]) -> bool:
+    """Whether one of these untraced dry runs may still be active, and not just hung."""
     return any(deadline > time.monotonic() for deadline in deadlines.values())
 
 
@@ -463,7 +499,7 @@ def _described(pids: set[int]) -> tuple[ProcessInfo, ...]:
 def _caller(ancestors: list[tuple[int, bytes]]) -> ProcessInfo | None:
     """The nearest ancestor that is more than a wrapper."""
     for pid, comm in ancestors:
-        if pid and comm not in _WRAPPERS:
+        if pid and comm not in WRAPPERS:
             argv = processes.argv_of(pid) if processes.comm_of(pid) == comm else None
             return ProcessInfo(pid, comm, argv or ())
     return None

@@ -51,6 +51,10 @@ class Relays:
         self.has_daemons = bool(self._daemons)
         self.wait_until = began + DAEMON_SECONDS if self._daemons else 0.0
 
+    @property
+    def daemons(self) -> list[Daemon]:
+        return list(self._daemons.values())
+
     def note_changes(self, birth_of: Callable[[int], Birth | None]) -> None:
         """Enter in each file's history which outside writers acted for one of the daemons."""
         if not self._daemons:

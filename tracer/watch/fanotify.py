@@ -54,7 +54,7 @@ _READS_PER_DRAIN = 64
 _MOST_HELD_BYTES = 32 << 20
 _IDLE_SECONDS = 0.05
 _SHORT_QUEUE = 500  # events
-_FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE: no file is stamped earlier than it reads
+FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE: no file is stamped earlier than it reads
 
 Place = tuple[bytes, bytes]  # a folder's handle, and a name in it
 
@@ -232,7 +232,7 @@ def _queued_bytes(descriptor: int) -> int:
 
 
 def _now() -> tuple[int, int]:
-    return time.monotonic_ns(), time.clock_gettime_ns(_FILE_CLOCK)
+    return time.monotonic_ns(), time.clock_gettime_ns(FILE_CLOCK)
 
 
 def _events_in(chunk: bytes) -> Iterator[RawEvent]:

@@ -198,14 +198,14 @@ class Watcher:
         if handle in self._just_removed and handle not in index.by_handle:
             self._report(raw.pid, ops, *self._just_removed[handle])
         elif node := index.by_handle.get(handle) or self._find(handle, raw.place):
-            self._report(raw.pid, ops, node, index.names_of(node))
+            self._report(raw.pid, ops, node, names := index.names_of(node))
             if raw.mask & ~_READING:
                 index.stale.add(node)
             if raw.mask & fan.ATTRIB and node.children is not None:
                 # By its handle, since it may have been moved meanwhile.
                 with suppress(OSError), self.filesystems.open_by_handle(handle) as descriptor:
                     self.scanner.check_access(node, descriptor)
-            if raw.mask & fan.MODIFY and is_pid_file(index.names_of(node)):
+            if raw.mask & fan.MODIFY and is_pid_file(names):
                 # A daemon that rewrites its own pid file leaves it the same.
                 node.named_pid = raw.pid if node.named_pid == raw.pid else UNKNOWN_PID
                 self._pid_files.add(node)
