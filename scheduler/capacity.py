@@ -1,4 +1,4 @@
-"""Capacity: what each tool costs, whether a lap fits, and what would make it fit."""
+"""Capacity: what each tool costs, and whether a lap fits."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -20,6 +20,21 @@ class ToolCost(NamedTuple):
     limit: float = math.inf  # of its next run
     timed_out: bool = False
     is_unfinished: bool = False  # `seconds` is how long it had run when a pass ended
+    is_exclusive: bool = False
+    may_take: float = 0.0  # in a coming pass, if that can be more than `seconds`
+
+    @property
+    def most(self) -> float:
+        return max(self.seconds, self.may_take)
+
+
+class CostShare(NamedTuple):
+    """A tool or a family of tools, and its part of a lap's work."""
+
+    name: bytes
+    tools: int
+    seconds: float
+    share: float  # of all measured seconds
 
 
 def tool_costs(
@@ -29,27 +44,33 @@ def tool_costs(
     max_timeout: float,
 ) -> dict[bytes, ToolCost | None]:
     """Each tool's last time, or the time of a later run with no result if that was longer."""
+    if samples and samples[-1].max_timeout is not None:
+        max_timeout = samples[-1].max_timeout  # The reader does not know the passes' flags.
     settings = PassSettings(0, max_timeout=max_timeout)
-    costs: dict[bytes, ToolCost | None] = {}
-    limits = {
-        tool.name: records[tool.name].next_limit or limit_of(tool, records[tool.name], settings)
-        for tool in tools
-    }
-    for name, limit in limits.items():
-        record = records[name]
-        costs[name] = (
-            None
-            if record.cost is None
-            else ToolCost(record.cost, record.swept_at, limit, record.timed_out)
-        )
+    blanks, costs = {}, dict[bytes, ToolCost | None]()
+    for tool in tools:
+        record = records[tool.name]
+        limit = record.next_limit or limit_of(tool, record, settings)
+        blanks[tool.name] = blank = ToolCost(0.0, limit=limit, is_exclusive=tool.exclusive)
+        costs[tool.name] = None
+        if record.cost is not None:
+            # Each timeout doubles the limit, until one at the ceiling shows that the test hangs.
+            grows = record.timed_out and not record.hangs
+            costs[tool.name] = blank._replace(
+                seconds=record.cost,
+                measured_at=record.swept_at,
+                timed_out=record.timed_out,
+                may_take=max(limit, max_timeout) if grows else 0.0,
+            )
     for sample in samples:
         for name, seconds in sample.unfinished:
             if name not in costs or (records[name].swept_at or 0.0) > sample.started:
                 continue
-            known = costs[name]
+            known, blank = costs[name], blanks[name]
             # A run that had only just begun says less about a new tool than the mean does.
             if seconds > (known.seconds if known else sample.mean_cost or 0.0):
-                costs[name] = ToolCost(seconds, None, limits[name], is_unfinished=True)
+                most = max(min(2 * seconds, blank.limit), known.most if known else 0.0)
+                costs[name] = blank._replace(seconds=seconds, is_unfinished=True, may_take=most)
     return costs
 
 
@@ -75,14 +96,6 @@ class Capacity(NamedTuple):
     lap_fits_window: bool
 
 
-class Remedy(NamedTuple):
-    """Three ways to close a lap in every pass. Each is enough alone; None means it can't be."""
-
-    window: float | None
-    jobs: int | None
-    seconds_per_tool: float | None
-
-
 def capacity(
     tools: int, seconds_per_tool: float, window: float, cadence: float, jobs: int = 1
 ) -> Capacity:
@@ -106,19 +119,6 @@ def capacity(
         windows_per_lap=math.ceil(tools / held) if held else None,
         work_fits_cadence=wall <= cadence * _ROUNDING,
         lap_fits_window=window > 0 and wall <= window * _ROUNDING,
-    )
-
-
-def least_change(now: Capacity) -> Remedy | None:
-    """What would fit a lap in one pass, and that pass in the cadence. None if it fits already."""
-    if now.lap_fits_window and now.work_fits_cadence:
-        return None
-    room = min(now.window, now.cadence)
-    rounds = _rounds(room, now.seconds_per_tool, now.tools) if room else 0
-    return Remedy(
-        window=max(1, math.ceil(now.lap_wall_seconds)) if now.work_fits_cadence else None,
-        jobs=math.ceil(now.tools / rounds) if rounds else None,
-        seconds_per_tool=room / math.ceil(now.tools / now.jobs) if room else None,
     )
 
 

@@ -5,25 +5,28 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, takewhile
+from itertools import chain
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
-from scheduler.capacity import Capacity, Remedy, ToolCost, capacity, family, least_change
+from scheduler.advice import Advice, Schedule, advise
+from scheduler.capacity import Capacity, CostShare, ToolCost, capacity, family
 from scheduler.costs import Array, ExpectedWork, expected_work
 from scheduler.passes import (
     PassSample,
     RecentPasses,
+    real_spacing,
     real_window,
     since_schedule_change,
+    since_spacing_change,
     summarise_passes,
 )
 from scheduler.state import DAY
 from scheduler.steps import LANE_SHARE
 
-PROVISIONAL_DAYS = 7
+_PROVISIONAL_PERIODS = 7
 HISTORY_DAYS = 56
 _MOST_PERIODS = 112
 
@@ -42,15 +45,6 @@ _OUTAGE_PERIODS = 3
 _ONE_OFF_OUTAGES = 0.5  # how many of the history's outages are taken as never to recur
 _UNSEEN_PERIODS, _MOST_UNSEEN_SIGMA = 0.8, 0.25
 _HORIZON_DAYS = 3650
-
-
-class CostShare(NamedTuple):
-    """A tool or a family of tools, and its part of a lap's work."""
-
-    name: bytes
-    tools: int
-    seconds: float
-    share: float  # of all measured seconds
 
 
 class WhatIf(NamedTuple):
@@ -82,7 +76,7 @@ class Delivery(NamedTuple):
 
     periods: int
     with_pass: int
-    since_pass: int  # the latest periods, in a row, that had none
+    since_pass: int  # whole periods since the last pass. They are not among `periods`.
     outages: int  # runs of three or more periods that delivered nothing
     passes: int
     lasted: float  # their lengths, added up
@@ -106,6 +100,7 @@ class Forecast(NamedTuple):
     budget: float
     window: float  # the what-if, else what passes really get
     cadence: float
+    spacing: float  # the what-if cadence, else the real time between passes
     jobs: int
     capacity: Capacity | None  # against `window`
     against_budget: Capacity | None
@@ -118,11 +113,8 @@ class Forecast(NamedTuple):
     unfinished: tuple[CostShare, ...]  # tools whose cost is that of a run with no result
     expected: ExpectedWork
     delivery: Delivery | None
-    change_with_budget: Remedy | None  # as `change`, if passes got their whole budget
-    change: Remedy | None  # None if a lap fits already, or nothing is known
+    advice: Advice
     days_per_lap: DaysPerLap
-    delivered: tuple[float, ...]  # the rotation's tool-seconds in each period, oldest first
-    cost_history: tuple[tuple[float, float], ...]  # (wall, seconds per tool)
     cost_trend: float | None  # seconds per tool gained in a day
     growth: float | None  # tools gained in a day
     # Wall times. None if the lap doesn't fit even now, or still will in ten years.
@@ -130,10 +122,6 @@ class Forecast(NamedTuple):
     outgrows_cadence_at: float | None
     costliest_tools: tuple[CostShare, ...]
     costliest_families: tuple[CostShare, ...]
-
-    @property
-    def is_what_if(self) -> bool:
-        return self.what_if != _AS_IS
 
     @property
     def is_cut_short(self) -> bool:
@@ -162,31 +150,33 @@ def forecast(
     measured = {name: cost.seconds for name, cost in known.items()}
     unfinished = {name: cost.seconds for name, cost in known.items() if cost.is_unfinished}
     past = [sample for sample in samples if sample.started <= now]
-    periods, current = by_period(past, now, cadence), since_schedule_change(past)
-    current_periods = by_period(current, now, cadence)
-    recent = summarise_passes(current)
-    latest = [max(period, key=lambda s: s.started) for period in periods if period]
+    current, spacing = since_schedule_change(past), real_spacing(past, cadence)
+    periods, recent = by_period(since_spacing_change(current), spacing), summarise_passes(current)
+    latest = [max(day, key=lambda s: s.started) for day in by_period(past, DAY) if day]
     cost_history = tuple((s.started, s.mean_cost) for s in latest if s.mean_cost is not None)
     size_history = tuple((s.started, s.tools) for s in latest)
     cost_trend, growth = slope_per_day(cost_history), slope_per_day(size_history)
-    is_provisional = not current or now - current[0].started < PROVISIONAL_DAYS * DAY
+    # A pass that is only a little late has not been missed yet.
+    missed = max(0, math.floor((now - current[-1].started) / spacing - 0.25)) if current else 0
 
     tools = len(costs) if what_if.corpus_size is None else what_if.corpus_size
     per_tool = what_if.seconds_per_tool
     if per_tool is None and measured:
         per_tool = fmean(measured.values())
-    real = real_window(current, budget) if what_if.window is None else what_if.window
-    cadence = cadence if what_if.cadence is None else what_if.cadence
+    usual = real_window(current, budget)
+    real = usual if what_if.window is None else what_if.window
+    if what_if.cadence is not None:
+        cadence = spacing = what_if.cadence
     jobs = jobs if what_if.jobs is None else what_if.jobs
 
     fit = against_budget = next_lap = next_against_budget = delivery = None
     reason: str | None = NO_COSTS if tools else NO_TOOLS
-    days, expected = DaysPerLap(reason=reason), ExpectedWork()
+    days, expected, advice = DaysPerLap(reason=reason), ExpectedWork(), Advice()
     if tools and per_tool is not None:
         fit, reason = capacity(tools, per_tool, real, cadence, jobs), None
         against_budget = capacity(tools, per_tool, budget, cadence, jobs)
         if what_if.seconds_per_tool is None:
-            ahead = (fit.windows_per_lap or 0) * cadence / DAY / 2
+            ahead = (fit.windows_per_lap or 0) * spacing / DAY / 2
             expected = expected_work(known.values(), past, now, ahead)
         each = per_tool * expected.factor
         next_lap = capacity(tools, each, real, cadence, jobs)
@@ -195,12 +185,17 @@ def forecast(
             # Those tools need more than the time that they are counted with.
             fit = fit._replace(lap_fits_window=False)
             next_lap = next_lap._replace(lap_fits_window=False)
-        delivered = _delivered(current_periods, next_lap, what_if)
+        delivered = _delivered(periods, next_lap, Schedule(budget, usual, spacing, jobs), what_if)
         if delivered:
-            new_tools = max(0.0, growth or 0.0) * cadence / DAY
-            delivery = _delivery(current_periods, delivered, next_lap, new_tools)
+            new_tools = max(0.0, growth or 0.0) * spacing / DAY
+            delivery = _delivery(periods, delivered, next_lap, new_tools, missed)
         added = delivery.growth if delivery else 0.0
-        days = _days_per_lap(delivered, fit, expected, added, is_provisional)
+        days = _days_per_lap(delivered, fit, expected, added, spacing)
+        coming = _coming_costs(known, expected, what_if)
+        if what_if.window is None:
+            advice = advise(coming, tools, Schedule(budget, real, cadence, jobs), recent)
+        else:
+            advice = advise(coming, tools, Schedule(real, real, cadence, jobs), None)
 
     def outgrows(room: float) -> float | None:
         left = days_until_over(fit, room, growth or 0.0, cost_trend or 0.0) if fit else None
@@ -212,6 +207,7 @@ def forecast(
         budget=budget,
         window=real,
         cadence=cadence,
+        spacing=spacing,
         jobs=jobs,
         capacity=fit,
         against_budget=against_budget,
@@ -223,13 +219,8 @@ def forecast(
         unfinished=_costliest(unfinished, lambda name: name),
         expected=expected,
         delivery=delivery,
-        change_with_budget=least_change(next_against_budget) if next_against_budget else None,
-        change=least_change(next_lap) if next_lap else None,
+        advice=advice,
         days_per_lap=days,
-        delivered=tuple(
-            math.fsum(s.rotation_seconds for s in period) for period in current_periods
-        ),
-        cost_history=cost_history,
         cost_trend=cost_trend,
         growth=growth,
         outgrows_window_at=outgrows(real),
@@ -239,27 +230,52 @@ def forecast(
     )
 
 
-def _delivered(periods: list[list[PassSample]], fit: Capacity, what_if: WhatIf) -> list[float]:
-    """Each period's tool-seconds, as they were or as they would have been. Infinite is enough."""
-    usual = real_window([sample for period in periods for sample in period], math.inf)
-    room, work = min(fit.window, fit.cadence), fit.lap_seconds
+def _coming_costs(
+    known: dict[bytes, ToolCost], expected: ExpectedWork, what_if: WhatIf
+) -> dict[bytes, ToolCost]:
+    """The costs to advise on. A made-up corpus has one tool, which stands for all."""
+    if what_if.seconds_per_tool is not None:
+        return {b"": ToolCost(what_if.seconds_per_tool)}
+    if what_if.corpus_size is not None:
+        return {b"": ToolCost(fmean(cost.most for cost in known.values()))}
+    slower = 1 + max(0.0, expected.speed_change)
+    return {
+        name: cost if cost.timed_out else cost._replace(seconds=cost.seconds * slower)
+        for name, cost in known.items()
+    }
+
+
+def _delivered(
+    periods: list[list[PassSample]], lap: Capacity, now: Schedule, what_if: WhatIf
+) -> list[float]:
+    """Each period's tool-seconds, as passes now run or under the what-if. Infinite is a lap."""
 
     def of(sample: PassSample) -> float:
-        if sample.wrapped:  # it ran out of tools, so its length is no measure of its window
-            could_take = max(sample.budget, sample.seconds) if what_if == _AS_IS else room
-            return math.inf if work <= could_take * fit.jobs else could_take * fit.jobs
-        had = min(usual, sample.budget)
-        had = sample.seconds if math.isinf(had) else had
-        longer = room / had if what_if.window is not None and had else 1.0
-        wider = fit.jobs / sample.jobs if what_if.jobs is not None else 1.0
-        done = sample.rotation_seconds * longer * wider
-        return math.inf if what_if != _AS_IS and done >= work > 0 else done
+        had = sample.seconds if sample.ending.is_early else max(sample.budget, sample.seconds)
+        if what_if == _AS_IS and (sample.budget, sample.jobs) == (now.budget, now.jobs):
+            if not sample.wrapped:
+                return sample.rotation_seconds
+            return math.inf if lap.lap_seconds <= had * now.jobs else had * now.jobs
+        if not sample.ending.is_early:
+            gets = lap.window
+        elif what_if.window is not None and now.window:
+            gets = had * lap.window / now.window
+        else:
+            gets = min(had, now.budget)
+        gets = min(gets, now.cadence)
+        # One that ran out of tools, or had no time, is no measure of what a window holds.
+        pace = sample.rotation_seconds / sample.jobs / had if had and not sample.wrapped else 1.0
+        return math.inf if lap.lap_wall_seconds <= gets else gets * pace * now.jobs
 
     return [sum(of(sample) for sample in period) for period in periods]
 
 
 def _delivery(
-    periods: list[list[PassSample]], delivered: list[float], lap: Capacity, new_tools: float
+    periods: list[list[PassSample]],
+    delivered: list[float],
+    lap: Capacity,
+    new_tools: float,
+    missed: int,
 ) -> Delivery:
     complete = delivered.count(math.inf)
     partial = sum(filter(math.isfinite, delivered))
@@ -272,7 +288,7 @@ def _delivery(
     return Delivery(
         periods=len(periods),
         with_pass=sum(map(bool, periods)),
-        since_pass=len(list(takewhile(lambda period: not period, reversed(periods)))),
+        since_pass=missed,
         outages=int((_stretches(delivered)[1] > _OUTAGE_PERIODS).sum()) if any(delivered) else 0,
         passes=sum(map(len, periods)),
         lasted=sum(sample.seconds for sample in chain(*periods)),
@@ -286,17 +302,17 @@ def _delivery(
 
 
 def _days_per_lap(
-    delivered: list[float], fit: Capacity, expected: ExpectedWork, growth: float, provisional: bool
+    delivered: list[float], fit: Capacity, expected: ExpectedWork, growth: float, spacing: float
 ) -> DaysPerLap:
+    provisional = len(delivered) < _PROVISIONAL_PERIODS
     if not fit.window:
         return DaysPerLap(reason=NO_WINDOW, provisional=provisional)
     if not delivered:
         return DaysPerLap(reason=NO_HISTORY)
     if not any(delivered):
         return DaysPerLap(reason=NO_DELIVERY, provisional=provisional)
-    period = fit.cadence / DAY
     p10, p50, p90 = (
-        periods * period if math.isfinite(periods) else None
+        periods * spacing / DAY if math.isfinite(periods) else None
         for periods in periods_per_lap(delivered, fit.lap_seconds, expected, growth)
     )
     reason = OUTGROWN if p50 is None else MAYBE_NEVER if p90 is None else None
@@ -350,7 +366,7 @@ def _stretches(delivered: Sequence[float]) -> tuple[Array, Array, Array]:
     """The history's parts: the work of each, its periods, and the chance of drawing it.
 
     A part is a period that delivered work and the empty ones before it, so that an outage is drawn
-    whole. The empty periods at the end of the history go to the first part.
+    whole. Any empty periods at the end of the history go to the first part.
     """
     places = np.flatnonzero(delivered)
     works = np.array(delivered)[places]
@@ -386,24 +402,20 @@ def days_until_over(
     return int(days[over.argmax()]) if over.any() else None
 
 
-def by_period(samples: Sequence[PassSample], now: float, cadence: float) -> list[list[PassSample]]:
-    """The passes of each recent day (or other cadence), oldest first, with empty ones kept.
+def by_period(samples: Sequence[PassSample], period: float) -> list[list[PassSample]]:
+    """The passes of each period up to the last pass's, oldest first, with empty ones kept.
 
     Periods are centred on the latest pass. Cut at midnight, they would turn a pass that starts
     near it into a run of empty and double days.
     """
-    past = [s for s in samples if s.started <= now and s.budget > 0]
-    if not past:
+    if not (past := [s for s in samples if s.budget > 0]):
         return []
     latest = max(s.started for s in past)
-    # A pass that is only a little late has not been missed yet.
-    missed = max(0, math.floor((now - latest) / cadence - 0.25))
-    oldest = missed + round((latest - min(s.started for s in past)) / cadence)
-    wanted = min(max(HISTORY_DAYS, math.ceil(HISTORY_DAYS * DAY / cadence)), _MOST_PERIODS)
+    oldest = round((latest - min(s.started for s in past)) / period)
+    wanted = min(max(HISTORY_DAYS, math.ceil(HISTORY_DAYS * DAY / period)), _MOST_PERIODS)
     periods: list[list[PassSample]] = [[] for _ in range(min(oldest + 1, wanted))]
     for sample in past:
-        age = missed + round((latest - sample.started) / cadence)
-        if age < len(periods):
+        if (age := round((latest - sample.started) / period)) < len(periods):
             periods[-1 - age].append(sample)
     return periods
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import pairwise
 from statistics import fmean, median_high
 from typing import NamedTuple
 
@@ -15,6 +16,10 @@ _RECENT_PASSES = 14
 # A timer or a budget gives several passes the same time. Power cuts do not.
 PASSES_ALIKE, _ALIKE_AMONG, _ALIKE_WITHIN = 3, 5, 0.05
 _LEAST_CHANGE_OF_SCHEDULE = 0.2
+_LEAST_CHANGE_OF_SPACING = 2.5  # a factor, which a missed pass or two does not reach
+_LATE_AFTER = 1.5  # times the usual wait for a pass
+# Time outside tests that is beyond this, for each test, went to idle jobs or to changed tools.
+_MOST_OVERHEAD_SECONDS = 0.1
 
 
 class PassEnding(StrEnum):
@@ -43,6 +48,7 @@ class PassSample:
     wrapped: bool = False
     jobs: int = 1
     budget: float = math.inf
+    max_timeout: float | None = None
     ending: PassEnding = PassEnding.KILLED  # until the pass stores another
     unfinished: tuple[Unfinished, ...] = ()
     reruns: tuple[Reruns, ...] = ()
@@ -70,15 +76,62 @@ def sample_of(state: PassState, started: float, elapsed: float, ending: PassEndi
         wrapped=state.wrapped,
         jobs=state.agenda.settings.jobs,
         budget=state.agenda.settings.budget,
+        max_timeout=state.agenda.settings.max_timeout,
         ending=PassEnding.FINISHED if state.wrapped and not state.running else ending,
         unfinished=(*state.unfinished, *running),
         reruns=state.reruns,
     )
 
 
+def _gaps(passes: Sequence[PassSample]) -> list[float]:
+    return [later.started - earlier.started for earlier, later in pairwise(passes)]
+
+
+def _usual_gap(gaps: Sequence[float]) -> float:
+    # Passes by hand shorten gaps and never lengthen them, so a few long ones are evidence enough.
+    return max(median_high(gaps[-_RECENT_PASSES:]), min(gaps[-PASSES_ALIKE:]))
+
+
+def _in_order(samples: Sequence[PassSample]) -> list[PassSample]:
+    return sorted((s for s in samples if s.budget > 0), key=lambda s: s.started)
+
+
+def real_spacing(samples: Sequence[PassSample], cadence: float) -> float:
+    """The usual time from the start of one pass to the next. With too few passes, the cadence."""
+    if len(passes := _in_order(samples)) < PASSES_ALIKE:
+        return cadence
+    gap = _usual_gap(_gaps(passes))
+    return cadence if not gap or math.isclose(gap, cadence, rel_tol=_ALIKE_WITHIN) else gap
+
+
+def have_stopped(samples: Sequence[PassSample], now: float, cadence: float) -> bool:
+    """Whether the next pass is well overdue, given that none is running."""
+    wait = max(cadence, real_spacing(samples, cadence))
+    return bool(samples) and now - max(s.started for s in samples) > _LATE_AFTER * wait
+
+
+def since_spacing_change(samples: Sequence[PassSample]) -> list[PassSample]:
+    """The passes since they began to come as often as they do now, oldest first."""
+    passes = _in_order(samples)
+    if not (gaps := _gaps(passes)):
+        return passes
+    present = _usual_gap(gaps)
+
+    def is_alike(gap: float) -> bool:
+        return present / _LEAST_CHANGE_OF_SPACING <= gap <= present * _LEAST_CHANGE_OF_SPACING
+
+    for begins in range(len(gaps), PASSES_ALIKE - 2, -1):
+        if not is_alike(_usual_gap(gaps[max(0, begins - _RECENT_PASSES) : begins])):
+            # The usual gap follows a change some passes late.
+            while begins and is_alike(gaps[begins - 1]):
+                begins -= 1
+            return passes[begins:]
+    return passes
+
+
 def since_schedule_change(samples: Sequence[PassSample]) -> list[PassSample]:
     """The passes since their usual window or their jobs last changed, oldest first."""
-    passes = sorted((s for s in samples if s.budget > 0), key=lambda s: s.started)
+    passes = _in_order(samples)
     sizes = [sample.window * sample.jobs for sample in passes]
     present, begins = None, 0
     for end in range(len(sizes), 0, -1):
@@ -109,8 +162,8 @@ def recent_passes(samples: Sequence[PassSample]) -> list[PassSample]:
 
 def real_window(samples: Sequence[PassSample], budget: float) -> float:
     """The window that passes really get: the budget, unless something else usually ends them."""
-    windows = [sample.window for sample in recent_passes(samples)]
-    return min(budget, median_high(windows) if windows else math.inf)
+    windows = [s.seconds if s.ending.is_early else budget for s in recent_passes(samples)]
+    return min(budget, median_high(windows or [budget]))
 
 
 class RecentPasses(NamedTuple):
@@ -120,12 +173,17 @@ class RecentPasses(NamedTuple):
     endings: dict[PassEnding, int]  # the most frequent first
     stopped_after: float | None  # the median length of those that ended early
     lost_seconds: float  # the mean, over those, of the time in runs that got no result
-    budget: float  # the median
+    overhead: float  # the seconds that a pass spends outside tests, for each test
     last: PassSample
 
     @property
     def early(self) -> int:
         return sum(count for ending, count in self.endings.items() if ending.is_early)
+
+    @property
+    def early_ending(self) -> PassEnding:
+        """The most frequent of the early endings, of which there must be one."""
+        return next(ending for ending in self.endings if ending.is_early)
 
     @property
     def usually_end_early(self) -> bool:
@@ -136,11 +194,13 @@ def summarise_passes(samples: Sequence[PassSample]) -> RecentPasses | None:
     if not (recent := recent_passes(samples)):
         return None
     early = [sample for sample in recent if sample.ending.is_early]
+    fullest = max(reversed(recent), key=lambda sample: sample.swept)
+    outside = fullest.seconds * fullest.jobs - fullest.rotation_seconds - fullest.lost_seconds
     return RecentPasses(
         passes=len(recent),
         endings=dict(Counter(sample.ending for sample in recent).most_common()),
         stopped_after=median_high(s.seconds for s in early) if early else None,
         lost_seconds=fmean(s.lost_seconds for s in early) if early else 0.0,
-        budget=median_high(sample.budget for sample in recent),
+        overhead=min(_MOST_OVERHEAD_SECONDS, max(0.0, outside) / max(1, fullest.swept)),
         last=recent[-1],
     )

@@ -498,6 +498,34 @@ MUTANTS = {
         "report/test_coverage.py::test_the_metrics_keep_the_passes_jobs_and_budget_whoever_writes_them",
         ("report/metrics.py", "load.jobs", "view.options.jobs"),
     ),
+    "advice: limits that grow are ignored": (
+        "scheduler/test_advice.py",
+        ("../scheduler/capacity.py", "record.timed_out and not record.hangs", "False"),
+    ),
+    "advice: hung tests go unnamed": (
+        "scheduler/test_advice.py",
+        ("../scheduler/advice.py", "else _slow_tests(costs)", "else ()"),
+    ),
+    "advice: the cadence stands for the real spacing": (
+        "scheduler/test_forecast.py::test_a_lap_is_five_times_the_real_spacing",
+        ("../scheduler/forecast.py", "real_spacing(past, cadence)", "cadence"),
+    ),
+    "advice: passes that all die go unmentioned": (
+        "report/test_next_steps.py::test_passes_that_all_die_are_a_warning_at_the_top",
+        ("views/concerns.py", "if early and (", "if False and ("),
+    ),
+    "advice: a write from before a fix counts as landed": (
+        "report/test_next_steps.py::test_each_finding_says_whether_it_landed_since_it_opened",
+        ("findings.py", "before.is_open and before.landed", "before.landed"),
+    ),
+    "advice: another user's store chooses the tools": (
+        "report/test_next_steps.py::test_another_users_store_does_not_choose_what_is_run",
+        ("report/store_view.py", ".st_uid == resolve(joined, environment).owner.uid", ""),
+    ),
+    "advice: a phone breaks flags and times": (
+        "report/test_page.py::test_nothing_overflows_even_with_everything_open",
+        ("report/page/page.css", ".word { display: inline-block;", ".word {"),
+    ),
     "coverage: a phone hides a column": (
         "report/test_page.py::test_a_phone_loses_no_text",
         ("report/page/page.css", "flex: 0 0 20%;", "display: none;"),

@@ -42,6 +42,7 @@ def after_run(
     """
     by_path, forged = {finding.path: finding for finding in known}, run.forged()
     created = {write.path for write in run.writes if write.op is Op.CREATE}
+    landed = {write.path for write in run.writes if write.landed and write.rule.durable}
     exempt = {write.path: write.rule for write in run.writes if not write.rule.durable}
     present = filter(None, [tool, *map(hashes_now, run.scripts)] if forged else [tool])
     code = {hashes.digest: hashes.code for hashes in present}
@@ -50,7 +51,7 @@ def after_run(
         before = by_path.get(path)
         is_the_tools = before and before.is_open and before.copy is None
         if not (run.is_copy and is_the_tools):
-            by_path[path] = _seen(before, run, write, path in created, code)
+            by_path[path] = _seen(before, run, write, path in created, path in landed, code)
     # An incomplete run may never have reached the write.
     if run.shortfall is None:
         for path, finding in by_path.items():
@@ -157,7 +158,12 @@ def close_for_removed_tools(
 
 
 def _seen(
-    before: Finding | None, run: Run, write: Write, is_created: bool, code: dict[str, str]
+    before: Finding | None,
+    run: Run,
+    write: Write,
+    is_created: bool,
+    has_landed: bool,
+    code: dict[str, str],
 ) -> Finding:
     assert run.id is not None
     chain = run.chain(write)
@@ -172,7 +178,7 @@ def _seen(
         rule=write.rule,
         op=write.op,
         created=is_created,
-        landed=write.landed or bool(before and before.landed),
+        landed=has_landed or bool(before and before.is_open and before.landed),
         comm=chain[-1].comm,
         author=run.author(write),
         digest=run.digest,

@@ -336,7 +336,7 @@ def test_a_pass_says_which_fix_has_emptied_its_test(box):
     status = box.read("status")
     assert status["hollow"] == ["mesh-a"]
     assert status["depth"] == {"hollow": 1, "real": 1, "unknown": 0, "not-measured": 0}
-    assert re.search(r"1 hollow test\..*\n  mesh-a\n", box.meshtrace("status").out)
+    assert re.search(r"1 hollow test\n  mesh-a\n", box.meshtrace("status").out)
     metrics = (box.root / "metrics.prom").read_text()
     assert re.search(r"^meshtrace_tools_hollow\{.*\} 1.0$", metrics, re.MULTILINE)
     assert re.search(r'^meshtrace_tools_by_depth\{depth="real".*\} 1.0$', metrics, re.MULTILINE)

@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from scheduler.state import DAY
 from tests.support.box import finish, until
 from tracer.store.reader import open_reader
 from tracer.text import span
@@ -77,17 +78,16 @@ def test_passes_that_are_always_killed_are_named_as_the_cause(box):
     assert delivered["seconds"] >= 6 * 0.2
     said = " ".join(found["explanation"])
     assert "The budget is 20.0 h, but the last 3 passes were killed." in said
-    assert f"So a pass really gets {span(window)}." in said
-    daily = delivered["per_period"]
-    assert f"{span(lap)} ÷ {span(daily)} = {lap / daily:.1f} day" in said
-    assert f"find what kills passes after {span(window)}" in found["advice"]
-    assert "With the whole budget of 20.0 h, a lap takes 1 pass." in found["advice"]
-    assert "--jobs" not in found["advice"]
+    assert f"and gets {span(window)}." in said
+    assert found["days_per_lap"]["p50"] * DAY == pytest.approx(
+        lap / delivered["per_period"] * found["spacing"], rel=0.3
+    )
+    assert found["advice"].startswith(f"Find what ends passes after {span(window)}")
+    assert "--" not in found["advice"]
 
     for shown in (box.meshtrace("forecast").out, text_of(page_of(box))):
         shown = " ".join(shown.replace("`", "").split())
         assert f"{said} {found['advice']}".replace("`", "") in shown
-        assert found["costliest_tools"][0]["explain"] in shown
     command = found["costliest_tools"][0]["explain"]
     assert re.fullmatch(f"sudo meshtrace explain .*--tools {box.bin} .*mesh-.", command)
 
@@ -114,7 +114,7 @@ def test_a_pass_killed_during_a_long_test_counts_the_lost_time(box, earlier_pass
     )
     assert box.read("status")["last_pass"]["seconds"] > unfinished["seconds"]
     assert found["lap_fits_window"] == bool(earlier_passes)
-    assert "find what kills passes" in found["advice"]
+    assert "Find what ends passes" in found["advice"]
     assert f"mesh-b had run for {span(unfinished['seconds'])}" in text_of(page_of(box))
 
     (box.root / "slow").unlink()

@@ -75,7 +75,7 @@ def test_no_color(box):
 
 def test_help_version_and_completion(box):
     listed = re.findall(r"^  (\w+)  ", box.meshtrace("--help").out.split("Commands:")[1], re.M)
-    assert len(listed) == 15
+    assert len(listed) == 17
     for name in listed:
         assert re.search(rf"Examples:\n.*meshtrace {name}", box.meshtrace(name, "--help").out)
     assert re.fullmatch(r"meshtrace [\d.]+\n", box.meshtrace("--version").out)

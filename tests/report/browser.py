@@ -52,6 +52,16 @@ class Browser:
         while load not in [(e["name"], e["loaderId"]) for e in self.seen("Page.lifecycleEvent")]:
             self._receive()
 
+    @contextmanager
+    def clock_ahead(self, seconds):
+        """For the pages that are opened inside."""
+        source = f"{{ const now = Date.now; Date.now = () => now() + {seconds * 1000}; }}"
+        script = self.call("Page.addScriptToEvaluateOnNewDocument", source=source)
+        try:
+            yield
+        finally:
+            self.call("Page.removeScriptToEvaluateOnNewDocument", **script)
+
     def evaluate(self, expression):
         reply = self.call(
             "Runtime.evaluate", expression=expression, awaitPromise=True, returnByValue=True

@@ -3,6 +3,7 @@
 import base64
 import itertools
 import os
+import re
 
 from tests.report.real import append, start_on, write_page
 from tests.support.box import finish
@@ -18,12 +19,14 @@ BODIES = {
     "cam-probe": "emit camera found",
     "chat-send": "emit message sent",
     "wifi-scan": "emit scan done",
-    "voice-beat": 'echo alive >> "$MESH_HOME/voice-beat.log"',
+    "voice-beat": '# doctor-artifact: $MESH_HOME/voice-beat.log 30m\necho alive >> "$MESH_HOME/voice-beat.log"',
     "dns-ping": 'date > "$MESH_HOME/dns.cache"',
     "job-send": 'echo sent >> "$MESH_HOME/jobs.log"',
     "cam-scan": "exit 2",
     "key-probe": "exit 1",
 }
+# A machine with the default folders needs none of these.
+_BOX_FLAGS = r' <span class="word">--(?:state|config|user|copy-dir)</span> (?:<span.*?</span>|\w+)'
 CONFIG = """[tool.mesh-dns-ping]
 accept = [{path = "dns.cache", reason = "only a cache"}]
 """
@@ -39,7 +42,6 @@ def test_draw_the_page(box, browser):
             box.tool("mesh-job-send")
         if days_ago not in (12, 5, 4):
             finish(start_on(box, days_ago + 0.2, "sweep", "--budget", "6s", *config))
-    box.sweep("--contain", "--open", *config)
     observer = start_observer(box, *config)
     judged(box, "mesh-voice-beat")
     for name in ("mesh-gate-push", "mesh-lan-list"):
@@ -49,9 +51,10 @@ def test_draw_the_page(box, browser):
     page = write_page(box)
     stop_observer(observer)
     text = page.read_text().replace(f"{box.mesh}", "~/.mesh").replace(f"{box.bin}", "~/.local/bin")
+    text = re.sub(_BOX_FLAGS, "", text)
     page.write_text(text.replace(f"on {os.uname().nodename}", "on node-1"))
     browser.open(page)
-    assert "4 open findings" in browser.text("#action")
+    assert "forgeries were contained" in browser.text("#action")
     clip = {"x": 0, "y": 0, "width": 1280, "height": 1560, "scale": 1}
     shot = browser.call("Page.captureScreenshot", clip=clip, captureBeyondViewport=True)
     (CHECKOUT / "docs/report.png").write_bytes(base64.b64decode(shot["data"]))

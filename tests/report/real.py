@@ -12,11 +12,35 @@ from tests.support.box import finish
 from tests.support.world import CHECKOUT
 
 RULES = CHECKOUT / "contrib/meshtrace.rules.yml"
-# Only meshtrace's own wall clock moves. The kernel's, and so each file's mtime, stays true.
+# Only meshtrace's own clocks move. The kernel's, and so each file's mtime, stay true.
+# Seconds in the file clock-jump pass at once, also for a command that is already running.
 _SHIFT = """import os, time
-_real, _shift = time.time, float(os.environ["CLOCK_SHIFT"])
-time.time = lambda: _real() + _shift
+_wall, _monotonic, _shift = time.time, time.monotonic, float(os.environ["CLOCK_SHIFT"])
+_file = os.path.abspath("clock-jump")
+def _jump():
+    return float(open(_file).read()) if os.path.exists(_file) else 0
+time.time = lambda: _wall() + _shift + _jump()
+time.monotonic = lambda: _monotonic() + _jump()
 """
+OPEN_ALL = """Promise.all([...document.querySelectorAll("details")].map((each) => new Promise((done) => {
+    each.addEventListener("toggle", () => done());
+    each.open = true;
+})))"""
+# Each flag, date and time that is shown on more than one line.
+BROKEN_WORDS = r"""(() => {
+    const texts = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
+    const pattern = /--[a-z-]+|\d{4}-\d\d-\d\d\S*|\d\d:\d\d\S*|\d[\d.]* (ms|s|min|h|days)\b/g;
+    const broken = [];
+    while (texts.nextNode()) {
+        for (const found of texts.currentNode.data.matchAll(pattern)) {
+            const range = new Range();
+            range.setStart(texts.currentNode, found.index);
+            range.setEnd(texts.currentNode, found.index + found[0].length);
+            if (new Set([...range.getClientRects()].map((box) => box.top)).size > 1) broken.push(found[0]);
+        }
+    }
+    return broken;
+})()"""
 
 
 def start_on(box, days_ago, *words, **options):

@@ -196,8 +196,8 @@ def busy_box():
 
 def observed(view, name, forger):
     """With an observer that was killed once, and one forged file."""
-    gap = GapView(NOW - 7500, NOW - 7200, GapCause.KILLED)
-    observer = ObserverView(True, "observing", 4242, NOW - 7200, NOW, [gap], True, 300)
+    gap = GapView(NOW - 7500, NOW - 7200, GapCause.KILLED, 300)
+    observer = ObserverView(True, "observing", 4242, NOW - 7200, NOW, [gap], True, 300, [gap], 300)
     mtime = int(NOW - 60) * 10**9
     path = MESH + b"/" + name
     file = judge_file(path, mtime, [sample_entry(path, mtime, forger)], 900, NOW)

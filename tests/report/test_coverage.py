@@ -55,7 +55,8 @@ def test_a_tool_that_always_exits_2_is_never_judged(box, browser):
     assert [spot["family"] for spot in status["blind_spots"]] == ["mesh-camera-*", "mesh-new-*"]
     text = text_of(box, "status")
     assert text.index("1 tool never judged") < text.index("Covered 1 of 3 tools")
-    assert "mesh-camera Its last run was inconclusive (not-applicable). The test exited 2" in text
+    assert "mesh-camera last run: not-applicable" in text
+    assert "(not-applicable). The test exited 2" in text_of(box, "status", "--all")
     browser.open(write_page(box))
     assert "1 tool never judged" in browser.text("#action")
     assert browser.text("#tools tbody tr").startswith("mesh-camera never judged no verdict")
@@ -159,7 +160,7 @@ def test_only_a_change_to_code_fixes_and_the_other_closings_say_why(box):
         ("mesh-d", "fixed", None),
         ("mesh-e", "not-reproduced", "same-code"),
     ]
-    text = text_of(box, "status")
+    text = text_of(box, "status", "--all")
     assert all(finding["why_closed"] in text for finding in second["closed"])
 
     third = sweep(box).out
@@ -176,16 +177,16 @@ def test_an_accepted_finding_is_open_in_no_report(box, browser):
     assert "This sweep opened 2 findings, 1 of them accepted\n" in sweep(box, *config).out
     assert box.read("status")["finding_counts"] == {"open": 1, "accepted": 1, "closed": 0}
     text = text_of(box, "status")
-    assert "\n1 open finding." in text
-    assert f"\n1 accepted finding\nmesh-a {box.mesh}/chat.log accepted by design\n" in text
+    assert "\n1 forgery was contained\n" in text
+    assert f"\n1 accepted finding\nmesh-a {box.mesh}/chat.log accepted by design" in text
     assert (metrics(box)["findings_open",], metrics(box)["findings_accepted",]) == (1, 1)
     browser.open(write_page(box))
-    assert "1 open finding " in browser.text("#action")
+    assert "1 forgery was contained " in browser.text("#action")
     assert "Open findings 1 1 accepted" in browser.text("#glance")
     assert list(sweep(box, *config, "--open", "--json").runs) == ["mesh-b"]
 
 
-def test_every_report_gives_the_explain_command_of_a_finding_and_a_timeout(box, browser):
+def test_reports_give_the_explain_command_of_a_finding_and_a_timeout(box, browser):
     box.tool("mesh-a", 'echo | tee -a "$MESH_HOME/a.log" >> "$MESH_HOME/b.log"')
     box.tool("mesh-b", "exit 1")
     box.tool("mesh-hang", "[[ ! -e $BOX/hang ]] || sleep 600")
@@ -198,11 +199,11 @@ def test_every_report_gives_the_explain_command_of_a_finding_and_a_timeout(box, 
     status = box.read("status")
     assert [finding["explain"] for finding in status["findings"]] == [forger, forger]
     assert [row["explain"] for row in status["verdicts"] if row["explain"]] == [hang]
-    assert re.findall("sudo meshtrace explain .*", text_of(box, "status")) == [forger, hang]
-    assert hang in text_of(box, "forecast")
+    assert "Timed out mesh-hang" in text_of(box, "status")
     browser.open(write_page(box))
     browser.evaluate("document.querySelector('.finding').open = true")
-    assert browser.visible(".command") == [forger, hang, hang]
+    (finding,), (tool,) = browser.visible(".finding .command"), browser.visible("#tools .command")
+    assert (finding.endswith(" mesh-a"), tool.endswith(" --timeout 1 mesh-hang")) == (True, True)
 
 
 def test_with_nothing_changed_or_open_nothing_is_swept(box):
@@ -270,9 +271,9 @@ def test_all_cuts_nothing_short_and_adds_what_was_exempt(box):
     box.tool("mesh-lock", 'echo > "$MESH_HOME/a.lock"')
     sweep(box)
     short, full = text_of(box, "status"), text_of(box, "status", "--all")
-    assert "... and 10 more; --all has them all" in short
+    assert "... and 17 more; --all has them all" in short
     assert ("mesh-19" in short, "a.lock" in short) == (False, False)
-    assert ("mesh-19 Its last run" in full, "more;" in full) == (True, False)
+    assert ("mesh-19 last run" in full, "more;" in full) == (True, False)
     assert f"mesh-lock {box.mesh}/a.lock scratch" in full
     assert [each["tool"] for each in box.read("status", "--all")["exempt_by_name"]] == ["mesh-lock"]
 

@@ -9,8 +9,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from scheduler.forecast import DaysPerLap
 from scheduler.state import Ledger, ToolRecord
+from tests.report.real import BROKEN_WORDS, OPEN_ALL
 from tests.report.simulated import (
     HOSTILE,
     HOSTILE_SHOWN,
@@ -23,7 +23,7 @@ from tests.report.simulated import (
     hostile_box,
     overview,
 )
-from tracer.report.page.charts import cost_chart, draw_windows, range_chart
+from tracer.report.page.charts import draw_windows
 from tracer.report.page.render import render_page
 from tracer.store.entries import FindingState, Snapshot
 from tracer.views.activity import pass_view
@@ -123,33 +123,17 @@ def test_a_running_pass_is_not_called_killed():
     assert "running as pid 1" in running.text
 
 
-def test_the_strips_go_by_results_and_not_by_windows():
+def test_the_band_goes_by_results_and_not_by_windows():
     records = {name: ToolRecord("0", swept_at=began(0), lap=2) for name in TEN[:6]}
     records[TEN[2]] = ToolRecord("0", swept_at=began(40), lap=2)
     records[TEN[6]] = ToolRecord("0", swept_at=began(1), lap=1)
     drawn = picture(a_pass(1, TEN[0], TEN[-1]), records=records, ledger=Ledger(lap=2))
     assert tenths(each.bar for each in drawn.unreached) == [(2, 3), (7, 10)]
-    assert [each[:3] for each in drawn.not_in_lap] == [(b"mesh-n", b"mesh-t", 4)]
 
 
 def test_a_label_names_the_tool_at_its_tick():
     drawn = draw_windows(overview(NAMES[:24], Snapshot(passes=[a_pass(0, None, None)])))
     assert [b"mesh-" + label for label in drawn.labels] == NAMES[:24:2]
-
-
-def test_costs_are_placed_by_date_on_an_axis_from_zero():
-    days = [(4, 30.0), (3, 99.0), (3, 10.0), (2, None), (0, 0.0)]
-    chart = cost_chart([a_pass(ago, None, None, cost=cost).sample for ago, cost in days])
-    assert [point[:2] for point in chart.points] == [(0, 0.25), (0.25, 0.75), (1, 1)]
-    assert chart.ticks == [(1, "0"), (0.75, "10"), (0.5, "20"), (0.25, "30"), (0, "40")]
-    assert cost_chart([a_pass(0, None, None, cost=0.0).sample]).points[0][:2] == (0.5, 1)
-
-
-def test_the_range_runs_from_p10_to_p90_or_off_the_edge():
-    assert range_chart(DaysPerLap(10, 20, 30))[:4] == (0.25, 0.5, 0.75, False)
-    assert range_chart(DaysPerLap(10, 20, None))[:4] == (0.25, 0.5, 1, True)
-    assert range_chart(DaysPerLap(20, None, None))[:4] == (0.5, None, 1, True)
-    assert range_chart(DaysPerLap()) is None
 
 
 @pytest.mark.parametrize(
@@ -160,12 +144,12 @@ def test_the_range_runs_from_p10_to_p90_or_off_the_edge():
         ("one pass", "Every tool had a result today."),
         ("one pass", "Every tool was reached in one pass."),
         ("busy", "Lap 1 has 142 tools to go"),
-        ("one pass", "Provisional: under 7 days"),
+        ("one pass", "That rests on only a few passes."),
         ("busy", "Open findings 5 1 accepted, 1 closed"),
         ("busy", "The widest gap is 141 tools, from mesh-job-send to mesh-node-send."),
-        ("busy", "mesh-key-*0 of 20"),
+        ("busy", "Least: mesh-agent-* (0 of 20)"),
         ("busy", "1 tool in quarantine"),
-        ("busy", "1 file fresh only through dry runs"),
+        ("busy", "1 service looks alive only through tests"),
         ("busy", "/mesh-emit wrote on behalf of 3 tests"),
         ("busy", "accepted: only a cache"),
         ("busy", "mesh-cam-probe > mesh-emit: write 9 bytes"),
@@ -176,16 +160,14 @@ def test_the_page_says(pages, name, phrase):
     assert phrase in pages[name].text
 
 
-def test_a_year_of_passes_is_all_in_the_chart_and_a_month_of_it_in_the_picture():
+def test_a_month_of_a_years_passes_is_in_the_picture():
     snapshot = history(365)
     page = page_of(overview(NAMES, snapshot), {})
-    assert page.tags.count("circle") == len(snapshot.passes)
     assert "had no result in these 30 days" in page.text
-    assert "The last lap took" in page.text
 
 
 def test_swept_never_stands_without_its_window(pages):
-    source = pages["busy"].source
+    source = pages["busy"].text
     whole = re.findall(r"swept=\d+/700 from=mesh-[a-z-]+ wrapped=0", source)
     assert len(whole) == source.count("swept=") > 0
 
@@ -255,12 +237,6 @@ def test_the_command_writes_a_private_page_of_a_real_sweep(box):
     assert " - $'<img src=x onerror=alert(1)></pre></script>" in page.text
 
 
-OPEN_ALL = """Promise.all([...document.querySelectorAll("details")].map((each) => new Promise((done) => {
-    each.addEventListener("toggle", () => done());
-    each.open = true;
-})))"""
-
-
 @pytest.mark.parametrize("width", [390, 1280])
 @pytest.mark.parametrize("name", ["busy", "hostile"])
 def test_nothing_overflows_even_with_everything_open(browser, files, name, width):
@@ -270,6 +246,7 @@ def test_nothing_overflows_even_with_everything_open(browser, files, name, width
     too_wide = """[...document.querySelectorAll("html, .card")]
         .filter((each) => each.scrollWidth > each.clientWidth).map((each) => each.id || each.tagName)"""
     assert browser.evaluate(too_wide) == []
+    assert browser.evaluate(BROKEN_WORDS) == []
 
 
 def test_the_colours_follow_the_scheme(browser, files):
@@ -285,11 +262,11 @@ def test_the_colours_follow_the_scheme(browser, files):
 
 def test_findings_are_filtered_by_text_and_state(browser, files):
     def shown(words, state):
-        browser.evaluate(f"document.querySelector('#findings [value={state}]').click()")
         browser.evaluate("words.focus(); words.select()")
         browser.call("Input.insertText", text=words)
+        browser.evaluate(f"document.querySelector('#findings [value={state}]').click()")
         tools = browser.visible(".finding .tool")
-        assert browser.visible("#findings output") == [f"{len(tools)} shown"]
+        assert browser.text("#findings output").startswith(f"{len(tools)} shown")
         return tools
 
     browser.open(files["busy"])
@@ -331,14 +308,14 @@ def tools_shown(browser):
 
 def test_one_tool_is_found_among_700_by_keyboard(browser, files):
     browser.open(files["busy"])
-    assert browser.visible("#tools output") == ["25 of 700 shown"]
+    assert browser.visible("#tools output") == ["25 of 701 shown"]
     browser.press("/", *"VPN tail")
     assert tools_shown(browser) == ["mesh-vpn-tail"]
     browser.press(*["Backspace"] * 8, *"mesh-vpn-ta*")
     assert tools_shown(browser) == ["mesh-vpn-tail"]
     browser.press(*["Backspace"] * 12, *"mesh-emit")
     assert tools_shown(browser) == ["mesh-cam-probe", "mesh-chat-send", "mesh-wifi-scan"]
-    browser.press(*["Backspace"] * 9, "Tab", "ArrowRight", "ArrowRight")
+    browser.press(*["Backspace"] * 9, "Tab", *["ArrowRight"] * 3)
     assert tools_shown(browser) == ["mesh-power-drain"]
     assert "3 passes ended while its test ran." in browser.text("#tools tbody")
 
@@ -356,7 +333,7 @@ def test_the_tools_sort_both_ways_and_unfold_by_keyboard(browser, files):
     assert tools_shown(browser)[0] == costliest.name.decode()
     browser.press("Tab", "Enter")
     shown = tools_shown(browser)
-    assert len(shown) == 700
+    assert len(shown) == 701
     assert browser.evaluate("document.activeElement.cells[0].textContent") == shown[25]
 
 

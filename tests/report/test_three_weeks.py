@@ -29,7 +29,7 @@ ENDINGS = {
     "killed": "was killed",
 }
 PAGE_ROWS = """Object.fromEntries([...document.querySelectorAll("#tools tbody tr")].map((row) =>
-    [row.cells[0].textContent, [...row.querySelectorAll(".badge")].map((b) => b.textContent)]))"""
+    [row.cells[0].textContent, [...row.querySelectorAll(".badge:not(.hollow)")].map((b) => b.textContent)]))"""
 PAGE_PASSES = """[...document.querySelectorAll("#windows details td:nth-child(2)")]
     .map((cell) => cell.textContent.trim()).reverse()"""
 
@@ -166,7 +166,7 @@ def check_forecast(history, forecast, days_ago):
     assert Counter(recent["endings"]) == Counter(each.ending for each in used)
     days = {round(each.days_ago) for each in used}
     assert forecast["delivered"]["with_pass"] == len(days)
-    assert forecast["delivered"]["periods"] == pytest.approx(max(days) - days_ago + 1, abs=1)
+    assert forecast["delivered"]["periods"] == pytest.approx(max(days) - min(days) + 1, abs=1)
     costs = {each["name"]: each["seconds"] for each in forecast["costliest_tools"]}
     if "mesh-slow" in measured:
         assert SLOW_SECONDS <= costs["mesh-slow"] < forecast["lap_seconds"]
@@ -182,16 +182,16 @@ def check_page(history, truth, forecast, browser, days_ago):
         for name, state in truth.items()
     }
     for state, names in findings.items():
-        assert sorted(browser.visible(f".finding[data-tags={state}] .tool")) == names
+        assert sorted(browser.visible(f".finding[data-tags~={state}] .tool")) == names
     glance = browser.text("#glance")
     assert f"Open findings {len(findings['open'])} {len(findings['accepted'])} accepted" in glance
     assert f"Covered {counts['covered']} of {len(truth)} tools" in glance
     assert f"It {ENDINGS[history.passes[-1].ending]} after" in glance
-    linked = "[...document.querySelectorAll('#action [data-show]')].map((a) => a.dataset.show)"
-    assert set(browser.evaluate(linked)) - {"quarantined"} == counts.keys() - {"covered"}
+    linked = "[...document.querySelectorAll('#action .gap [data-show]')].map((a) => a.dataset.show)"
+    assert set(browser.evaluate(linked)) - {"quarantined", "hollow"} == counts.keys() - {"covered"}
     drawn = [re.split(r"\s+after", words)[0] for words in browser.evaluate(PAGE_PASSES)]
     assert drawn == [ENDINGS[each.ending] for each in history.passes]
-    for words in (*forecast["explanation"], forecast["advice"]):
+    for words in (*forecast["explanation"], *(step["text"] for step in forecast["steps"])):
         assert words.replace("`", "") in browser.text("#forecast")
     # The browser's clock is not shifted, so it reads an old page.
     age = f"This page is {days_ago:.1f} days old."

@@ -24,7 +24,8 @@ from tests.scheduler.machines import (
 TUNING_SEEDS, REPORT_SEEDS = range(1000), range(1000, 1200)
 LAPS_SCORED = 3
 DAYS_TO_ADAPT = 7
-MOST_STEADY_ERROR, LEAST_HELD, MOST_HELD = 0.1, 0.72, 0.88
+LEAST_HELD, MOST_HELD = 0.72, 0.88
+MOST_STEADY_ERROR = 1.1  # times that of the forecast that knows the parameters
 
 
 def _steady(machine: Machine) -> int:
@@ -104,10 +105,11 @@ def report(found: dict[str, list[Lap]]) -> bool:
         ours, days = score(laps), sorted(lap.days for lap in laps)
         print(f"{name}: {len(laps)} laps of {days[0]:.1f} to {days[-1]:.1f} days")
         print(f"  the forecast      {ours}")
-        print(f"  known parameters  {score(laps, best_forecast)}")
+        best = score(laps, best_forecast)
+        print(f"  known parameters  {best}")
         if not LEAST_HELD <= ours.held <= MOST_HELD:
             missed.append(f"{name}: held")
-        if name == "steady" and ours.error >= MOST_STEADY_ERROR:
+        if name == "steady" and ours.error > MOST_STEADY_ERROR * best.error:
             missed.append(f"{name}: error")
     print(f"OFF TARGET: {'; '.join(missed)}" if missed else "on target")
     return not missed
@@ -116,10 +118,11 @@ def report(found: dict[str, list[Lap]]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tune", type=int, metavar="N", help="use N of the machines for tuning")
-    count = parser.parse_args().tune
-    seeds = TUNING_SEEDS[:count] if count else REPORT_SEEDS
+    parser.add_argument("--scenario", choices=SCENARIOS, action="append", help="only this one")
+    given = parser.parse_args()
+    seeds = TUNING_SEEDS[: given.tune] if given.tune else REPORT_SEEDS
     print(f"simulated machines {seeds[0]} to {seeds[-1]}")
-    return 0 if report(simulate(seeds)) else 1
+    return 0 if report(simulate(seeds, given.scenario or SCENARIOS)) else 1
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from scheduler.capacity import capacity, least_change
+from scheduler.capacity import capacity
 from scheduler.state import DAY
 
 
@@ -26,34 +26,12 @@ def test_worked_values(tools, each, window, lap, held, windows, fits_day, fits_w
     assert fit.lap_seconds == pytest.approx(lap)
     assert (fit.tools_per_window, fit.windows_per_lap) == (held, windows)
     assert (fit.work_fits_cadence, fit.lap_fits_window) == (fits_day, fits_window)
-    change = least_change(fit)
-    assert (change is None) == (fits_day and fits_window)
-    assert (change is not None and change.window is None) == (not fits_day)
 
 
 def test_both_fits_allow_for_jobs_but_one_tool_cannot_be_split():
     fit = capacity(673, 147.4, 72000, DAY, jobs=2)
     assert fit.work_fits_cadence and fit.lap_fits_window
     assert not capacity(1, 100, 50, DAY, jobs=4).lap_fits_window
-
-
-def test_each_change_is_enough_and_a_smaller_one_is_not():
-    def fits(each=40.0, window=2700.0, jobs=1):
-        return least_change(capacity(673, each, window, DAY, jobs)) is None
-
-    change = least_change(capacity(673, 40, 2700, DAY))
-    assert fits(window=change.window) and not fits(window=change.window - 1)
-    assert fits(jobs=change.jobs) and not fits(jobs=change.jobs - 1)
-    assert fits(each=change.seconds_per_tool) and not fits(each=change.seconds_per_tool * 1.001)
-
-
-@pytest.mark.parametrize(
-    ("each", "window", "least"),
-    [(40, 2700, "window"), (147.4, 2700, "jobs"), (147.4, 100, "seconds_per_tool")],
-)
-def test_the_least_change_is_the_cheapest_that_works(each, window, least):
-    remedy = least_change(capacity(673, each, window, DAY))
-    assert next(key for key in remedy._fields if getattr(remedy, key)) == least
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -37,7 +38,7 @@ def test_the_real_window_is_where_passes_usually_end():
     assert real_window(daily(), 1000) == 1000
     assert real_window([], BUDGET) == real_window(daily(WRAPPED), BUDGET) == BUDGET
     closed = replace(KILLED, seconds=2690, budget=2700, ending=PassEnding.BUDGET)
-    assert real_window(daily(closed), BUDGET) == 2700
+    assert real_window(daily(closed), BUDGET) == BUDGET
     assert real_window(daily() + daily(WRAPPED, range(28, 38)), BUDGET) == BUDGET
 
 
@@ -47,18 +48,17 @@ def test_days_come_from_delivered_seconds_not_the_budget():
     assert (days.p10, days.p50, days.p90) == pytest.approx((4.4, 5, 5.68), rel=0.02)
     assert (days.reason, days.provisional) == (None, False)
     assert (report.capacity.windows_per_lap, report.against_budget.windows_per_lap) == (5, 1)
-    assert report.change.window == 13500
     assert report == told(daily())
 
 
 def test_days_without_a_pass_count_as_zeros():
     assert told(daily(days=range(1, 28, 2))).days_per_lap.p50 == pytest.approx(9.5, rel=0.1)
-    assert told(daily(), day=70).delivered == (2700,) * 14 + (0,) * 42
+    assert told(daily(days=set(range(28)) - {5, 6, 20})).delivery[:2] == (28, 25)
 
 
 def test_a_start_that_jitters_round_midnight_is_still_one_pass_a_day():
     samples = [replace(s, started=s.started + (-1) ** i * 60) for i, s in enumerate(daily())]
-    assert told(samples).delivered == (2700,) * 28
+    assert told(samples).delivery[:2] == (28, 28)
 
 
 def test_a_pass_that_covered_the_corpus_is_enough():
@@ -93,7 +93,7 @@ def test_unknown_and_never_have_reasons():
         (forecast({b"a": None}, [], 0, BUDGET), module.NO_COSTS),
         (told([]), module.NO_HISTORY),
         (told(daily(), day=-5), module.NO_HISTORY),
-        (told(daily(), day=100), module.NO_DELIVERY),
+        (told(daily(replace(KILLED, rotation_seconds=0))), module.NO_DELIVERY),
         (told(daily(), window=0), module.NO_WINDOW),
         (told(racing), module.OUTGROWN),
     ]:
@@ -121,7 +121,7 @@ def test_a_wrapped_history_does_not_vouch_for_a_shorter_window():
 
 def test_size_and_cost_need_no_history():
     report = forecast({}, [], 0, BUDGET, what_if=WhatIf(2700, None, 673, 147.4))
-    assert (report.capacity.windows_per_lap, report.change.window) == (38, None)
+    assert (report.capacity.windows_per_lap, report.advice.change.jobs) == (38, 2)
 
 
 def test_growth_gives_the_day_that_a_lap_stops_fitting():
@@ -164,7 +164,7 @@ def test_an_outage_is_drawn_whole():
     def p90(missed):
         return told(daily(days=set(range(28)) - set(missed))).days_per_lap.p90
 
-    assert p90([*range(4, 10), *range(16, 22)]) > p90(range(2, 26, 2)) + 1
+    assert p90([*range(4, 10), *range(16, 22)]) > p90(range(2, 26, 2)) + 0.5
 
 
 @pytest.mark.parametrize(
@@ -199,9 +199,35 @@ def test_limits_are_those_of_the_passes_and_not_of_the_reader():
     assert forecast(costs, box.samples, box.wall, BUDGET).next_lap.lap_seconds == 600
 
 
-def test_a_few_missed_days_do_not_make_a_lap_endless():
-    days = told(daily(WRAPPED, [0]), day=3).days_per_lap
-    assert (days.p90, days.reason) == (3, None)
+@pytest.mark.parametrize(
+    ("gaps", "spacing"),
+    [
+        pytest.param([3600] * 30, 3600, id="hourly"),
+        pytest.param([DAY] * 20 + [3600] * 9, 3600, id="now hourly"),
+        pytest.param([3600] * 50 + [DAY] * 3, DAY, id="now daily"),
+        pytest.param([60, 60, *[DAY] * 3], DAY, id="first by hand"),
+    ],
+)
+@pytest.mark.parametrize("days_later", [0, 6])
+def test_a_lap_is_five_times_the_real_spacing(gaps, spacing, days_later):
+    samples = [replace(KILLED, started=at) for at in accumulate(gaps, initial=0)]
+    report = told(samples, day=sum(gaps) / DAY + days_later)
+    assert report.spacing == spacing
+    assert report.days_per_lap.p50 == pytest.approx(5 * spacing / DAY, rel=0.05)
+
+
+def test_a_few_passes_by_hand_do_not_change_the_spacing():
+    by_hand = [replace(KILLED, started=27 * DAY + 3000 * n) for n in (1, 2, 3, 4)]
+    assert told(daily() + by_hand).spacing == DAY
+
+
+@pytest.mark.parametrize(
+    ("budget", "jobs", "days"), [(5400, 1, 2.5), (2700, 2, 2.5), (BUDGET, 1, 1)]
+)
+def test_a_new_budget_or_more_jobs_count_at_once(budget, jobs, days):
+    samples = daily(replace(KILLED, budget=2700, ending=PassEnding.BUDGET))
+    report = forecast(COSTS, samples, 28 * DAY, budget, DAY, jobs)
+    assert (report.window, report.days_per_lap.p50) == (budget, pytest.approx(days, rel=0.02))
 
 
 def test_only_the_forecast_imports_numpy():

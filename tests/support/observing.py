@@ -29,12 +29,12 @@ def _own_turn():
             file.close()
 
 
-def start_observer(box, *words, **options):
+def start_observer(box, *words, start=None, **options):
     """Returns once it is armed. Its stderr is in the file `process.log`."""
     box.undo.enter_context(_own_turn())
     log = box.root / f"observer-{len(list(box.root.glob('observer-*')))}.log"
     with open(log, "wb") as file:
-        process = box.start("observe", *words, stderr=file, **options)
+        process = (start or box.start)("observe", *words, stderr=file, **options)
     process.log = log
     until(lambda: "observing" in log.read_text() or process.poll() is not None, "the observer")
     assert process.poll() is None, log.read_text()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from scheduler.passes import PassSample
+from scheduler.passes import PassEnding, PassSample
 from scheduler.state import DAY, ToolRecord
 from tests.support.samples import sample_entry, sample_run
 from tracer import limits
@@ -23,11 +23,11 @@ from tracer.report.store_view import StoreView
 from tracer.results import Anchor, Doubt, Fingerprint, Process, RunSource
 from tracer.store import folder
 from tracer.store.connection import FORMAT
-from tracer.store.entries import Pass, Snapshot, ToolStatus
+from tracer.store.entries import Gap, GapCause, ObserverRecord, Pass, Snapshot, ToolStatus
 from tracer.store.reader import open_reader
 from tracer.store.writer import open_writer
 from tracer.views.overview import build_overview
-from tracer.views.status import warnings_of
+from tracer.views.status import status_view
 
 
 @pytest.fixture
@@ -160,7 +160,9 @@ def test_results_beyond_the_buffer_are_dropped_as_a_gap(store, options_with, mon
 def test_observer_that_was_uninstalled_is_not_missed(options_with):
     def is_missed():
         with open_reader(options.state) as reader:
-            return "the observer is" in " ".join(warnings_of(StoreView(options, reader).overview()))
+            return "the observer is" in " ".join(
+                status_view(StoreView(options, reader).overview()).warnings
+            )
 
     options = options_with()
     folder.prepare(options.state, options.owner)
@@ -247,7 +249,12 @@ def overview_of(options, swept, openings, now):
     names = [b"mesh-log-a", b"mesh-log-b", b"mesh-voice-a", b"mesh-voice-b"]
     corpus = Corpus({name: Script(name, "hash", 30, path=name, args=()) for name in names})
     passes = [
-        Pass(sample=PassSample(started=day * DAY), pid=1, backend="ebpf", first=first)
+        Pass(
+            sample=PassSample(day * DAY, ending=PassEnding.BUDGET),
+            pid=1,
+            backend="ebpf",
+            first=first,
+        )
         for day, first in enumerate(openings)
     ]
     records = {name: ToolRecord(lap=1, swept_at=1.0) for name in names[:swept]}
@@ -256,7 +263,7 @@ def overview_of(options, swept, openings, now):
 
 def test_warnings(options_with):
     def warnings(openings, day):
-        return " ".join(warnings_of(overview_of(options_with(), 1, openings, day * DAY)))
+        return " ".join(status_view(overview_of(options_with(), 1, openings, day * DAY)).warnings)
 
     assert warnings([b"a", b"b", b"a"], 3) == ""
     assert "same name" in warnings([b"a", b"a", b"a"], 3)
@@ -272,3 +279,11 @@ def test_late_correction_keeps_what_a_later_run_showed(later, verdict, conclusiv
     doubted = swept.doubted((Doubt(b"/mesh/a", "unreported-change", "It changed."),))
     status = ToolStatus().after(swept).after(observed).corrected(doubted, ToolStatus())
     assert (status.run, status.verdict, status.conclusive) == (2, verdict, conclusive)
+
+
+def test_restarts_do_not_push_an_outage_out_of_the_gaps():
+    record = ObserverRecord(1, 0, 0, gaps=(Gap(GapCause.KILLED, 0, 420),))
+    for at in range(500, 500 + 2 * limits.GAPS):
+        record = record.with_gap(GapCause.KILLED, at).with_gap_closed(GapCause.KILLED, at + 1)
+    assert (len(record.gaps), record.gaps[0].until, record.gaps[-1].since) == (limits.GAPS, 420, at)
+    assert record.with_gap(GapCause.KILLED, 8 * DAY).gaps[0].until != 420

@@ -223,7 +223,7 @@ def status(
         bool, Option("--all", help="Cut no list short, and add the files exempted by name.")
     ] = False,
 ) -> None:
-    """Show what needs action: open findings, and tools without a recent verdict.
+    """Show what needs action, the worst first, each with its next step.
 
     Examples:
       meshtrace status

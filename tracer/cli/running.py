@@ -15,7 +15,7 @@ from tracer.config.options import CHECK_KEYS, OBSERVER_KEYS, PASS, TRACING, Opti
 from tracer.config.parsing import POSITIVE_TIME
 from tracer.corpus.scan import scan, tool_names
 from tracer.errors import Status, UsageError, os_errors
-from tracer.report.store_view import due_tools, quarantined_in
+from tracer.report.store_view import due_tools, quarantined_in, with_stored_corpus
 from tracer.report.terminal import section, show_either
 from tracer.report.text.runs import dump_lines
 from tracer.report.text.sweeps import listing_lines
@@ -63,6 +63,8 @@ def sweep(
       sudo meshtrace sweep --changed --open
       meshtrace sweep --list
     """
+    if changed or with_findings:
+        flags = with_stored_corpus(flags, os.environ)
     options = resolve(flags, os.environ)
     named = tool_names(names or (), options)
     if changed or with_findings:
@@ -156,7 +158,7 @@ def explain(
     from tracer.sweep import launch
 
     flags = {**flags, "contain": flags["contain"] is not False}
-    options = resolve(flags, os.environ)
+    options = resolve(with_stored_corpus(flags, os.environ), os.environ)
     # A tool's bare name is never run as a command, which would be its real job.
     is_tool = len(words) == 1 and os.path.isfile(os.path.join(options.tools, os.fsencode(words[0])))
     is_command = "--" in sys.argv and not (is_tool and "/" not in words[0])

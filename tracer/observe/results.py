@@ -31,6 +31,7 @@ _COMMIT_SECONDS = 0.25
 _CHANGES_SECONDS = 0.9  # busy logs change all the time, so they alone get fewer commits
 _RETRY_SECONDS = 1.0
 _PRUNE_SECONDS = 600.0
+_STALL_SECONDS = 30.0
 _RUNS_IN_A_COMMIT = 1000
 
 
@@ -44,7 +45,7 @@ class ResultQueue:
         self._changes: list[LedgerEntry] = []
         self._added_until = self._committed_until = 0
         self._absent: set[bytes] = set()
-        self._committed_at = self._pruned_at = time.monotonic()
+        self._committed_at = self._pruned_at = self._asked_at = time.monotonic()
         self._next_try = -math.inf
         now = time.time()
         with store.transaction():
@@ -87,6 +88,7 @@ class ResultQueue:
 
     def commit_if_due(self, corpus: Corpus, is_awaited: bool = False) -> bool:
         """Returns whether it stored a run, or a change of the observer's state."""
+        self._note_any_stall()
         now, has_news = time.monotonic(), bool(self._runs) or self._record != self._stored
         pause = _CHANGES_SECONDS if self._changes else _HEARTBEAT_SECONDS
         if has_news or (is_awaited and self._changes):
@@ -116,6 +118,13 @@ class ResultQueue:
         self._commit(None)
         while self._runs:
             self._commit(None)
+
+    def _note_any_stall(self) -> None:
+        """Record a gap if the observer's loop stood still, as when it is starved or stopped."""
+        before, self._asked_at = self._asked_at, time.monotonic()
+        if (seconds := self._asked_at - before) > _STALL_SECONDS:
+            stalled = self._record.with_gap(GapCause.STALLED, time.time() - seconds)
+            self._record = stalled.with_gap_closed(GapCause.STALLED, time.time())
 
     def _open_gap(self, cause: GapCause) -> None:
         self._record = self._record.with_gap(cause, self._stored.heartbeat)

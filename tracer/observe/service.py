@@ -35,7 +35,6 @@ from tracer.tracing.observer import Observed, open_observer
 
 log = logging.getLogger(__name__)
 
-_BACKEND = "ebpf"
 _STORE_TIMEOUT_SECONDS = 0.2
 # The outlets are updated this soon after a change, and this often without one.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0
@@ -144,13 +143,13 @@ class _Outlets:
             if self._metrics:
                 self._metrics.write(self._store, corpus)
             if announcer and not announcer.hook:
-                self._announce(announcer, now)
+                self._announce(announcer, corpus, now)
 
-    def _announce(self, announcer: Announcer, now: float) -> None:
+    def _announce(self, announcer: Announcer, corpus: Corpus, now: float) -> None:
         waiting = {(finding.tool, finding.path) for finding in announcer.waiting()}
         if not waiting or (waiting <= self._tried and now < self._retry_at):
             return
-        if announcer.start(_BACKEND, []):
+        if announcer.start(corpus):
             self._tried, self._retry_at = waiting, now + _HOOK_RETRY_SECONDS
         else:
             self._has_news = True
@@ -160,9 +159,9 @@ class _Outlets:
             self._metrics.write(self._store, corpus)
         if announcer := self._announcer:
             if announcer.hook:
-                announcer.send(stop, _BACKEND, [])
+                announcer.send(stop, corpus)
             if any((each.tool, each.path) not in self._tried for each in announcer.waiting()):
-                announcer.send(stop, _BACKEND, [])
+                announcer.send(stop, corpus)
 
 
 @contextmanager

@@ -5,23 +5,24 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
 from msgspec.structs import replace
 
 from tracer import limits
 from tracer.config.options import Options
-from tracer.corpus.scan import acceptance, refusal_to_run
-from tracer.findings import FORGOTTEN_AFTER, by_cause
-from tracer.report.text.sweeps import quarantine_lines
-from tracer.store.entries import Channel, Finding, FindingState
+from tracer.corpus.scan import Corpus, acceptance, refusal_to_run
+from tracer.findings import FORGOTTEN_AFTER
+from tracer.report.store_view import StoreView
+from tracer.report.text.digest import digest_lines
+from tracer.store.entries import Channel, Finding
 from tracer.store.folder import Lock, try_lock
 from tracer.store.writer import Writer
 from tracer.sweep.launch import SANDBOX, ExecContext, login_context
 from tracer.sweep.state import Listener, Progress, SweepResult
 from tracer.system.stop import Stop
-from tracer.text import counted, plain
+from tracer.views.digest import digest_view
 
 log = logging.getLogger(__name__)
 
@@ -135,12 +136,13 @@ class Announcer:
         self.hook: HookProcess | None = None  # set from `start` until `settle`
 
     def waiting(self) -> list[Finding]:
-        """The unsent findings, also those that have closed meanwhile, unless that was long ago."""
+        """The unsent findings that are open or closed lately, first those that landed."""
         recently = time.time() - FORGOTTEN_AFTER
         unsent = self._outbox.unsent(Channel.NOTIFY)
-        return [finding for finding in unsent if (finding.closed_at or recently) >= recently]
+        waiting = [finding for finding in unsent if (finding.closed_at or recently) >= recently]
+        return sorted(waiting, key=lambda finding: not finding.landed)
 
-    def start(self, backend: str, quarantined: list[bytes]) -> bool:
+    def start(self, corpus: Corpus) -> bool:
         """Start the hook if anything is waiting. False if another process is announcing."""
         options, context = self._options, login_context(self._options)
         with ExitStack() as undo:
@@ -153,7 +155,8 @@ class Announcer:
                 log.warning(_FAILED, refusal)
                 return True
             self._batch = waiting[: limits.DIGEST_FINDINGS]
-            lines = _digest(self._batch, len(waiting) - len(self._batch), backend, quarantined)
+            overview = StoreView(options, self._outbox.store).overview(corpus)
+            lines = digest_lines(digest_view(overview, self._batch, len(waiting)))
             text = "".join(f"{line}\n" for line in lines).encode()
             self.hook = HookProcess(options, context, [b"/bin/sh", b"-c", self._command], text)
             self._lock = undo.pop_all()
@@ -170,10 +173,10 @@ class Announcer:
         self._lock.close()
         return not problem
 
-    def send(self, stop: Stop, backend: str, quarantined: list[bytes]) -> bool:
+    def send(self, stop: Stop, corpus: Corpus) -> bool:
         """Wait for our turn and for the hook, and say whether a digest went out."""
         signals, deadline = stop.signals, time.monotonic() + 2 * limits.HOOK_SECONDS
-        while not self.hook and not self.start(backend, quarantined):
+        while not self.hook and not self.start(corpus):
             if stop.signals != signals or time.monotonic() > deadline:
                 return False
             time.sleep(_POLL_SECONDS)
@@ -194,29 +197,11 @@ class Notifier(Listener):
         # Most passes are killed before their end, so what earlier ones left goes out first.
         self._announcer = Announcer(self._command, self._options, store)
         waiting = self._announcer.waiting()
-        if waiting and self._announcer.send(self._stop, sweep.backend, sweep.quarantined):
+        if waiting and self._announcer.send(self._stop, sweep.corpus):
             self._held_back = {(f.tool, f.path) for f in waiting[limits.DIGEST_FINDINGS :]}
 
     def closed(self, sweep: SweepResult) -> None:
         waiting = self._announcer.waiting()
         # Findings over the cap at the start wait for the next pass, unless there are new ones too.
         if any((finding.tool, finding.path) not in self._held_back for finding in waiting):
-            self._announcer.send(self._stop, sweep.backend, sweep.quarantined)
-
-
-def _digest(
-    batch: list[Finding], held_back: int, backend: str, quarantined: list[bytes]
-) -> Iterator[str]:
-    host = plain(os.uname().nodename)
-    yield f"meshtrace on {host}: {counted(len(batch), 'new or reopened finding')}"
-    for cause in by_cause(batch):
-        yield ""
-        yield f"written by {plain(cause.author)}"
-        for finding in cause.findings:
-            state = "new" if finding.state is FindingState.OPEN else finding.state
-            yield f"  {state}: {plain(finding.tool)} -> {plain(finding.path)} ({finding.op})"
-    yield ""
-    if held_back:
-        yield f"{held_back:,} more will follow later."
-    yield from quarantine_lines(quarantined)
-    yield f"Traced with {backend}. For the proof, run: meshtrace dump TOOL"
+            self._announcer.send(self._stop, sweep.corpus)

@@ -7,7 +7,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
-from tracer.config.options import Options, Values, resolve
+from msgspec import structs
+
+from tracer.config.options import Binding, Options, Values, resolve
+from tracer.config.parsing import read_config
 from tracer.corpus.scan import Corpus, scan
 from tracer.errors import Failure
 from tracer.ledger.liveness import declarations_of, liveness_of
@@ -16,7 +19,7 @@ from tracer.store.connection import store_path
 from tracer.store.entries import Snapshot
 from tracer.store.folder import check_binding
 from tracer.store.reader import Reader, open_reader
-from tracer.system.owner import find_owner
+from tracer.system.owner import Owner, find_owner
 from tracer.views.overview import Overview, build_overview
 
 log = logging.getLogger(__name__)
@@ -59,8 +62,36 @@ def open_store(flags: Values, environment: Mapping[str, str]) -> Iterator[StoreV
             state = options.state
             owner = find_owner(os.stat(store_path(state)).st_uid)
             named = {**flags, "user": os.fsdecode(options.user or owner.name)}
-            options = replace(resolve(named, environment, store.binding()), state=state)
+            binding = _with_present_config(store.binding(), owner)
+            options = replace(resolve(named, environment, binding), state=state)
         yield StoreView(options, store)
+
+
+def _with_present_config(binding: Binding | None, owner: Owner) -> Binding | None:
+    """The store's copy of the config is for when the owner can't read the file itself."""
+    # A path such as /dev/stdin meant something else to the pass.
+    if binding and binding.config and not binding.config.path.startswith((b"/dev/", b"/proc/")):
+        with suppress(Failure), owner.acting():
+            if os.path.isfile(binding.config.path):
+                return structs.replace(binding, config=read_config(binding.config.path))
+    return binding
+
+
+def with_stored_corpus(flags: Values, environment: Mapping[str, str]) -> Values:
+    """The flags, and the store's --watch, --tools and --match where nothing else sets them."""
+    options = resolve(flags, environment)
+    with suppress(Failure), open_reader(options.state) as store:
+        if store and (binding := store.binding()):
+            stored = {
+                "watch": [os.fsdecode(binding.watch)],
+                "tools": os.fsdecode(binding.tools),
+                "match": os.fsdecode(binding.match),
+            }
+            joined = {**flags, **{key: stored[key] for key in stored.keys() - options.given.keys()}}
+            # Another user's store must not choose what is run.
+            if os.stat(store_path(options.state)).st_uid == resolve(joined, environment).owner.uid:
+                return joined
+    return flags
 
 
 def due_tools(options: Options, corpus: Corpus, changed: bool, with_findings: bool) -> list[bytes]:

@@ -3,6 +3,7 @@
 These are stored by field name, so a new field needs a default, and a renamed one a migration.
 """
 
+import math
 import os
 import zlib
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 
 from scheduler.passes import PassEnding, PassSample
 from scheduler.state import Ledger, ToolRecord
+from scheduler.steps import WEEK
 from tracer import limits
 from tracer.results import Category, Depth, Fingerprint, Op, Reason, Run, RunSource, Verdict
 from tracer.system.argv import script_in
@@ -126,6 +128,7 @@ class Pass(Struct, frozen=True, kw_only=True, omit_defaults=True):
     truncated: bool = False
     events_lost: int = 0
     blind_runs: int = 0
+    flagged: tuple[str, ...] = ()  # which of budget and jobs it was given by a flag
     forecast: tuple[float | None, float | None, float | None] | None = None  # days per lap
 
     @property
@@ -189,7 +192,7 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     rule: Category
     op: Op
     created: bool = False  # the run made the file
-    landed: bool = True  # a run has changed the real file, and not only a private copy
+    landed: bool = True  # since it last opened, a run has changed the real file
     comm: bytes
     author: bytes  # the script that did the writing
     digest: str | None  # of the tool
@@ -231,6 +234,7 @@ class GapCause(StrEnum):
     STOPPED = "stopped"
     KILLED = "killed"
     BLIND = "blind"
+    STALLED = "stalled"
     UNSTORED = "store-unwritable"
 
 
@@ -256,7 +260,13 @@ class ObserverRecord(Struct, frozen=True, omit_defaults=True):
         """With an open gap of that cause, unless it has one."""
         if self.has_open_gap(cause):
             return self
-        return replace(self, gaps=(*self.gaps, Gap(cause, since))[-limits.GAPS :])
+        gaps = list(self.gaps)
+        if len(gaps) >= limits.GAPS:
+            # A run of restarts must not push out the outage before it.
+            is_old = (gaps[0].until or since) < since - WEEK
+            shortest = min(gaps, key=lambda gap: (gap.until or math.inf) - gap.since)
+            gaps.remove(gaps[0] if is_old else shortest)
+        return replace(self, gaps=(*gaps, Gap(cause, since)))
 
     def with_gap_closed(self, cause: GapCause, until: float) -> "ObserverRecord":
         gaps = (

@@ -301,8 +301,13 @@ class _Driver:
         store, state = self._store, self._state
         if not state.agenda.named:
             days = self._forecast_days([entry.sample for entry in before.passes])
+            flagged = tuple(key for key in ("budget", "jobs") if key in self._options.flagged)
             self._pass = Pass(
-                sample=PassSample(), pid=os.getpid(), backend=self._backend, forecast=days
+                sample=PassSample(),
+                pid=os.getpid(),
+                backend=self._backend,
+                forecast=days,
+                flagged=flagged,
             )
         with store.transaction():
             store.save_fact("binding", self._options.binding)

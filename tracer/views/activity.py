@@ -7,6 +7,7 @@ from msgspec import UNSET, UnsetType, field
 
 from scheduler.passes import PassEnding
 from scheduler.state import DAY, Ledger
+from scheduler.steps import WEEK
 from tracer.store.entries import GapCause, ObserverRecord, Pass
 from tracer.views.coverage import ToolRow
 from tracer.views.view import NotInJson, Time, View
@@ -19,6 +20,12 @@ ENDING_WORDS = {
     PassEnding.SIGNAL: ("was ended by a signal", "were ended by a signal"),
     PassEnding.ERROR: ("stopped on an error", "stopped on an error"),
     PassEnding.KILLED: ("was killed", "were killed"),
+}
+# What to look for when passes end early.
+SUSPECTS = {
+    PassEnding.SIGNAL: "a `timeout` around the command, a time limit in its unit, or a shutdown",
+    PassEnding.ERROR: "the error in the pass's log",
+    PassEnding.KILLED: "a `timeout` around the command, a watchdog, the OOM killer or a power cut",
 }
 
 
@@ -58,6 +65,7 @@ class GapView(View, frozen=True):
     since: Time = field(name="from")
     until: Time | None = field(name="to")
     cause: GapCause
+    seconds: float
 
 
 class ObserverView(View, frozen=True):
@@ -71,6 +79,8 @@ class ObserverView(View, frozen=True):
     gaps: list[GapView]  # oldest first
     expected: NotInJson[bool]
     gap_seconds: NotInJson[float]  # in the last day
+    week_gaps: NotInJson[list[GapView]]  # the longest first
+    week_gap_seconds: float
 
 
 def pass_view(entry: Pass, lock_holder: int | None = None) -> PassView:
@@ -100,11 +110,27 @@ def observer_view(record: ObserverRecord, lock_holder: int | None, now: float) -
     if not is_running:
         state, record = "stopped" if record.stopped else "killed", record.ended()
     elif now - record.heartbeat > _STALLED_AFTER_SECONDS:
-        state = "stalled"
+        state, record = "stalled", record.with_gap(GapCause.STALLED, record.heartbeat)
     else:
         state = "blind" if record.has_open_gap(GapCause.BLIND) else "observing"
-    gaps = [GapView.of(gap) for gap in record.gaps]
-    unseen = sum(max(0, (gap.until or now) - max(gap.since, now - DAY)) for gap in gaps)
+    gaps = [GapView.of(gap, seconds=max(0, (gap.until or now) - gap.since)) for gap in record.gaps]
+    recent = [gap for gap in gaps if (gap.until or now) > now - WEEK]
     return ObserverView.of(
-        record, running=is_running, state=state, gaps=gaps, gap_seconds=min(unseen, DAY)
+        record,
+        running=is_running,
+        state=state,
+        gaps=gaps,
+        gap_seconds=_seconds_in(gaps, now - DAY, now),
+        week_gaps=sorted(recent, key=lambda gap: -gap.seconds),
+        week_gap_seconds=_seconds_in(gaps, now - WEEK, now),
     )
+
+
+def _seconds_in(gaps: Sequence[GapView], start: float, end: float) -> float:
+    """The time between those two that lies in any gap. Gaps of different causes can overlap."""
+    seconds = 0.0
+    for gap in sorted(gaps, key=lambda gap: gap.since):
+        until = min(gap.until or end, end)
+        seconds += max(0.0, until - max(gap.since, start))
+        start = max(start, until)
+    return seconds

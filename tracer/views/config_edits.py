@@ -1,4 +1,4 @@
-"""The lines of config that would allow what a run did."""
+"""The lines of config that would allow what a run did, or skip a tool."""
 
 import os
 import re
@@ -26,8 +26,17 @@ class ConfigEdit(NamedTuple):
     lines: list[str]
 
 
+def config_path(options: Options) -> str:
+    return plain(options.config.path if options.config else DEFAULT_CONFIG)
+
+
+def skip_line(options: Options, tools: Iterable[bytes]) -> str:
+    """The config's `skip`, with these tools added."""
+    return f"skip = {_array([*map(os.fsdecode, options.skip), *map(_literal, tools)])}"
+
+
 def config_edits(run: Run, options: Options) -> Iterator[ConfigEdit]:
-    config = plain(options.config.path if options.config else DEFAULT_CONFIG)
+    config = config_path(options)
     name, own = os.fsdecode(run.tool), options.of_tool(run.tool)
     table = f"[tool.{name if _BARE_KEY.fullmatch(name) else _string(name)}]"
     # TOML refuses a table that is given twice.

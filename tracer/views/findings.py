@@ -1,5 +1,9 @@
 """A finding as the reports show it: whether it is accepted, and why it closed."""
 
+import os
+from collections import Counter
+from collections.abc import Iterable
+
 from msgspec import UNSET, UnsetType, field
 
 from tracer.config.options import Options
@@ -50,6 +54,16 @@ class FindingView(View, frozen=True):
         return "accepted" if self.accepted else "open"
 
     @property
+    def reach(self) -> str:
+        """Whether a write has reached the real file since the finding last opened."""
+        return "landed" if self.landed else "contained"
+
+    @property
+    def is_by_the_tool(self) -> bool:
+        """Whether the script that wrote is the tool itself, and not a helper."""
+        return os.path.basename(self.author) == self.tool
+
+    @property
     def label(self) -> str:
         return "accepted" if self.group == "accepted" else self.state.replace("-", " ")
 
@@ -74,3 +88,14 @@ def finding_view(finding: Finding, options: Options) -> FindingView:
         sources=sorted({seen.kind.source for seen in finding.sightings}),
         stored=finding,
     )
+
+
+def each_tool_in_turn(findings: Iterable[FindingView]) -> list[FindingView]:
+    """Every tool's first finding, then its second, so that no tool crowds out the others."""
+    seen = Counter[bytes]()
+
+    def turn(finding: FindingView) -> int:
+        seen[finding.tool] += 1
+        return seen[finding.tool]
+
+    return sorted(findings, key=turn)

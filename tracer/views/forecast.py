@@ -1,5 +1,6 @@
 """The forecast as the reports show it: the scheduler's figures, in words and with advice."""
 
+import math
 from dataclasses import asdict
 from typing import Any
 
@@ -7,11 +8,12 @@ from scheduler.forecast import Forecast, WhatIf, forecast
 from scheduler.passes import PassEnding
 from scheduler.state import DAY
 from tracer.text import timestamp
-from tracer.views.forecast_words import advice, explanation
+from tracer.views.commands import Step
+from tracer.views.forecast_words import explanation, lap_time, steps
 from tracer.views.overview import Overview, workload_of
 from tracer.views.view import NotInJson, Time, View
 
-Figures = dict[str, Any]  # only for JSON; the text and the page read the scheduler's own
+Figures = dict[str, Any]  # only for JSON
 
 
 class CostlyTool(View, frozen=True):
@@ -41,6 +43,7 @@ class ForecastView(View, frozen=True, kw_only=True):
     budget: float
     window: float
     cadence: float
+    spacing: float
     jobs: int
     seconds_per_tool: float | None = None
     lap_seconds: float | None = None
@@ -62,12 +65,13 @@ class ForecastView(View, frozen=True, kw_only=True):
     recent_passes: Figures | None
     delivered: Figures | None
     with_whole_budget: Figures | None
-    advice: str
+    steps: list[Step]
+    advice: str  # the steps as one text
     costliest_tools: list[CostlyTool]
     costliest_families: list[Figures]
     earlier_forecast: EarlierForecast | None
     quarantined: list[bytes]
-    figures: NotInJson[Forecast]
+    lap_time: NotInJson[str]
 
 
 def forecast_view(overview: Overview) -> ForecastView:
@@ -80,10 +84,7 @@ def forecast_view(overview: Overview) -> ForecastView:
         load.costs, load.samples, overview.now, load.budget, cadence, load.jobs, what_if
     )
     last_runs = {row.name: row.status.run for row in overview.tools}
-
-    def explain(tool: bytes) -> str:
-        return overview.explain_command(tool, last_runs[tool])
-
+    advice = steps(made, overview)
     return ForecastView.of(
         made.capacity,
         made,
@@ -94,25 +95,35 @@ def forecast_view(overview: Overview) -> ForecastView:
         tools_per_day=made.growth,
         outgrows_window=made.outgrows_window_at,
         outgrows_cadence=made.outgrows_cadence_at,
-        least_change=made.change and made.change._asdict(),
+        least_change=_least_change(made, made.window),
         explanation=explanation(made),
-        advice=advice(made, explain),
+        steps=advice,
+        advice=" ".join(f"{s.text} `{s.command}`." if s.command else s.text for s in advice),
         costliest_tools=[
-            CostlyTool.of(each, explain=explain(each.name)) for each in made.costliest_tools
+            CostlyTool.of(each, explain=overview.explain_command(each.name, last_runs[each.name]))
+            for each in made.costliest_tools
         ],
         costliest_families=[each._asdict() for each in made.costliest_families],
         earlier_forecast=_earlier_forecast(overview),
         quarantined=overview.quarantined,
-        figures=made,
-        **_figures_in_sentences(made),
+        lap_time=lap_time(made.days_per_lap),
+        **_details(made),
     )
 
 
-def _figures_in_sentences(forecast: Forecast) -> Figures:
-    """Each figure in the explanation that the other fields lack."""
+def _least_change(forecast: Forecast, window: float) -> Figures | None:
+    """The window and jobs that would do with no test skipped, or else the mean time that would."""
+    if not (change := forecast.advice.change_if_kept):
+        return None
+    each = min(window, forecast.cadence) / math.ceil(forecast.tools / forecast.jobs)
+    return change._asdict() | {"seconds_per_tool": each or None}
+
+
+def _details(forecast: Forecast) -> Figures:
+    """The figures that the length of a lap follows from."""
     fit, recent, delivery = forecast.capacity, forecast.recent, forecast.delivery
     coming, with_budget = forecast.next_lap, forecast.next_against_budget
-    expected, step, change = forecast.expected, forecast.expected.step, forecast.change_with_budget
+    expected, step = forecast.expected, forecast.expected.step
     return {
         "unfinished": [
             {"name": each.name, "seconds": each.seconds} for each in forecast.unfinished
@@ -133,13 +144,13 @@ def _figures_in_sentences(forecast: Forecast) -> Figures:
             "endings": {ending: recent.endings.get(ending, 0) for ending in PassEnding},
             "stopped_after": recent.stopped_after,
             "lost_seconds": recent.lost_seconds,
-            "budget": recent.budget,
+            "budget": recent.last.budget,
         },
         "delivered": delivery and delivery._asdict() | {"per_period": delivery.per_period},
         "with_whole_budget": with_budget
         and {
             "windows_per_lap": with_budget.windows_per_lap,
-            "least_change": change and change._asdict(),
+            "least_change": _least_change(forecast, forecast.budget),
         },
     }
 

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from statistics import median_high
+from functools import cached_property
 from typing import NamedTuple
 
 from scheduler.capacity import ToolCost, tool_costs
 from scheduler.opening import open_pass
-from scheduler.passes import PassSample, real_window, recent_passes
+from scheduler.passes import PassSample, have_stopped, real_spacing, real_window
 from scheduler.state import Ledger, Moment, PassSettings, ToolRecord
 from scheduler.steps import swept_in_lap
 from tracer.config.options import Options
@@ -19,6 +19,7 @@ from tracer.store.entries import Snapshot, ToolStatus
 from tracer.store.folder import Lock, lock_holder
 from tracer.text import command_line
 from tracer.views.activity import Lap, ObserverView, PassView, lap_view, observer_view, pass_view
+from tracer.views.commands import Commands
 from tracer.views.coverage import Coverage, ToolRow, coverage_of
 from tracer.views.findings import FindingView, finding_view
 from tracer.views.protection import UnprotectedCaller, unprotected_callers
@@ -52,6 +53,16 @@ class Overview:
     # By run. Thousands of findings can share one, and it is then large.
     _explain_commands: dict[int, tuple[bytes, ...]] = field(default_factory=dict, init=False)
 
+    @cached_property
+    def commands(self) -> Commands:
+        return Commands(self.options, self.corpus, self.load_run)
+
+    @property
+    def have_passes_stopped(self) -> bool:
+        is_running = self.passes and not self.passes[-1].ending
+        samples = [each.stored.sample for each in self.passes]
+        return not is_running and have_stopped(samples, self.now, self.options.cadence)
+
     @property
     def open_findings(self) -> list[FindingView]:
         return self.findings_in("open")
@@ -71,7 +82,7 @@ class Overview:
         return None if row.status.run is None else self.load_run(row.status.run)
 
     def explain_command(self, tool: bytes, number: int | None) -> str:
-        """The `explain` command that repeats that run, or else one with only the tool's name."""
+        """For JSON: the `explain` command with all of that run's flags, or with none."""
         if number is not None and number not in self._explain_commands:
             run = self.load_run(number)
             self._explain_commands[number] = run.explain_command if run else ()
@@ -128,18 +139,23 @@ class Workload(NamedTuple):
 
     costs: dict[bytes, ToolCost | None]
     samples: list[PassSample]  # without the running pass, which would read as a short one
-    budget: float  # the config's, else what passes usually get. One pass's flag does not count.
+    budget: float
     window: float  # the time that they really get
-    jobs: int  # the config's, else the last pass's
+    spacing: float  # the time that really lies between them
+    jobs: int
 
 
 def workload_of(overview: Overview) -> Workload:
     options, passes = overview.options, overview.passes
-    every = [each.stored.sample for each in passes]
     samples = [each.stored.sample for each in passes if each.ending]
-    recent = [sample.budget for sample in recent_passes(every)]
-    budget = options.budget if "budget" in options.filed or not recent else median_high(recent)
-    jobs = int(options.filed.get("jobs", every[-1].jobs if every else 1))
+    given = {"budget": options.budget, "jobs": 1}
+    if passes:
+        given = {key: getattr(passes[-1].stored.sample, key) for key in given}
+    # An edit to the config counts at once, unless passes override it with a flag.
+    flagged = passes[-1].stored.flagged if passes else ()
+    given |= {key: options.filed[key] for key in given.keys() & options.filed.keys() - {*flagged}}
     records = {row.name: row.record for row in overview.tools}
     costs = tool_costs(overview.corpus.scripts.values(), records, samples, options.max_timeout)
-    return Workload(costs, samples, budget, real_window(samples, budget), jobs)
+    budget, spacing = given["budget"], real_spacing(samples, options.cadence)
+    window = real_window(samples, budget)
+    return Workload(costs, samples, budget, window, spacing, int(given["jobs"]))

@@ -27,7 +27,8 @@ class PlanView(View, frozen=True):
 
 
 def plan_view(overview: Overview) -> PlanView:
-    options, cadence, load = overview.options, overview.options.cadence, workload_of(overview)
+    options, load = overview.options, workload_of(overview)
+    cadence = options.flagged.get("cadence") or load.spacing
     window = load.window if options.window is None else options.window
     jobs = options.flagged.get("jobs") or load.jobs
     wall = overview.now

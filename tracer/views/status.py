@@ -1,15 +1,16 @@
 """The status of a corpus: what needs action, each tool's verdict, and what has changed."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from msgspec import UNSET, UnsetType, field
 from msgspec.structs import replace
 
 from tracer.findings import finding_changes
 from tracer.results import Category, Depth, Reason, RunSource, Verdict
-from tracer.text import counted, date, plain, span, timestamp
+from tracer.text import counted, date
 from tracer.views.activity import Lap, ObserverView, PassView
+from tracer.views.commands import Step
+from tracer.views.concerns import Concern, concerns_of
 from tracer.views.coverage import BlindSpot, Coverage, ToolRow, blind_spots, depth_counts
 from tracer.views.findings import FindingView, finding_view
 from tracer.views.overview import Overview
@@ -17,59 +18,7 @@ from tracer.views.protection import UnprotectedCaller
 from tracer.views.runs import ADVICE, doubt_rows, run_view, shortfall_words
 from tracer.views.view import NotInJson, Time, View
 
-FINDINGS, FORGED_FILES, QUARANTINED = "findings", "forged-files", "quarantined"
-HOLLOW = "hollow"
-# What can need action, the most urgent first: a noun, the rest of the headline, and the advice.
-_CONCERNS = {
-    FINDINGS: (
-        "open finding",
-        "",
-        "Follow `To fix` in `explain`, then run `sudo meshtrace sweep --open`.",
-    ),
-    FORGED_FILES: (
-        "file",
-        " fresh only through dry runs",
-        "Check the service that should write there: it is probably dead.",
-    ),
-    HOLLOW: (
-        "hollow test",
-        "",
-        "Each succeeds without running any real code; `meshtrace depth TOOL` lists what it skips.",
-    ),
-    Coverage.NEVER_JUDGED: (
-        "tool",
-        " never judged",
-        "No run was conclusive, so a forgery there would go unnoticed.",
-    ),
-    QUARANTINED: (
-        "tool",
-        " in quarantine",
-        "Passes kept ending during the test. It is tried weekly, and when it changes.",
-    ),
-    Coverage.CHANGED: ("tool", " changed since judged", "Run `sudo meshtrace sweep --changed`."),
-    Coverage.STALE: (
-        "tool",
-        " not judged for {age}",
-        "Passes do not come round in time, or the runs have become inconclusive.",
-    ),
-    Coverage.NOT_RUN: (
-        "tool",
-        " not run yet",
-        "`meshtrace plan` shows when passes will get there.",
-    ),
-}
 _EXEMPT_BY_NAME = (Category.CONFIG, Category.SINK, Category.SCRATCH)
-_SAME_OPENINGS = 3
-_LATE_AFTER_CADENCES = 1.5
-
-
-class Concern(NamedTuple):
-    """One kind of thing that needs action."""
-
-    kind: str  # one of the four above, or a Coverage
-    headline: str
-    advice: str
-    is_proven: bool  # harm that was seen, as against a gap in what was seen
 
 
 class ToolView(View, frozen=True):
@@ -84,7 +33,8 @@ class ToolView(View, frozen=True):
     reason: Reason | None = field(name="last_reason")
     explain: str | None  # the command, after a timeout
     cost: float | None = field(name="seconds")
-    contained: NotInJson[bool]
+    step: NotInJson[Step | None]  # the same, in short
+    is_uncontained: NotInJson[bool]  # when it was last swept
     quarantined: NotInJson[bool]
     depth: NotInJson[Depth | None]
 
@@ -140,7 +90,8 @@ class StatusView(View, frozen=True):
     verdicts: list[ToolView]  # the oldest first, after the tools without one
     since: Changes | UnsetType
     exempt_by_name: list[ExemptFile] | UnsetType
-    concerns: NotInJson[list[Concern]]
+    concerns: list[Concern] = field(name="needs_action")
+    after_a_fix: NotInJson[str | None]  # the command that closes findings
     overview: NotInJson[Overview]
 
 
@@ -151,6 +102,8 @@ def status_view(
     claimed = [row.name for row in overview.tools if row.record.claimed]
     stalest = sorted(overview.tools, key=lambda row: row.status.conclusive_at or 0.0)
     groups = [finding.group for finding in overview.findings]
+    found = overview.open_findings
+    concerns = list(concerns_of(overview, found))
     return StatusView.of(
         overview,
         tools=len(overview.tools),
@@ -158,7 +111,7 @@ def status_view(
         running=replace(last, now=claimed) if last and not last.ending else None,
         last_pass=last,
         forged_files=[file.path for file in overview.forged_files],
-        warnings=list(warnings_of(overview)),
+        warnings=[each.headline for each in concerns if each.level == "failure"],
         coverage={coverage: len(names) for coverage, names in by_coverage.items()},
         never_judged=by_coverage[Coverage.NEVER_JUDGED],
         changed_since_judged=by_coverage[Coverage.CHANGED],
@@ -175,57 +128,26 @@ def status_view(
         verdicts=[_tool_view(overview, row) for row in stalest],
         since=UNSET if since is None else _changes(overview, since),
         exempt_by_name=_exempt_by_name(overview) if in_full else UNSET,
-        concerns=list(_concerns(overview)),
+        concerns=concerns,
+        after_a_fix=overview.commands.sweep("--open", found[0].run) if found else None,
         overview=overview,
     )
 
 
-def _concerns(overview: Overview) -> Iterator[Concern]:
-    proven = {FINDINGS: len(overview.open_findings), FORGED_FILES: len(overview.forged_files)}
-    counts = {str(coverage): len(names) for coverage, names in overview.by_coverage.items()}
-    counts |= proven | {QUARANTINED: len(overview.quarantined), HOLLOW: len(overview.hollow)}
-    for kind, (noun, words, advice) in _CONCERNS.items():
-        if counts[kind]:
-            headline = counted(counts[kind], noun) + words.format(age=span(overview.stale_after))
-            yield Concern(kind, headline, advice, kind in proven)
-
-
-def warnings_of(overview: Overview) -> Iterator[str]:
-    corpus, observer = overview.corpus, overview.observer
-    for name in corpus.unreadable:
-        yield f"{plain(name)} is not swept: {corpus.omitted[name]}"
-    if observer and observer.expected and observer.state != "observing":
-        yield (
-            f"the observer is {observer.state}, so other programs' dry runs go unjudged and "
-            "unprotected; see `systemctl status meshtrace-observe`"
-        )
-    if not overview.passes:
-        yield "no pass has run yet; start one with `sudo meshtrace sweep`"
-        return
-    last, recent = overview.passes[-1], overview.passes[-_SAME_OPENINGS:]
-    if (
-        last.ending
-        and overview.now - last.started > _LATE_AFTER_CADENCES * overview.options.cadence
-    ):
-        yield (
-            f"passes have stopped coming: the last began at {timestamp(last.started)}; "
-            "check the timer or cron entry"
-        )
-    alike = [each for each in recent if each.first == last.first and not each.wrapped]
-    if last.first and len(alike) == _SAME_OPENINGS:
-        yield (
-            f"the last {_SAME_OPENINGS} passes all opened at the same name, "
-            f"{plain(last.first)}, and none covered the corpus; the rotation is not advancing"
-        )
-    if last.backend == "fanotify":
-        yield "the last pass used the fanotify backend; see `sudo meshtrace doctor`"
-
-
 def _tool_view(overview: Overview, row: ToolRow) -> ToolView:
-    is_timeout = row.status.reason is Reason.TIMEOUT
-    explain = overview.explain_command(row.name, row.status.run) if is_timeout else None
-    why = " ".join(_reasons(overview, row)) or None
-    return ToolView.of(row.record, row.status, row, why=why, explain=explain)
+    status, explain, step = row.status, None, None
+    if status.reason is Reason.TIMEOUT:
+        explain = overview.explain_command(row.name, status.run)
+        step = overview.commands.explain(row.name, status.run, "See where it waits:")
+    return ToolView.of(
+        row.record,
+        status,
+        row,
+        why=" ".join(_reasons(overview, row)) or None,
+        explain=explain,
+        step=step,
+        is_uncontained=row.record.swept_at is not None and not status.contained,
+    )
 
 
 def _reasons(overview: Overview, row: ToolRow) -> Iterator[str]:

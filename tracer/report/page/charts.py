@@ -1,20 +1,15 @@
-"""The geometry of the page's charts. Positions are fractions of the plot."""
+"""The geometry of the page's chart of passes. Positions are fractions of the plot."""
 
-import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
-from scheduler.forecast import DaysPerLap
-from scheduler.passes import PassEnding, PassSample
+from scheduler.passes import PassEnding
 from scheduler.state import DAY
 from tracer.views.activity import ENDING_WORDS, PassView
 from tracer.views.overview import Overview
 
-_MOST_STEPS = 5
-_LEAST_TOP = 0.001
-_ROOM_FOR_NEVER = 1.5
 _DAYS = 30
 _MOST_ROWS = 120  # whole days are left out to stay below it, though never today
 _LABELS = 12  # page.css thins exactly this many on a narrow screen
@@ -25,66 +20,6 @@ _STYLES = {
     PassEnding.ERROR: "failed",
     PassEnding.KILLED: "killed",
 }
-
-
-class Tick(NamedTuple):
-    at: float
-    label: str
-
-
-class Point(NamedTuple):
-    x: float
-    y: float  # from the top
-    wall: float
-    seconds: float
-
-
-class CostChart(NamedTuple):
-    points: list[Point]  # oldest first
-    ticks: list[Tick]  # from the top
-
-
-class RangeChart(NamedTuple):
-    """A quantile that is "never" lies at the right edge, or is left out."""
-
-    low: float
-    middle: float | None
-    high: float
-    is_endless: bool
-    ticks: list[Tick]
-
-
-def cost_chart(passes: Iterable[PassSample]) -> CostChart | None:
-    """One point a day, from its last pass."""
-    samples = sorted(passes, key=lambda sample: sample.started)
-    daily = {s.started // DAY: (s.started, s.mean_cost) for s in samples if s.mean_cost is not None}
-    if not daily:
-        return None
-    walls, costs = zip(*daily.values(), strict=True)
-    top, ticks = _axis(max(costs))
-    length = walls[-1] - walls[0]
-    points = [
-        Point((wall - walls[0]) / length if length else 0.5, 1 - cost / top, wall, cost)
-        for wall, cost in daily.values()
-    ]
-    return CostChart(points, [Tick(1 - tick.at, tick.label) for tick in ticks])
-
-
-def range_chart(days: DaysPerLap) -> RangeChart | None:
-    if days.p10 is None:
-        return None
-    top, ticks = _axis(days.p90 or (days.p50 or days.p10) * _ROOM_FOR_NEVER)
-    middle = None if days.p50 is None else days.p50 / top
-    return RangeChart(days.p10 / top, middle, (days.p90 or top) / top, days.p90 is None, ticks)
-
-
-def _axis(highest: float) -> tuple[float, list[Tick]]:
-    """From zero to a round figure above `highest`, in steps of 1, 2 or 5 times a power of ten."""
-    highest = max(highest, _LEAST_TOP)
-    power = 10.0 ** math.floor(math.log10(highest / _MOST_STEPS))
-    step = next(n * power for n in (1, 2, 5, 10, 20) if n * power * _MOST_STEPS > highest)
-    steps = math.floor(highest / step) + 1
-    return steps * step, [Tick(n / steps, f"{n * step:,g}") for n in range(steps + 1)]
 
 
 class Bar(NamedTuple):
@@ -119,7 +54,6 @@ class WindowChart(NamedTuple):
     days: list[Day]  # oldest first, in UTC
     labels: list[bytes]  # the tools at equal steps along the axis, less their common prefix
     unreached: list[NameRange]  # without a result in those days
-    not_in_lap: list[NameRange]
 
 
 def draw_windows(view: Overview) -> WindowChart | None:
@@ -132,10 +66,7 @@ def draw_windows(view: Overview) -> WindowChart | None:
     prefix = _common_words(names)
     count = min(_LABELS, len(names))
     labels = [names[step * len(names) // count].removeprefix(prefix) for step in range(count)]
-    missing = [not row.in_lap for row in view.tools]
-    return WindowChart(
-        days, labels, list(_name_ranges(names, stale)), list(_name_ranges(names, missing))
-    )
+    return WindowChart(days, labels, list(_name_ranges(names, stale)))
 
 
 def _days(view: Overview, names: list[bytes]) -> list[Day]:

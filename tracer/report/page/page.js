@@ -13,12 +13,16 @@ function updateAges() {
   const written = Number(document.querySelector("#age time").dataset.at);
   const now = Math.max(written, Date.now() / 1000);
   for (const time of document.querySelectorAll("time[data-at]")) {
-    time.textContent = `${span(Math.max(1, now - time.dataset.at))} ago`;
+    time.textContent = `${span(Math.max(1, now - time.dataset.at)).replace(" ", "\u00a0")} ago`;
   }
   const outdated = document.getElementById("outdated");
   document.getElementById("age").hidden = false;
   document.getElementById("page-age").textContent = span(now - written);
   outdated.hidden = now < Number(outdated.dataset.from);
+  if (!outdated.hidden) {
+    document.body.classList.add("old");
+    for (const time of document.querySelectorAll(".then")) time.textContent = `${span(now - written)} ago`;
+  }
 }
 
 // A run's dump is in the page once, and is copied into a finding when that is first opened.
@@ -35,6 +39,7 @@ function showDump(event) {
 // Returns the function that applies them.
 function makeSearchable(section, selector, textOf) {
   const filter = section.querySelector(".filter");
+  const search = filter.querySelector("[type=search]");
   const rest = section.querySelector(".rest");
   const more = rest.querySelector("button");
   const rows = () => [...section.querySelectorAll(selector)];
@@ -43,13 +48,13 @@ function makeSearchable(section, selector, textOf) {
 
   function apply() {
     // A star also parts words, so that a family such as mesh-voice-* can be pasted in.
-    const words = filter.querySelector("[type=search]").value.toLowerCase().split(/[\s*]+/);
+    const words = search.value.toLowerCase().split(/[\s*]+/);
     const tag = filter.querySelector(":checked").value;
-    let matches = 0;
+    let [found, matches] = [0, 0];
     for (const row of rows()) {
-      const isMatch =
-        (tag === "all" || row.dataset.tags.split(" ").includes(tag)) &&
-        words.every((word) => texts.get(row).includes(word));
+      const hasWords = words.every((word) => texts.get(row).includes(word));
+      const isMatch = hasWords && (tag === "all" || row.dataset.tags.split(" ").includes(tag));
+      found += hasWords;
       matches += isMatch;
       row.hidden = !isMatch || matches > most;
     }
@@ -58,7 +63,8 @@ function makeSearchable(section, selector, textOf) {
     }
     const total = matches.toLocaleString("en");
     more.hidden = matches <= most;
-    rest.querySelector("output").textContent = more.hidden ? `${total} shown` : `${most} of ${total} shown`;
+    const others = words.some(Boolean) && found > matches ? `; the filter hides ${found - matches}` : "";
+    rest.querySelector("output").textContent = `${more.hidden ? "" : `${most} of `}${total} shown${others}`;
   }
 
   more.addEventListener("click", () => {
@@ -70,7 +76,18 @@ function makeSearchable(section, selector, textOf) {
     next.tabIndex = -1;
     next.focus();
   });
-  filter.addEventListener("input", apply);
+  filter.addEventListener("input", ({ target }) => {
+    // A search is for any row, whatever filter an earlier link or choice left on.
+    if (target === search && search.value) filter.querySelector("[value=all]").checked = true;
+    apply();
+  });
+  for (const link of document.querySelectorAll(`a[href="#${section.id}"][data-show]`)) {
+    link.addEventListener("click", () => {
+      search.value = "";
+      filter.querySelector(`[value="${link.dataset.show}"]`).checked = true;
+      apply();
+    });
+  }
   // Going back to the page restores the controls, without an `input` event.
   window.addEventListener("pageshow", apply);
   filter.hidden = rest.hidden = false;
@@ -111,14 +128,6 @@ const tools = document.getElementById("tools");
 const toolWords = document.getElementById("tool-words");
 const filterTools = makeSearchable(tools, "tbody tr", (row) => row.textContent);
 makeSortable(tools.querySelector("table"), filterTools);
-
-for (const link of document.querySelectorAll("a[data-show]")) {
-  link.addEventListener("click", () => {
-    toolWords.value = "";
-    tools.querySelector(`[value="${link.dataset.show}"]`).checked = true;
-    filterTools();
-  });
-}
 
 document.addEventListener("keydown", (event) => {
   const isTyping = event.target.matches("[type=search]");

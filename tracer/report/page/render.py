@@ -5,49 +5,52 @@ import hashlib
 import re
 from collections import Counter, defaultdict
 from importlib.resources import files
+from itertools import groupby
 from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from scheduler.forecast import PROVISIONAL_DAYS
 from tracer.findings import Cause, by_cause
 from tracer.ledger.liveness import Freshness
-from tracer.report.page.charts import cost_chart, draw_windows, range_chart
-from tracer.report.text.forecast import days_words, earlier_words
+from tracer.report.page.charts import draw_windows
+from tracer.report.text import status as words
 from tracer.report.text.runs import dump_lines, write_words
-from tracer.report.text.status import (
-    ending_sentence,
-    gap_words,
-    lap_words,
-    latest_first,
-    observer_words,
-    pass_words,
-)
 from tracer.text import counted, date, plain, span, timestamp
+from tracer.views.commands import Step
+from tracer.views.concerns import CONTAINED, HOLLOW, LANDED, QUARANTINED
 from tracer.views.coverage import Coverage
-from tracer.views.findings import FindingView
+from tracer.views.findings import FindingView, each_tool_in_turn
 from tracer.views.forecast import forecast_view
-from tracer.views.forecast_words import seconds_words
 from tracer.views.overview import Overview
 from tracer.views.runs import run_view
-from tracer.views.status import FINDINGS, HOLLOW, QUARANTINED, StatusView, ToolView, status_view
+from tracer.views.status import StatusView, ToolView, status_view
 
 _MOST_FINDINGS = 2000
 _MOST_DUMPS = 1000
+_CURRENT_SECONDS = 3600  # after which the page says that it is old, if no file's limit is shorter
 _STYLING = re.compile(r"\x1b\[[0-9;]*m")
+# A time with its unit, or any word that a browser would break at a hyphen or a slash.
+_UNBROKEN = re.compile(r"(\b\d[\d.,]* (?:ms|s|min|h|days)\b|(?<!\S)[^\s/-]*[/-]\S*)")
 _PACKAGE = "tracer.report.page"
-_WORDS = (counted, date, span, timestamp, days_words, earlier_words, seconds_words)
-_STATUS_WORDS = (ending_sentence, gap_words, lap_words, observer_words, pass_words)
-_TAGS = {
-    FINDINGS: "open finding",
+_FORGER, _LEFT_OUT = "forger", "left-out"
+_TOOL_TAGS = {
+    _FORGER: "open finding",
     HOLLOW: "hollow test",
-    QUARANTINED: "in quarantine",
     Coverage.NEVER_JUDGED: "never judged",
-    Coverage.NOT_RUN: "not run yet",
+    QUARANTINED: "in quarantine",
     Coverage.CHANGED: "changed since judged",
     Coverage.STALE: "stale",
+    Coverage.NOT_RUN: "not run yet",
     Coverage.COVERED: "covered",
+    _LEFT_OUT: "left out",
+}
+_FINDING_TAGS = {
+    "open": "open",
+    LANDED: "reached the real file",
+    CONTAINED: "contained",
+    "accepted": "accepted",
+    "closed": "closed",
 }
 
 
@@ -61,11 +64,11 @@ class FindingList(NamedTuple):
     rows: dict[tuple[bytes, bytes], FindingView]  # those listed, by tool and path
     dumps: dict[int, Dump | None]  # None: no longer stored. Absent: over the cap.
     runs: int
+    steps: dict[int, Step]  # by run
 
 
 class ToolEntry(NamedTuple):
     tool: ToolView
-    place: int  # in name order
     tags: list[str]
     findings: list[FindingView]  # open and accepted
 
@@ -76,34 +79,41 @@ def _list_tools(status: StatusView) -> list[ToolEntry]:
     for finding in sorted(status.findings, key=lambda finding: bool(finding.accepted)):
         findings[finding.tool].append(finding)
     rows = []
-    for place, tool in enumerate(sorted(status.verdicts, key=lambda tool: tool.name)):
+    for tool in sorted(status.verdicts, key=lambda tool: tool.name):
         is_forger = any(not (each.accepted or each.copy) for each in findings[tool.name])
-        tags = [FINDINGS] * is_forger + [QUARANTINED] * tool.quarantined + [tool.coverage]
+        tags = [_FORGER] * is_forger + [QUARANTINED] * tool.quarantined + [tool.coverage]
         tags += [HOLLOW] if tool.depth and tool.depth.hollow else []
-        rows.append(ToolEntry(tool, place, tags, findings[tool.name]))
-    ranks = {concern.kind: rank for rank, concern in enumerate(status.concerns)}
+        rows.append(ToolEntry(tool, tags, findings[tool.name]))
+    ranks = {tag: rank for rank, tag in enumerate(_TOOL_TAGS)}
 
-    def urgency(row: ToolEntry) -> tuple[int, bool]:
-        return min(ranks.get(tag, len(ranks)) for tag in row.tags), not (
-            row.tool.why or row.findings
-        )
+    def urgency(row: ToolEntry) -> tuple[int, bool, bool]:
+        has_text = bool(row.tool.why or row.findings)
+        has_landed = any(finding.landed for finding in row.findings)
+        return min(ranks[tag] for tag in row.tags), not has_landed, not has_text
 
     return sorted(rows, key=urgency)
 
 
 def _list_findings(status: StatusView) -> FindingList:
-    """By group, and within it a finding of each tool in turn, so that none crowds out the rest."""
-    groups, seen = list(status.finding_counts), Counter[tuple[str, bytes]]()
-
-    def turn(finding: FindingView) -> tuple[int, int]:
-        seen[finding.group, finding.tool] += 1
-        return groups.index(finding.group), seen[finding.group, finding.tool]
-
-    listed = sorted([*status.findings, *latest_first(status.closed_findings)], key=turn)
+    """The open ones first, and of those first the ones that landed."""
+    groups = list(status.finding_counts)
+    listed = each_tool_in_turn([*status.findings, *words.latest_first(status.closed_findings)])
+    listed.sort(key=lambda each: (groups.index(each.group), not each.landed))
     rows = {(finding.tool, finding.path): finding for finding in listed[:_MOST_FINDINGS]}
     runs = list(dict.fromkeys(finding.run for finding in rows.values()))
     dumps = {number: _dump(status.overview, number) for number in runs[:_MOST_DUMPS]}
-    return FindingList(by_cause(each.stored for each in rows.values()), rows, dumps, len(runs))
+    steps = {
+        each.run: status.overview.commands.explain(each.tool, each.run, "See the line to fix:")
+        for each in rows.values()
+        if each.group != "closed"
+    }
+    # A group of each kind, so that a helper's contained writes do not come before others' harm.
+    causes = [
+        cause
+        for _, alike in groupby(rows.values(), lambda each: (each.group, each.landed))
+        for cause in by_cause(each.stored for each in alike)
+    ]
+    return FindingList(causes, rows, dumps, len(runs), steps)
 
 
 def _dump(overview: Overview, number: int) -> Dump | None:
@@ -114,34 +124,31 @@ def _dump(overview: Overview, number: int) -> Dump | None:
     return Dump([_STYLING.sub("", line) for line in dump_lines(run)], changes)
 
 
-def _left_out(view: Overview) -> dict[str, list[bytes]]:
-    """The files of the tool folder that are never run, by the reason."""
-    by_reason: defaultdict[str, list[bytes]] = defaultdict(list)
-    for name, why in view.corpus.omitted.items():
-        by_reason[why].append(name)
-    return by_reason
-
-
 def render_page(overview: Overview) -> str:
     style, script = _asset("page.css"), _asset("page.js")
-    status, forecast = status_view(overview), forecast_view(overview)
+    status = status_view(overview)
     tools = _list_tools(status)
-    tags = Counter(tag for row in tools for tag in row.tags)
+    tool_counts = Counter(tag for row in tools for tag in row.tags)
+    tool_counts[_LEFT_OUT] = len(overview.corpus.omitted)
+    finding_counts = Counter(status.finding_counts)
+    finding_counts.update(each.reach for each in overview.open_findings)
+    names = sorted([*overview.corpus.scripts, *overview.corpus.omitted])
+    ages = [file.max_age for file in overview.files if file.max_age]
     template = _environment().get_template("page.html")
     return template.render(
         view=overview,
         status=status,
         tools=tools,
-        tag_counts={tag: tags[tag] for tag in _TAGS if tags[tag]},
-        labels=_TAGS,
+        places={name: place for place, name in enumerate(names)},
+        tool_tags=_TOOL_TAGS,
+        tool_counts=tool_counts,
         findings=_list_findings(status),
-        left_out=_left_out(overview),
+        finding_tags=_FINDING_TAGS,
+        finding_counts=finding_counts,
         files=sorted(overview.files, key=lambda file: list(Freshness).index(file.state)),
         windows=draw_windows(overview),
-        costs=cost_chart(each.stored.sample for each in overview.passes),
-        forecast=forecast,
-        lap_range=range_chart(forecast.figures.days_per_lap),
-        provisional_days=PROVISIONAL_DAYS,
+        forecast=forecast_view(overview),
+        old_from=overview.now + min([_CURRENT_SECONDS, *ages]),
         style=style,
         style_hash=_hash(style),
         script=script,
@@ -158,13 +165,23 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {words.__name__: words for words in (*_WORDS, *_STATUS_WORDS)}
-    environment.filters |= {"number": "{:,}".format, "percent": "{:.3%}".format}
+    environment.filters |= {each.__name__: each for each in (counted, date, span, timestamp)}
     environment.filters |= {
+        "number": "{:,}".format,
+        "percent": "{:.3%}".format,
         "tally": lambda values: Counter(values).items(),
         "upper_first": lambda text: text[:1].upper() + text[1:],
+        "unbroken": _unbroken,
     }
+    environment.globals["words"] = words
     return environment
+
+
+def _unbroken(text: bytes | str) -> Markup:
+    """The text, with each time, flag and name kept on one line if it fits on one."""
+    parts = _UNBROKEN.split(plain(text))
+    word = Markup('<span class="word">{}</span>')
+    return Markup().join(word.format(part) if at % 2 else part for at, part in enumerate(parts))
 
 
 def _inert(value: object) -> object:

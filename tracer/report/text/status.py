@@ -1,29 +1,20 @@
 """`status` as text."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from scheduler.passes import PassEnding
-from tracer.report.liveness import liveness_row
-from tracer.report.terminal import bad, clipped, columns, doubtful, faint, good, heading, section
-from tracer.report.text.sweeps import finding_row, window_words
-from tracer.text import counted, plain, span, timestamp
+from tracer.report.terminal import bad, clipped, columns, doubtful, good, heading, section
+from tracer.report.text.sweeps import finding_row, step_lines, window_words
+from tracer.text import counted, date, plain, span, time_of, timestamp
 from tracer.views.activity import ENDING_WORDS, GapView, Lap, ObserverView, PassView
-from tracer.views.coverage import Coverage
+from tracer.views.concerns import Concern
+from tracer.views.coverage import BlindSpot, Coverage
 from tracer.views.findings import FindingView
-from tracer.views.status import (
-    FINDINGS,
-    FORGED_FILES,
-    HOLLOW,
-    QUARANTINED,
-    Changes,
-    StatusView,
-    ToolView,
-)
+from tracer.views.status import Changes, StatusView
 
 # How much of each list is shown without --all.
-_ROWS, _FINDINGS, _FEW, _NAMES = 10, 100, 5, 12
+_HARMS, _FEW, _CHANGES = 8, 3, 100
 
 Rows = Sequence[Sequence[str]]
 
@@ -31,77 +22,44 @@ Rows = Sequence[Sequence[str]]
 def status_lines(status: StatusView, in_full: bool) -> Iterator[str]:
     """What needs action comes first, then the passes, then the lists that are for reference."""
 
-    def listed(title: str, rows: Rows, most: int) -> Iterator[str]:
-        return section(title, rows, len(rows) if in_full else most, flag="--all")
+    def listed(title: str, rows: Rows) -> Iterator[str]:
+        return section(title, rows, len(rows) if in_full else _FEW, flag="--all")
 
     yield heading(f"{counted(status.tools, 'tool')} in {plain(status.overview.options.tools)}")
-    if not status.finding_counts["open"]:
-        # With no verdict, the absence of findings is no good news.
-        yield good("No open findings") if status.coverage[Coverage.COVERED] else "No open findings"
-    yield from (doubtful(f"Warning: {warning}") for warning in status.warnings)
+    if not status.concerns:
+        yield good("Nothing needs action")
     for concern in status.concerns:
-        paint, rows = bad if concern.is_proven else doubtful, _rows_of(status, concern.kind)
-        most = len(rows) if in_full else _FINDINGS if concern.kind == FINDINGS else _ROWS
-        yield from ["", f"{paint(concern.headline)}. {faint(concern.advice)}"]
-        yield from clipped(list(columns(rows)), most, flag="--all")
-        if concern.kind == FINDINGS:
-            commands = [finding.explain for finding in status.findings if not finding.accepted]
-            yield faint("  To see the line that wrote:")
-            yield from (faint(f"    {command}") for command in dict.fromkeys(commands[:most]))
-    callers = [
-        row
-        for each in status.unprotected
-        for row in (
-            (plain(each.caller), f"{counted(each.count, 'run')}. {each.advice}"),
-            ("", each.line),
-        )
-    ]
-    yield from listed("Callers whose dry runs reach the real files", callers, _ROWS)
-    by_name = sorted(status.verdicts, key=lambda tool: tool.name)
-    timeouts = [(tool.explain,) for tool in by_name if tool.explain]
-    title = f"{counted(len(timeouts), 'test')} timed out when last run. To see where it waits:"
-    yield from listed(title, timeouts, _ROWS)
+        most = len(concern.rows) if in_full else _HARMS if concern.level == "harm" else _FEW
+        yield from ["", (bad if concern.level == "harm" else doubtful)(headline_words(concern))]
+        yield from clipped(list(columns(concern.rows)), most, flag="--all")
+        yield from step_lines(concern.step, "  ")
     yield ""
     yield from columns(list(_facts(status, in_full)), indent="")
     accepted = [finding_row(finding) for finding in status.findings if finding.accepted]
-    yield from listed(counted(len(accepted), "accepted finding"), accepted, _ROWS)
-    yield from listed(
-        "Lately closed", [*map(finding_row, latest_first(status.closed_findings))], _FEW
-    )
-    spots = [(f"{plain(s.family)}: {s.covered:,} of {s.tools:,}",) for s in status.blind_spots]
-    yield from listed("Blind spots: families that are not fully covered", spots, _ROWS)
-    yield from listed("Covered, the oldest verdict first", _rows_of(status, Coverage.COVERED), _FEW)
-    exempt = [
-        (plain(each.tool), plain(each.path), each.rule) for each in status.exempt_by_name or ()
+    yield from listed(counted(len(accepted), "accepted finding"), accepted)
+    yield from listed("Lately closed", [*map(finding_row, latest_first(status.closed_findings))])
+    if not in_full:
+        return
+    verdicts = [
+        (
+            plain(tool.name),
+            tool.conclusive or "-",
+            time_of(tool.conclusive_at) or "-",
+            tool.why or "",
+        )
+        for tool in status.verdicts
     ]
-    yield from listed("Exempt by name, in each tool's last run", exempt, 0)
+    yield from listed("Last conclusive verdicts, the oldest first", verdicts)
+    exempt = [(plain(f.tool), plain(f.path), f.rule) for f in status.exempt_by_name or ()]
+    yield from listed("Exempt by name, in each tool's last run", exempt)
+
+
+def headline_words(concern: Concern) -> str:
+    return f"Warning: {concern.headline}" if concern.level == "failure" else concern.headline
 
 
 def latest_first(closed: Iterable[FindingView]) -> list[FindingView]:
     return sorted(closed, key=lambda finding: -(finding.closed_at or 0.0))
-
-
-def _rows_of(status: StatusView, kind: str) -> Rows:
-    now = status.overview.now
-    if kind == FINDINGS:
-        return [finding_row(finding) for finding in status.findings if not finding.accepted]
-    if kind == FORGED_FILES:
-        return [liveness_row(file, now)[1:] for file in status.overview.forged_files]
-    if kind in (HOLLOW, QUARANTINED):
-        return [
-            (plain(name),) for name in (status.hollow if kind == HOLLOW else status.quarantined)
-        ]
-    return [_tool_row(tool, now) for tool in status.verdicts if tool.coverage == kind]
-
-
-def _tool_row(tool: ToolView, now: float) -> tuple[str, ...]:
-    if tool.coverage is Coverage.NOT_RUN:
-        return (plain(tool.name),)
-    if tool.conclusive_at is None:
-        return plain(tool.name), tool.why or ""
-    age = span(max(1.0, now - tool.conclusive_at))
-    last = f"last run: {tool.reason}" if tool.reason else ""
-    return plain(tool.name), tool.conclusive or "-", f"{age} ago", last
 
 
 def change_lines(changes: Changes, warnings: list[str], in_full: bool) -> Iterator[str]:
@@ -121,13 +79,13 @@ def change_lines(changes: Changes, warnings: list[str], in_full: bool) -> Iterat
     if not any(sections.values()):
         yield "No finding opened or closed, and no verdict changed."
     for title, rows in sections.items():
-        yield from section(title, rows, len(rows) if in_full else _FINDINGS, flag="--all")
+        yield from section(title, rows, len(rows) if in_full else _CHANGES, flag="--all")
 
 
 def lap_words(lap: Lap) -> str:
     if lap.to_go is None:
         return "every tool was reached in one pass" if lap.was_one_pass else "a lap has just closed"
-    since = "" if lap.opened is None else f", open since {timestamp(lap.opened)}"
+    since = "" if lap.opened is None else f", open since {date(lap.opened)}"
     return f"lap {lap.number} has {counted(lap.to_go, 'tool')} to go{since}"
 
 
@@ -152,40 +110,48 @@ def observer_words(observer: ObserverView) -> str:
 
 
 def gap_words(gap: GapView) -> str:
-    length = "until now" if gap.until is None else f"for {span(max(0, gap.until - gap.since))}"
-    return f"from {timestamp(gap.since)} {length} ({gap.cause})"
+    still = ", until now" if gap.until is None else ""
+    return f"{span(gap.seconds)} from {timestamp(gap.since)}{still} ({gap.cause})"
+
+
+def gaps_words(observer: ObserverView) -> str:
+    gaps = counted(len(observer.week_gaps), "gap")
+    return f"{gaps} in the last 7 days, {span(observer.week_gap_seconds)} in all"
+
+
+def spot_words(spot: BlindSpot) -> str:
+    return f"{plain(spot.family)} ({spot.covered:,} of {spot.tools:,})"
 
 
 def _facts(status: StatusView, in_full: bool) -> Iterator[tuple[str, str]]:
-    def listed(names: list[bytes]) -> str:
-        shown = names if in_full else names[:_NAMES]
-        return ", ".join(map(plain, shown)) + (", ..." if len(shown) < len(names) else "")
+    def listed(items: Sequence[bytes | str]) -> str:
+        shown = items if in_full else items[:_FEW]
+        rest = f" and {len(items) - len(shown):,} more" if items[len(shown) :] else ""
+        return ", ".join(map(plain, shown)) + rest
 
-    lap, running = status.lap, status.running
-    share = f"{status.coverage[Coverage.COVERED]:,} of {counted(status.tools, 'tool')}"
-    age = span(status.stale_after)
-    yield "Covered", f"{share}, by a conclusive verdict on the present code within {age}"
+    if status.after_a_fix:
+        yield "After a fix", status.after_a_fix
+    else:
+        yield "Findings", "No open findings"
+    yield "Covered", f"{status.coverage[Coverage.COVERED]:,} of {counted(status.tools, 'tool')}"
     if status.depth["not-measured"] < status.tools:
         yield "Tests", ", ".join(f"{n:,} {kind}" for kind, n in status.depth.items() if n)
-    yield "Rotation", lap_words(lap)
-    if lap.last_closed is None:
-        yield "Last lap", "none has closed yet"
-    else:
-        took = "" if lap.last_took is None else f", after {span(lap.last_took)}"
-        yield "Last lap", f"closed {timestamp(lap.last_closed)}{took}"
-    if running:
+    if spots := [spot_words(spot) for spot in status.blind_spots if spot.tools > 1]:
+        yield "Blind spots", listed(spots)
+    if timeouts := [tool.name for tool in status.verdicts if tool.step]:
+        yield "Timed out", listed(timeouts)
+    if status.no_test:
+        yield "No test", listed(status.no_test)
+    if running := status.running:
         now = f", now at {listed(running.now)}" if running.now else ""
         yield "Running", f"pid {running.pid}{now}"
         yield "This pass", f"{timestamp(running.started)} {pass_words(running)}"
     elif last := status.last_pass:
         yield "Last pass", f"{timestamp(last.started)} {pass_words(last)}"
-        yield "", ending_sentence(last)
-    if status.observer:
-        yield "Observer", observer_words(status.observer)
-        for gap in status.observer.gaps[-1:]:
-            yield "Last gap", gap_words(gap)
-    verdicts = Counter(row.status.verdict for row in status.overview.tools if row.status.verdict)
-    if verdicts:
-        yield "Last runs", ", ".join(f"{n:,} {verdict}" for verdict, n in sorted(verdicts.items()))
-    if status.no_test:
-        yield "No test", f"{len(status.no_test):,}: {listed(status.no_test)}"
+    if status.last_pass:
+        yield "Rotation", lap_words(status.lap)
+    if observer := status.observer:
+        yield "Observer", observer_words(observer)
+        if gaps := observer.week_gaps:
+            yield "Gaps", f"{gaps_words(observer)}. The longest:"
+            yield from (("", gap_words(gap)) for gap in (gaps if in_full else gaps[:_FEW]))

@@ -8,8 +8,9 @@ from tracer.report.terminal import bad, clipped, columns, doubtful, faint, headi
 from tracer.report.text.runs import diff_lines, forged_lines
 from tracer.results import Reason, RuleSet, Verdict
 from tracer.text import command_line, counted, date, plain, span
-from tracer.views.findings import FindingView
-from tracer.views.runs import ADVICE, RunView, doubt_rows, shortfall_words
+from tracer.views.commands import Step
+from tracer.views.findings import FindingView, each_tool_in_turn
+from tracer.views.runs import ADVICE, doubt_rows, shortfall_words
 from tracer.views.sweeps import Listing, SweepView
 
 _FINDING_LINES, _EXTRA_LINES = 20, 9  # the second is for tools that have several findings
@@ -19,6 +20,7 @@ def sweep_lines(sweep: SweepView, options: Options) -> Iterator[str]:
     undecided, exempt, verdicts = [], 0, Counter[Verdict]()
     landed = Counter[bool]()  # the forgeries that reached a real file, by whether contained
     reasons: set[Reason] = set()
+    explain: dict[str, tuple[bytes, ...] | None] = {}  # one command for each purpose
     for run in sweep.runs:
         verdicts[run.verdict] += 1
         exempt += len({write.path for write in run.writes if write.exempt_reason})
@@ -30,16 +32,20 @@ def sweep_lines(sweep: SweepView, options: Options) -> Iterator[str]:
             yield f"{bad('forgery')} {plain(run.tool)}{short}"
             yield from forged_lines(run, "  ")
             yield from diff_lines(run)
-            yield from _explain_lines(run, "the line that wrote")
+            explain.setdefault("the line that wrote", run.explain)
         elif run.reason:
             undecided.append(
                 f"{doubtful('inconclusive')} {plain(run.tool)}: {shortfall_words(run)}"
             )
             undecided += [f"  {files}: {text}" for files, text in doubt_rows(run, 3)]
-            undecided += _explain_lines(run, "where it waits") if run.timed_out else []
+            if run.timed_out:
+                explain.setdefault("where a test waits", run.explain)
             reasons.add(run.reason)
     yield from undecided
     yield from (faint(f"{reason}: {ADVICE[reason]}") for reason in sorted(reasons))
+    for what, words in explain.items():
+        if words:
+            yield faint(f"To see {what}: {command_line(words)}")
     # A mesh has too many skipped tools to name on every pass. In a CI gate each one matters.
     if options.rules is not RuleSet.MESH:
         for each in sweep.omitted:
@@ -63,8 +69,9 @@ def sweep_lines(sweep: SweepView, options: Options) -> Iterator[str]:
     yield heading(f"{window} backend={sweep.backend} in {span(sweep.elapsed)}{ending}")
 
 
-def _explain_lines(run: RunView, what: str) -> list[str]:
-    return [faint(f"  To see {what}: {command_line(run.explain)}")] if run.explain else []
+def step_lines(step: Step, indent: str = "") -> list[str]:
+    """The command has a line of its own, so that it is easy to copy."""
+    return [indent + step.text, *([f"{indent}  {step.command}"] if step.command else [])]
 
 
 def _change_lines(verb: str, findings: Sequence[FindingView]) -> Iterator[str]:
@@ -73,10 +80,9 @@ def _change_lines(verb: str, findings: Sequence[FindingView]) -> Iterator[str]:
     accepted = sum(finding.group == "accepted" for finding in findings)
     remark = f", {accepted:,} of them accepted" if accepted else ""
     yield heading(f"This sweep {verb} {counted(len(findings), 'finding')}{remark}")
-    # Each tool's first finding comes first, so that one tool cannot crowd out the others.
-    firsts = {finding.tool: finding for finding in reversed(findings)}
-    rows = [finding_row(f) for f in sorted(findings, key=lambda f: f is not firsts[f.tool])]
-    yield from clipped(list(columns(rows)), min(len(firsts) + _EXTRA_LINES, _FINDING_LINES))
+    rows = [finding_row(finding) for finding in each_tool_in_turn(findings)]
+    tools = {finding.tool for finding in findings}
+    yield from clipped(list(columns(rows)), min(len(tools) + _EXTRA_LINES, _FINDING_LINES))
 
 
 def finding_row(finding: FindingView) -> tuple[str, ...]:
@@ -85,7 +91,7 @@ def finding_row(finding: FindingView) -> tuple[str, ...]:
     elif finding.accepted:
         remark = plain(finding.accepted)
     else:
-        remark = f"last seen {date(finding.last_seen)}, written by {plain(finding.author)}"
+        remark = f"{finding.reach}, written by {plain(finding.author)}"
     if finding.copy:
         remark += f" (in a run of {plain(finding.copy)}, which only has the tool's name)"
     return plain(finding.tool), plain(finding.path), finding.label, remark
