@@ -520,7 +520,7 @@ MUTANTS = {
     ),
     "advice: another user's store chooses the tools": (
         "report/test_next_steps.py::test_another_users_store_does_not_choose_what_is_run",
-        ("report/store_view.py", ".st_uid == resolve(joined, environment).owner.uid", ""),
+        ("views/store.py", ".st_uid == resolve(joined, environment).owner.uid", ""),
     ),
     "advice: a phone breaks flags and times": (
         "report/test_page.py::test_nothing_overflows_even_with_everything_open",

@@ -19,7 +19,6 @@ from tracer.findings import after_run, close_for_removed_tools
 from tracer.install.plans import expect_no_observer
 from tracer.ledger.entries import add_entries
 from tracer.observe import results
-from tracer.report.store_view import StoreView
 from tracer.results import Anchor, Doubt, Fingerprint, Process, RunSource
 from tracer.store import folder
 from tracer.store.connection import FORMAT
@@ -28,6 +27,7 @@ from tracer.store.reader import open_reader
 from tracer.store.writer import open_writer
 from tracer.views.overview import build_overview
 from tracer.views.status import status_view
+from tracer.views.store import StoreView
 
 
 @pytest.fixture

@@ -17,9 +17,8 @@ from tracer.corpus.scan import Corpus, scan, tool_names
 from tracer.errors import Failure, Status, UsageError, os_errors
 from tracer.findings import by_cause
 from tracer.ledger.liveness import liveness_of, liveness_status, nothing_declared, questions_for
-from tracer.report.liveness import liveness_document, liveness_lines
-from tracer.report.store_view import StoreView, open_store
 from tracer.report.terminal import doubtful, show, show_either, show_json, show_raw
+from tracer.report.text.liveness import liveness_document, liveness_lines
 from tracer.report.text.runs import cause_lines, dump_lines
 from tracer.results import Run
 from tracer.store.entries import RunKind
@@ -27,6 +26,7 @@ from tracer.system.paths import absolute_path, publish
 from tracer.text import plain
 from tracer.views.findings import CauseView
 from tracer.views.runs import is_outdated, run_view
+from tracer.views.store import StoreView, open_store
 from tracer.views.view import json_members
 
 log = logging.getLogger(__name__)
@@ -129,7 +129,7 @@ def blame(
       meshtrace blame --real chat.log | tail
     """
     from tracer.ledger.blame import blame_file, open_log, real_lines
-    from tracer.report.blame import blame_document, blame_lines
+    from tracer.report.text.blame import blame_document, blame_lines
 
     with ExitStack() as undo:
         with open_store(flags, os.environ) as stored:

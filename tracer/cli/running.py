@@ -15,7 +15,6 @@ from tracer.config.options import CHECK_KEYS, OBSERVER_KEYS, PASS, TRACING, Opti
 from tracer.config.parsing import POSITIVE_TIME
 from tracer.corpus.scan import scan, tool_names
 from tracer.errors import Status, UsageError, os_errors
-from tracer.report.store_view import due_tools, quarantined_in, with_stored_corpus
 from tracer.report.terminal import section, show_either
 from tracer.report.text.runs import dump_lines
 from tracer.report.text.sweeps import listing_lines
@@ -25,6 +24,7 @@ from tracer.system.stop import Stop
 from tracer.text import counted, plain
 from tracer.views.coverage import DepthView
 from tracer.views.runs import run_view, with_note_on_exemptions
+from tracer.views.store import due_tools, quarantined_in, with_stored_corpus
 from tracer.views.sweeps import Listing, idle_sweep_view, listing_view
 
 if TYPE_CHECKING:
@@ -222,7 +222,7 @@ def depth(
     """
     options, stop = replace(resolve(flags, os.environ), contain=True), Stop()
 
-    from tracer.report.depth import depth_lines, lcov_of
+    from tracer.report.text.depth import depth_lines, lcov_of
     from tracer.sweep.depth import measure_tools
 
     file = lcov and os.path.abspath(os.fsencode(lcov))

@@ -14,7 +14,6 @@ from tracer.dropin.dotfiles import old_lock
 from tracer.dropin.formats import Board, CursorFile, OldOutput, coverage_lines
 from tracer.errors import Failure, Locked, Status, UsageError
 from tracer.outlets.progress import configured_outlets
-from tracer.report.store_view import open_store
 from tracer.report.terminal import say, show
 from tracer.report.text.runs import verdict_words
 from tracer.results import Run, Verdict
@@ -28,6 +27,7 @@ from tracer.system.stop import Stop
 from tracer.text import plain, timestamp
 from tracer.tracing.jobs import Job
 from tracer.tracing.session import open_session
+from tracer.views.store import open_store
 
 _PREFIX = "MESH_TEST_FORGERY_"
 _DURATIONS = {"timeout": "TIMEOUT", "kill_after": "KILL_AFTER", "budget": "MAX_SECONDS"}

@@ -14,7 +14,6 @@ from tracer import limits
 from tracer.config.options import Options
 from tracer.corpus.scan import Corpus, acceptance, refusal_to_run
 from tracer.findings import FORGOTTEN_AFTER
-from tracer.report.store_view import StoreView
 from tracer.report.text.digest import digest_lines
 from tracer.store.entries import Channel, Finding
 from tracer.store.folder import Lock, try_lock
@@ -23,6 +22,7 @@ from tracer.sweep.launch import SANDBOX, ExecContext, login_context
 from tracer.sweep.state import Listener, Progress, SweepResult
 from tracer.system.stop import Stop
 from tracer.views.digest import digest_view
+from tracer.views.store import StoreView
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,6 @@ from scheduler.steps import seconds_left
 from tracer.config.options import Options
 from tracer.corpus.scan import Corpus
 from tracer.outlets.notify import Notifier
-from tracer.report.store_view import StoreView
 from tracer.report.terminal import say, show_either
 from tracer.report.text.runs import verdict_words
 from tracer.report.text.sweeps import sweep_lines
@@ -21,6 +20,7 @@ from tracer.sweep.state import Listener, Progress, SweepResult
 from tracer.system.paths import publish
 from tracer.system.stop import Stop
 from tracer.text import plain, span, timestamp
+from tracer.views.store import StoreView
 from tracer.views.sweeps import sweep_view
 
 log = logging.getLogger(__name__)
