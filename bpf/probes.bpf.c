@@ -13,6 +13,7 @@
 #define S_IFMT 0170000
 #define S_IFREG 0100000
 #define S_IFDIR 0040000
+#define O_ACCMODE 3
 #define O_TRUNC 01000
 #define O_APPEND 02000
 #define O_TMPFILE 020000000
@@ -29,6 +30,7 @@
 #define UPID_SIZE 16
 #define MAX_ANCESTORS 64
 #define MAX_ALIASES 4
+#define SEARCHED_DESCRIPTORS 32
 #define MAX_TREES (OBSERVER_TREE ? 32768 : 4096)
 #define ORIGIN_SLOTS 16384
 #define NO_OFFSET ((u64)-1)
@@ -46,6 +48,8 @@ struct member {
     /* In an observed tree: whether it is the first process, and that one's stdout and stderr. */
     u32 is_root;
     u64 streams[2];
+    /* Their inodes if regular files, and whether it has opened one again, as /dev/stderr. */
+    u64 outputs[2], has_reopened;
 };
 
 /* The members that created and last moved a file, among the inode numbers that share a slot. */
@@ -201,8 +205,11 @@ static void add_process(u64 task, struct member *parent)
     child.started = start_time(task);
     child.tree = parent ? parent->tree : 0;
     child.pid = pid;
-    child.streams[0] = parent ? parent->streams[0] : 0;
-    child.streams[1] = parent ? parent->streams[1] : 0;
+    if (parent) {
+        __builtin_memcpy(child.streams, parent->streams, sizeof(child.streams));
+        __builtin_memcpy(child.outputs, parent->outputs, sizeof(child.outputs));
+        child.has_reopened = parent->has_reopened;
+    }
     struct ProcessRecord record = {RECORD_FORK, child.tree, pid, 0, key, child.started};
     struct PidSlot *last = pids.lookup(&slot);
     if (!last)
@@ -611,6 +618,11 @@ static bool send_file(struct member *who, struct TallyKey *key, struct change *c
     return false;
 }
 
+static __maybe_unused bool is_output(struct member *who, u64 inode)
+{
+    return inode && (inode == who->outputs[0] || inode == who->outputs[1]);
+}
+
 /* The first change of its kind to a file is sent. The rest are summed here. */
 static void report(struct member *who, struct change *change, u32 slot)
 {
@@ -622,6 +634,12 @@ static void report(struct member *who, struct change *change, u32 slot)
         u64 file = written_file(current_call());
         if (file && (file == who->streams[0] || file == who->streams[1]))
             key.name = file;
+    }
+    if (who->has_reopened && is_output(who, change->inode)) {
+        if (change->op == OP_WRITE)
+            key.name = change->inode == who->outputs[0] ? who->streams[0] : who->streams[1];
+        else if (change->op == OP_TRUNCATE)
+            key.op = change->op = OP_OUTPUT;
     }
 #endif
     struct Tally *tally = tallies.lookup(&key);
@@ -736,6 +754,7 @@ static void start_tree(u64 exec, u32 outer, u64 argv, u64 length)
         u64 file = file_of(stream + 1), inode = read_u64(file + FILE_INODE);
         root.streams[stream] = file;
         record->streams[stream] = file_type(inode) == S_IFREG ? file : 0;
+        root.outputs[stream] = record->streams[stream] ? inode : 0;
         identify(&record->stream_files[stream], inode);
     }
     u64 caller = task;
@@ -767,6 +786,58 @@ static void start_tree(u64 exec, u32 outer, u64 argv, u64 length)
     struct cpu_state *cpu = cpu_states.lookup(&zero);
     if (cpu)
         cpu->tree = root.tree;
+}
+
+static bool has_text(const char *text, const char *wanted, u32 size)
+{
+#pragma unroll
+    for (u32 at = 0; at < size; at++)
+        if (text[at] != wanted[at])
+            return false;
+    return true;
+}
+
+/* The descriptor that the current call opens again for writing, as /dev/stderr does, or 0. */
+static u32 reopened_descriptor(void)
+{
+    int call = current_call(), flags = open_flags(call);
+    char path[17] = {}, out[] = "/dev/stdout", err[] = "/dev/stderr";
+    char in_dev[] = "/dev/fd/", in_proc[] = "/proc/self/fd/";
+    if (flags == -1 || !(flags & O_ACCMODE))
+        return 0;
+    read_user_string(path, sizeof(path), (void *)(call == NR_open ? ARG(0) : ARG(1)));
+    if (has_text(path, in_dev, 8) && !path[9])
+        return path[8] - '0';
+    if (has_text(path, in_proc, 14) && !path[15])
+        return path[14] - '0';
+    return has_text(path, out, sizeof(out)) ? 1 : has_text(path, err, sizeof(err)) ? 2 : 0;
+}
+
+/*
+ * An open has no tracepoint, and a file that was opened as /dev/stderr looks like any other. But the
+ * kernel allocates memory to follow /proc/self, and again to tell fanotify of the close.
+ */
+int on_allocate(struct bpf_raw_tracepoint_args *ctx)
+{
+    struct member *who = current_member();
+    if (!who || !(who->outputs[0] || who->outputs[1]))
+        return 0;
+    u32 number = reopened_descriptor();
+    u64 again = number ? file_of(number) : 0;
+    bool is_stream = again == who->streams[0] || again == who->streams[1] || who->has_reopened;
+    if (is_stream && is_output(who, read_u64(again + FILE_INODE))) {
+        who->has_reopened = true;
+        return 0;
+    }
+#pragma nounroll
+    for (u32 fd = 0; fd < SEARCHED_DESCRIPTORS && who->has_reopened; fd++) {
+        u64 file = file_of(fd);
+        if (file != who->streams[0] && file != who->streams[1] &&
+            is_output(who, read_u64(file + FILE_INODE)))
+            return 0;
+    }
+    who->has_reopened = false;
+    return 0;
 }
 #endif
 

@@ -418,6 +418,10 @@ MUTANTS = {
         "e2e/test_liveness.py::test_observer_tells_a_dead_service_from_a_live_one",
         ("ledger/entries.py", "*_unseen(entry, known), ", ""),
     ),
+    "observed: /dev/stderr taken for the file's name": (
+        "e2e/test_observed_cases.py::test_only_what_follows_the_exec_is_the_tests",
+        ("../bpf/probes.bpf.c", "who->has_reopened = true;", ""),
+    ),
     "liveness: a trim taken for new text": (
         "e2e/test_signs_of_life.py::test_step",
         ("ledger/changes.py", "is_trim = is_suffix or", "is_trim = False and is_suffix and"),

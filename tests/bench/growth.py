@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from scheduler.passes import PassSample
 from scheduler.state import DAY
 from tests.bench.measure import fresh_sweep, ratio, rounds, timed
 from tests.support.box import Box, finish
+from tests.support.observing import start_observer
 from tests.support.sabotage import borrowed_descriptor
 from tests.support.samples import sample_entry, sample_run
 from tests.support.world import sh
@@ -82,7 +84,7 @@ def year_of_history(box):
 
 
 def liveness(box):
-    """liveness of one file after a year of history, beside --help (target 1.5x)"""
+    """liveness of one file after a year of history, beside --help (target 1.5x), and --mtime"""
     populate(box, 700)
     fresh_sweep(box)
     add_a_year(box)
@@ -97,6 +99,20 @@ def liveness(box):
             help=lambda: timed(box, program, "--help").seconds,
         )
         yield f"{' '.join(age) or 'no --max-age'}: {ratio(seconds['ours'], seconds['help'])} s"
+    logs = [box.write(box.mesh / f"{number}.log") for number in range(150)]
+    start_observer(box)
+
+    def seconds_of(*words):
+        return lambda: timed(box, *words, user=box.owner.pw_name).seconds
+
+    seconds = rounds(
+        41,
+        python=seconds_of(os.path.realpath(sys.executable), "-I", "-c", ""),
+        one=seconds_of(program, "liveness", "--mtime", log),
+        many=seconds_of(program, "liveness", "--mtime", *logs),
+    )
+    yield f"--mtime, beside an empty Python (target 5x): {ratio(seconds['one'], seconds['python'])} s"
+    yield f"--mtime of 150 files, beside one (target 2x): {ratio(seconds['many'], seconds['one'])} s"
 
 
 def holdings(pid):

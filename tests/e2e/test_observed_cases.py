@@ -125,6 +125,20 @@ AROUND_EXEC = {
     "appends-output": ("$T >> $L 2>&1", "echo out; ls /; ls /none; true", "clean", "clean"),
     "creates-output": ("timeout 600 $T > $L.new", "echo out", "clean", "clean"),
     "writes-output-by-name": ("$T >> $L", "echo out; echo x >> $L", "forgery", "forgery"),
+    "overwrites-stderr": ("$T 2>> $L", "echo a > /dev/stderr; date > /dev/fd/2", "clean", "clean"),
+    "appends-to-stderr": (
+        "$T >> $L 2>&1",
+        "echo a >> /dev/stderr; date | tee -a /proc/self/fd/2 /dev/stdout",
+        "clean",
+        "clean",
+    ),
+    "stderr-then-by-name": (
+        "$T 2>> $L",
+        "echo a >> /dev/stderr; echo x >> $L",
+        "forgery",
+        "forgery",
+    ),
+    "own-stderr": ("$T 2>> $L", "{ echo x >> /dev/stderr; } 2>> $L", "forgery", "forgery"),
     "redirects-inner-run": ("$T", "mesh-appends-output --test >> $L", "forgery", "forgery"),
 }
 

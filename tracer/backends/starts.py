@@ -14,13 +14,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from bpf.records import WORD_BYTES, RecordType, StartRecord, TreeStatus
-from tracer.backends.ebpf import CONSTANTS, Ebpf, TreeState, file_id
+from tracer.backends.ebpf import CONSTANTS, Ebpf, Hook, TreeState, file_id
 from tracer.backends.execs import EXEC_HOOKS, Execs
 from tracer.events import Event, FileId, Forked, Lost, Settlement
 from tracer.runner.protocol import SUPERVISOR_NAME
 from tracer.system import processes
 
 OBSERVER_TREE = 1  # holds the observer itself, for its controls
+_REOPEN_HOOK = Hook("kmalloc", "on_allocate")
 _TREE = struct.Struct("4xI")
 _NAME_HALVES = struct.unpack("QQ", SUPERVISOR_NAME.ljust(16, b"\0"))
 OBSERVER_CONSTANTS = {
@@ -48,7 +49,7 @@ class ObservingEbpf(Ebpf):
     """A tracker whose trees are started by the probes, at an exec, and not by a supervisor."""
 
     def __init__(self, accept: Callable[[TreeStart], bool]) -> None:
-        super().__init__(OBSERVER_CONSTANTS, EXEC_HOOKS)
+        super().__init__(OBSERVER_CONSTANTS, (*EXEC_HOOKS, _REOPEN_HOOK))
         self.execs = Execs(self._probes)
         self._accept = accept
         self._words: Set[bytes] = set()
