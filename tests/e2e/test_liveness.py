@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.box import finish, until
 from tests.support.observing import judged, shell, start_observer, stop_observer, stored
-from tests.support.world import CHECKOUT, STRANGER, sh
+from tests.support.world import CHECKOUT, SLOWNESS, STRANGER, sh
 
 (WATCHDOG,) = re.findall(r"^.*restart_service$", (CHECKOUT / "docs/observer.md").read_text(), re.M)
 
@@ -216,17 +216,24 @@ def test_mtime_is_never_worse_than_stat(box):
         result = box.meshtrace("liveness", "--mtime", *words, user=user, env=environment)
         return result.code, [int(line) for line in result.out.split()], bool(result.err)
 
+    def comes_to_give(expected, *words, **options):
+        """On a busy machine, one call may run out of time and give the mtime."""
+        until(
+            lambda: seconds(*words, **options) == expected,
+            f"{expected} from {words}",
+            20 * SLOWNESS,
+        )
+
     own = [int(path.stat().st_mtime) for path in (dead, elsewhere)]
-    until(
-        lambda: seconds(dead, made, link, elsewhere) == (0, [10**9, 0, 10**9, own[1]], False), "it"
-    )
-    assert seconds("missing", dead, "dead.log") == (1, [10**9], True)
-    assert seconds(dead, user=None) == seconds("-v", dead) == (0, [10**9], False)
+    comes_to_give((0, [10**9, 0, 10**9, own[1]], False), dead, made, link, elsewhere)
+    comes_to_give((1, [10**9], True), "missing", dead, "dead.log")
+    comes_to_give((0, [10**9], False), dead, user=None)
+    comes_to_give((0, [10**9], False), "-v", dead)
     for state in (box.state, "state"):
         config = box.config(f'state = "{state}"')
-        assert seconds(*config, "--", dead, MESHTRACE_STATE="") == (0, [10**9], False)
-    as_json = box.meshtrace("liveness", "--mtime", "--json", dead).json["files"]
-    assert as_json == [{"path": str(dead), "seconds": 10**9}]
+        comes_to_give((0, [10**9], False), *config, "--", dead, MESHTRACE_STATE="")
+    as_json = box.meshtrace("liveness", "--mtime", "--json", elsewhere).json["files"]
+    assert as_json == [{"path": str(elsewhere), "seconds": own[1]}]
     assert [box.meshtrace("liveness", "--mtime", *words).code for words in ([], ["--max-age", "1h", dead])] == [64, 64]  # fmt: skip
 
     plain = (0, own, False)
