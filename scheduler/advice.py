@@ -1,12 +1,12 @@
 """What to change so that a lap fits in one pass, and that pass in the cadence."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean, median_low
 from typing import NamedTuple
 
 from scheduler.capacity import CostShare, ToolCost
-from scheduler.passes import RecentPasses
+from scheduler.passes import PassEnding, PassSample, summarise_passes, unbeaten_early_ending
 
 # Times vary, so a lap must fit with some room. A change leaves more, so that it is made only once.
 _ROOM, _ROOM_AFTER_CHANGE = 1.1, 1.3
@@ -43,20 +43,28 @@ class Change(NamedTuple):
     jobs: int | None
 
 
+class EarlyEnding(NamedTuple):
+    """How passes are stopped before their budget, and after how long."""
+
+    ending: PassEnding
+    seconds: float
+
+
 class Advice(NamedTuple):
     """Steps that are together enough, in the order to take them."""
 
     slow: tuple[CostShare, ...] = ()  # the few tests that are most of a lap: fix or skip them
-    stop_early_endings: bool = False
+    stop: EarlyEnding | None = None  # find its cause, and remove that
     change: Change | None = None
     needs: float = 0.0  # a lap's wall seconds at the present jobs, without the slow tests
     change_if_kept: Change | None = None  # in place of `change`, if those tests stay
 
 
 def advise(
-    costs: Mapping[bytes, ToolCost], tools: int, schedule: Schedule, recent: RecentPasses | None
+    costs: Mapping[bytes, ToolCost], tools: int, schedule: Schedule, samples: Sequence[PassSample]
 ) -> Advice:
     """`costs` are the known ones, of a corpus of that many tools."""
+    recent = summarise_passes(samples)
     overhead, room = recent.overhead if recent else 0.0, min(schedule.window, schedule.cadence)
     # A tool that has yet to run is as likely to hang as the others.
     unknown = (tools - len(costs)) * fmean(cost.most for cost in costs.values())
@@ -71,11 +79,20 @@ def advise(
         # Early endings are the cause, and a test that is only slow need not pay for them.
         slow = slow if any(costs[each.name].timed_out for each in slow) else ()
     rest = work_without({each.name for each in slow})
-    change, stop = _change(rest, schedule), False
-    if recent and recent.early:
-        is_often = recent.last.ending.is_early or recent.early > _TOO_OFTEN * recent.passes
-        stop = is_often or change is not None
-    return Advice(slow, stop, change, rest.wall_seconds(schedule.jobs), _change(whole, schedule))
+    stop = frequent_early_ending(samples)
+    if not stop and (cut := unbeaten_early_ending(samples)):
+        is_in_the_way = not _fits(rest, schedule.jobs, cut.seconds)
+        stop = EarlyEnding(cut.ending, cut.seconds) if is_in_the_way else None
+    needs = rest.wall_seconds(schedule.jobs)
+    return Advice(slow, stop, _change(rest, schedule), needs, _change(whole, schedule))
+
+
+def frequent_early_ending(samples: Sequence[PassSample]) -> EarlyEnding | None:
+    """How recent passes ended early, if many did, or the last one."""
+    recent = summarise_passes(samples)
+    if recent and (recent.last.ending.is_early or recent.early > _TOO_OFTEN * recent.passes):
+        return EarlyEnding(recent.early_ending, recent.stopped_after or 0.0)
+    return None
 
 
 def _work(costs: Collection[ToolCost], other_seconds: float) -> Work:

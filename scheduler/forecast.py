@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scheduler.advice import Advice, Schedule, advise
+from scheduler.advice import Advice, Schedule, advise, frequent_early_ending
 from scheduler.capacity import Capacity, CostShare, ToolCost, capacity, family
 from scheduler.costs import Array, ExpectedWork, expected_work
 from scheduler.passes import (
@@ -171,7 +171,8 @@ def forecast(
 
     fit = against_budget = next_lap = next_against_budget = delivery = None
     reason: str | None = NO_COSTS if tools else NO_TOOLS
-    days, expected, advice = DaysPerLap(reason=reason), ExpectedWork(), Advice()
+    days, expected = DaysPerLap(reason=reason), ExpectedWork()
+    advice = Advice(stop=frequent_early_ending(past))
     if tools and per_tool is not None:
         fit, reason = capacity(tools, per_tool, real, cadence, jobs), None
         against_budget = capacity(tools, per_tool, budget, cadence, jobs)
@@ -193,9 +194,9 @@ def forecast(
         days = _days_per_lap(delivered, fit, expected, added, spacing)
         coming = _coming_costs(known, expected, what_if)
         if what_if.window is None:
-            advice = advise(coming, tools, Schedule(budget, real, cadence, jobs), recent)
+            advice = advise(coming, tools, Schedule(budget, real, cadence, jobs), past)
         else:
-            advice = advise(coming, tools, Schedule(real, real, cadence, jobs), None)
+            advice = advise(coming, tools, Schedule(real, real, cadence, jobs), [])
 
     def outgrows(room: float) -> float | None:
         left = days_until_over(fit, room, growth or 0.0, cost_trend or 0.0) if fit else None

@@ -166,6 +166,19 @@ def real_window(samples: Sequence[PassSample], budget: float) -> float:
     return min(budget, median_high(windows or [budget]))
 
 
+def unbeaten_early_ending(samples: Sequence[PassSample]) -> PassSample | None:
+    """The latest pass that ended early and that no later one has outlasted.
+
+    Its cause may still be there, unseen only because passes have since been shorter.
+    """
+    longest = 0.0
+    for sample in reversed(_in_order(samples)[-2 * _RECENT_PASSES :]):
+        if sample.ending.is_early and sample.seconds >= longest:
+            return sample
+        longest = max(longest, sample.seconds)
+    return None
+
+
 class RecentPasses(NamedTuple):
     """How the recent passes ended."""
 

@@ -72,7 +72,7 @@ class Troubled:
         self.is_scheduled |= have_stopped(box.samples, box.wall, DAY)
         for slow in [] if keeps_slow_tests else advice.slow:
             box.remove(slow.name)
-        if advice.stop_early_endings:
+        if advice.stop:
             self.kill = math.inf
         if change := advice.change_if_kept if keeps_slow_tests else advice.change:
             self.budget, self.jobs = change.window or self.budget, change.jobs or self.jobs

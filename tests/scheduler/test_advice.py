@@ -52,8 +52,17 @@ def test_a_budget_that_keeps_them_allows_for_limits_that_grow(passes):
 def test_no_test_is_named_if_none_stands_out_or_the_lap_fits():
     box = Box(NAMES, cost=10)
     box.run(100)
-    assert advice_for(box, 100)[:3] == ((), False, Change(780, None))
+    assert advice_for(box, 100)[:3] == ((), None, Change(780, None))
     assert advice_for(with_two_hung_tests(5), 60)[:3] == Advice()[:3]
+
+
+def test_a_kill_that_a_lower_budget_hides_is_named_with_the_new_budget():
+    box = Box(NAMES, cost=10)
+    for budget in (1000, 1000, 1000, 100, 100, 100):
+        box.run(budget, kill_at=205)
+    assert advice_for(box, 100).stop == ("killed", 205)
+    box.run(300)
+    assert advice_for(box, 300).stop is None
 
 
 def test_jobs_do_not_shorten_exclusive_tests():

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from scheduler.advice import Change
+from scheduler.advice import Change, EarlyEnding
 from scheduler.forecast import DaysPerLap, Forecast, WhatIf
-from scheduler.passes import PASSES_ALIKE, RecentPasses
+from scheduler.passes import PASSES_ALIKE, PassSample, RecentPasses
 from scheduler.state import DAY
 from tracer.text import counted, date, plain, span
 from tracer.views.activity import ENDING_WORDS, SUSPECTS
@@ -104,8 +104,8 @@ def steps(forecast: Forecast, overview: Overview) -> list[Step]:
     ]
     if advice.slow:
         found += _slow_tests(forecast, overview)
-    if recent and (advice.stop_early_endings or (recent.early and not forecast.capacity)):
-        found.append(_stop_the_cause(recent))
+    if recent and advice.stop:
+        found.append(_stop_the_cause(advice.stop, recent.last))
     if advice.change:
         found.append(_new_schedule(forecast, advice.change, is_first=not found))
     if _are_too_rare(forecast):
@@ -137,11 +137,10 @@ def _slow_tests(forecast: Forecast, overview: Overview) -> Iterator[Step]:
         yield Step(f"To keep {them} instead, passes need `{_flags(kept)}`.")
 
 
-def _stop_the_cause(recent: RecentPasses) -> Step:
-    after, last = recent.stopped_after or 0.0, recent.last
-    text = f"Find what ends passes after {span(after)}, and stop it."
-    text += f" Look for {SUSPECTS[recent.early_ending]}."
-    if not last.ending.is_early and last.seconds > after:
+def _stop_the_cause(stop: EarlyEnding, last: PassSample) -> Step:
+    text = f"Find what ends passes after {span(stop.seconds)}, and stop it."
+    text += f" Look for {SUSPECTS[stop.ending]}."
+    if not last.ending.is_early and last.seconds > stop.seconds:
         text += f" If it is gone, this follows after {PASSES_ALIKE} whole passes."
     return Step(text)
 
