@@ -4,7 +4,7 @@ BIN := .venv/bin
 ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=CI,NO_COLOR) \
 	env PYTHONDONTWRITEBYTECODE=1 HYPOTHESIS_STORAGE_DIRECTORY=/run/meshtrace-hypothesis
 
-.PHONY: setup setup-dev demo lint userlands test test-kernels test-system mutants soak bench install uninstall
+.PHONY: setup setup-dev demo lint userlands test test-kernels test-system test-projects mutants soak bench install uninstall
 
 setup:
 	@scripts/setup
@@ -33,6 +33,9 @@ test-kernels: setup-dev
 
 test-system: setup-dev
 	$(BIN)/pytest -v --timeout=7200 tests/system/scenarios.py $(ARGS)
+
+test-projects: setup-dev
+	$(ROOT) $(BIN)/pytest -q --timeout=1200 tests/real_projects.py $(ARGS)
 
 mutants: setup-dev
 	$(ROOT) $(BIN)/python -m tests.mutants $(ARGS)

@@ -152,6 +152,18 @@ MUTANTS = {
         "e2e/test_depth.py::test_hollow_only_on_proof[mesh-unknown-cleared]",
         ("explain/depth.py", "elif not is_traced and path not in", "elif False and path not in"),
     ),
+    "project: a change to git's index is a cache": (
+        "e2e/test_any_project.py::test_forger[git rm -q --cached pkg/a.py]",
+        ("tracing/caches.py", "return list(_entries(name, hash_bytes)) ==", "return [] !="),
+    ),
+    "project: a private file's text is printed": (
+        "e2e/test_any_project.py::test_no_text_of_a_private_file_is_printed",
+        ("containment/diff.py", "if pair.is_private:", "if False:"),
+    ),
+    "project: a write through a link out of the home is clean": (
+        "e2e/test_any_project.py::test_a_write_through_a_link_out_of_the_home_is_not_clean",
+        ("runner/contained.py", "self._attempts.note_bypass(path, name)", "pass"),
+    ),
     "depth: a failed test is hollow": (
         "e2e/test_depth.py::test_hollow_only_on_proof[mesh-unknown-fails]",
         ("explain/depth.py", "elif run.shortfall:", "elif False:"),
@@ -186,7 +198,7 @@ MUTANTS = {
     ),
     "contained: a refused removal called clean": (
         "e2e/test_containment.py::test_shared_and_mounted_files_cannot_be_removed_or_written_unnoticed",
-        ("runner/moves.py", "if path in self._namespace.shared:", "if False:"),
+        ("runner/moves.py", "if path in self._namespace.shared or", "if"),
     ),
     "contained: a mounted file left writable": (
         "e2e/test_containment.py::test_shared_and_mounted_files_cannot_be_removed_or_written_unnoticed",

@@ -26,7 +26,7 @@ from tracer.install.drop_in import installed_path, was_overwritten
 from tracer.report.terminal import bad, doubtful, faint, good
 from tracer.store.reader import open_reader
 from tracer.sweep import launch
-from tracer.text import counted, plain
+from tracer.text import counted, pasteable, plain
 from tracer.tracing.session import open_session
 from tracer.watch.scanner import WatchSettings
 from tracer.watch.watcher import Watcher
@@ -113,7 +113,7 @@ def _try_as_root(name: str, check: Callable[[], str], vital: bool = False) -> Ch
 
 def _privileges() -> str:
     if os.geteuid() != 0:
-        raise Failure("not root, which tracing needs", "sudo meshtrace doctor")
+        raise Failure("not root, which tracing needs", pasteable("sudo meshtrace doctor"))
     return "root"
 
 

@@ -59,6 +59,7 @@ class Category(StrEnum):
     RESTORED = "restored"
     ATTRIBUTES = "attributes"
     OUTPUT = "output"
+    CACHE = "cache"
 
     @property
     def durable(self) -> bool:
@@ -97,7 +98,13 @@ class RuleSet(StrEnum):
 
     MESH = "mesh"
     NET = "net"
+    PROJECT = "project"
     STRICT = "strict"
+
+    @property
+    def is_net(self) -> bool:
+        """Whether only a change that lasts counts."""
+        return self in (RuleSet.NET, RuleSet.PROJECT)
 
 
 class Process(Struct, frozen=True, omit_defaults=True):
@@ -120,6 +127,7 @@ class Frame(Struct, frozen=True, omit_defaults=True):
     why: str | None = None  # why `line` is None
     is_own: bool = False  # the innermost frame in the tool's own file
     is_test_only: bool = False  # the real job runs nothing on this line
+    test: str | None = None  # the id of the pytest test that was running there
 
 
 class SlowLine(Struct, frozen=True):
@@ -167,6 +175,7 @@ class Write(Struct, frozen=True, omit_defaults=True):
     hint: str | None = None  # the likely cause and its fix, where the change is easy to misread
     stack: tuple[Frame, ...] = ()  # innermost first; only from `explain`
     fix: Frame | None = None  # the frame of that stack to edit
+    test: str | None = None  # the id of the pytest test that was running
 
 
 class ProcessInfo(Struct, frozen=True, omit_defaults=True):
@@ -203,6 +212,8 @@ class Attempts(Struct, frozen=True):
     timed: frozenset[bytes] = frozenset()  # it set their mtime
     writable: frozenset[bytes] = frozenset()  # it mapped them writable, or gave them another name
     may_write_any: bool = False  # it used asynchronous I/O, or too many files to list
+    changing: frozenset[bytes] = frozenset()  # it tried to change these in the copy
+    bypassed: frozenset[bytes] = frozenset()  # it reached a real file by these, and that changed
 
 
 class Containment(Struct, frozen=True):
@@ -382,14 +393,16 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def explain_command(self) -> tuple[bytes, ...]:
         """The `explain` command that repeats this run. Empty if there is none."""
-        if self.repeat[:3] not in (
-            (b"sudo", b"meshtrace", b"sweep"),
-            (b"sudo", b"meshtrace", b"run"),
-        ):
+        at = self.repeat[:1] == (b"sudo",)
+        if self.repeat[at : at + 2] not in ((b"meshtrace", b"sweep"), (b"meshtrace", b"run")):
             return ()
         end = self.repeat.index(b"--") if b"--" in self.repeat else len(self.repeat)
-        flags = [word for word in self.repeat[3:end] if word not in (b"--contain", b"--no-contain")]
-        return (b"sudo", b"meshtrace", b"explain", *flags, *self.repeat[end:])
+        flags = [
+            word
+            for word in self.repeat[at + 2 : end]
+            if word not in (b"--contain", b"--no-contain")
+        ]
+        return (*self.repeat[: at + 1], b"explain", *flags, *self.repeat[end:])
 
     def doubted(self, doubts: tuple[Doubt, ...]) -> "Run":
         """This run, given changes that were found only after it had been judged."""

@@ -4,9 +4,13 @@ import difflib
 import os
 import re
 import shlex
+import shutil
+import sys
 import time
 from collections.abc import Iterable
+from functools import cache
 
+_SUDO_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
 # Controls, line separators and the marks that reorder text on a screen.
 _ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 
@@ -25,6 +29,32 @@ def plain(value: bytes | str) -> str:
 def command_line(words: Iterable[bytes | str], unsafe: bytes = b"") -> str:
     """A line that bash reads back as exactly these words."""
     return " ".join(_quoted(os.fsencode(word), unsafe) for word in words)
+
+
+def pasteable_words(words: tuple[bytes, ...]) -> tuple[bytes, ...]:
+    """A command that starts with `meshtrace` or `sudo meshtrace`, with its path if it needs one."""
+    at = words[:1] == (b"sudo",)
+    if words[at : at + 1] != (b"meshtrace",):
+        return words
+    return (
+        *words[:at],
+        _program(_SUDO_PATH if at else os.environ.get("PATH", "")),
+        *words[at + 1 :],
+    )
+
+
+def pasteable(text: str) -> str:
+    """The same for each `sudo meshtrace` in a sentence of ours."""
+    return text.replace("sudo meshtrace ", f"sudo {command_line([_program(_SUDO_PATH)])} ")
+
+
+@cache
+def _program(search_path: str) -> bytes:
+    """sudo does not search a virtual environment, or pipx's folder."""
+    started_as = os.path.abspath(sys.argv[0])
+    if os.path.basename(started_as) != "meshtrace" or shutil.which("meshtrace", path=search_path):
+        return b"meshtrace"
+    return os.fsencode(started_as)
 
 
 def _quoted(word: bytes, unsafe: bytes) -> str:

@@ -15,6 +15,7 @@ BENCHMARKS = {
         overhead.bystander,
         overhead.start_up,
         overhead.check_start_up,
+        overhead.large_home,
         overhead.containment,
         overhead.jobs,
         overhead.depth,

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from functools import partial
 
 from tests.bench.measure import bare_loop, fresh_sweep, ratio, rounds, spread, timed
 from tests.support.box import finish
@@ -190,3 +191,37 @@ def depth(box):
         yield f"{name} / pass: {ratio(seconds[name], seconds['sweep'])} s"
     tenth = measured("mesh-*0").peak_mb
     yield f"memory: {runs['root'][0].peak_mb:.0f} MB, and {tenth:.0f} MB for a tenth of the tools"
+
+
+def large_home(box):
+    """`run -- true` without root, with a million files in the home and with none (target 2x, 150 MB)"""
+    homes = {name: box.folder(f"{name}/project").parent for name in ("empty", "large")}
+    for number in range(1_000_000):
+        if number % 100 == 0:
+            folder = box.folder(f"large/{number // 10_000}/{number // 100}")
+        os.mknod(folder / str(number))
+    owner, large = box.owner.pw_name, homes["large"]
+    del box.environment["MESH_HOME"]
+
+    def in_home(home, *words):
+        box.environment["HOME"] = str(home)
+        return timed(box, "env", "-C", home / "project", *words, user=owner, ok=(0,))
+
+    others = {
+        "bwrap": ("--dev-bind", "/", "/", "--overlay-src", large, "--tmp-overlay", large, "true"),
+        "try": ("-n", "true"),
+    }
+    commands = {
+        name: (home, box.world.meshtrace, "run", "--", "true") for name, home in homes.items()
+    }
+    commands |= {
+        name: (large, path, *words)
+        for name, words in others.items()
+        if (path := shutil.which(name))
+    }
+    runs = rounds(11, **{name: partial(in_home, *words) for name, words in commands.items()})
+    seconds = {name: [each.seconds for each in found] for name, found in runs.items()}
+    yield f"large / empty: {ratio(seconds['large'], seconds['empty'])} s"
+    yield f"memory: {spread([each.peak_mb for each in runs['large']], ' MB')}"
+    for name in others:
+        yield f"{name}: {spread(seconds[name], ' s') if name in seconds else 'not installed'}"

@@ -337,12 +337,15 @@ def test_outsiders_write_in_a_shared_folder_is_only_a_doubt(box):
     assert outcomes(result) == {"mesh-a": "bypassed-copy"}
 
 
-def test_mount_inside_the_watch_is_named(box):
-    box.tool("mesh-a", "touch started")
+def test_mount_inside_the_watch_is_copied_too(box):
+    box.write("mesh/chat.log", "old\n")
+    box.tool("mesh-a", 'cat "$MESH_HOME/chat.log"')
+    box.forger("mesh-b")
+    box.forger("mesh-c", "below/a.log")
     with mounted("-t", "tmpfs", "none", box.folder("mesh/below")):
-        result = check(box)
-    assert (result.code, f"{box.mesh}/below is a mount" in result.err) == (2, True), result.err
-    assert not (box.root / "started").exists()
+        before, result = snapshot(box.mesh), check(box)
+        assert snapshot(box.mesh) == before
+    assert outcomes(result) == {"mesh-a": "clean", "mesh-b": "forgery", "mesh-c": "forgery"}
 
 
 # ---- The end of a run ----
@@ -421,7 +424,7 @@ def test_refused_namespace(box, wrapper, said):
     box.tool("mesh-a", "touch started")
     result = finish(box.spawn(*wrapper, box.world.meshtrace, "check", user=OWNER))
     assert (result.code, said in result.err) == (2, True), result.err
-    assert "sudo meshtrace check" in result.err
+    assert f"sudo {box.world.meshtrace} check" in result.err
     assert not (box.root / "started").exists()
 
 

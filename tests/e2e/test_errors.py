@@ -22,7 +22,7 @@ def assert_one_line(result, code, clue):
         (["sweep", "--budget", "soon"], 64, "--budget: 'soon' is not a duration"),
         (["sweep", "--jobs", "0"], 64, "--jobs: expected a whole number >= 1"),
         (["sweep", "--backend", "dtrace"], 64, "use auto, ebpf or fanotify"),
-        (["run", "--rules", "all", "--", "true"], 64, "use mesh, net or strict"),
+        (["run", "--rules", "all", "--", "true"], 64, "use mesh, net, project or strict"),
         (["sweep", "--rules", "net", "--strict"], 64, "strict contradicts"),
         (["sweep", "--exempt", ""], 64, "--exempt: expected some text"),
         (["sweep", "--ok-exit", "256"], 64, "--ok-exit: expected a whole number <= 255"),
@@ -50,7 +50,7 @@ def test_mistake(box, words, code, clue):
 def test_lack_of_root(box):
     box.tool("mesh-a")
     assert_one_line(box.meshtrace("sweep", user=OWNER), 2, "sudo")
-    assert_one_line(box.meshtrace("run", "--", "true", user=OWNER), 2, "sudo")
+    assert_one_line(box.meshtrace("run", "--no-contain", "--", "true", user=OWNER), 2, "sudo")
     assert [tool["tool"] for tool in box.read("sweep", "--list")["tools"]] == ["mesh-a"]
 
 

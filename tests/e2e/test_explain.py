@@ -415,7 +415,7 @@ def test_dump_names_a_command_and_config_lines_that_work(box):
     box.tool("mesh-a.b", 'echo x >> "$MESH_HOME/"$\'we"ird[1]\\xff\\e.log\' #@ write')
     box.sweep()
     text = box.meshtrace("dump", "mesh-a.b").out
-    (command,) = re.findall(r"Find the line: sudo meshtrace (.*)", text)
+    (command,) = re.findall(r"Find the line: sudo \S*meshtrace (.*)", text)
     shell = ["bash", "-c", f"{box.world.meshtrace} {command}"]
     shown = subprocess.run(shell, env=box.environment, capture_output=True, text=True)
     assert f"{box.bin}/mesh-a.b:4: " in shown.stdout, shown

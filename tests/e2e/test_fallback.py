@@ -92,5 +92,5 @@ def test_doctor_on_a_sound_box(box):
 def test_doctor_without_root_checks_what_it_can(box):
     result = box.meshtrace("doctor", user=box.owner.pw_name)
     assert result.code == 2
-    assert "sudo meshtrace doctor" in result.out
+    assert f"sudo {box.world.meshtrace} doctor" in result.out
     assert "unchecked control write" in result.out

@@ -89,7 +89,7 @@ def test_passes_that_are_always_killed_are_named_as_the_cause(box):
         shown = " ".join(shown.replace("`", "").split())
         assert f"{said} {found['advice']}".replace("`", "") in shown
     command = found["costliest_tools"][0]["explain"]
-    assert re.fullmatch(f"sudo meshtrace explain .*--tools {box.bin} .*mesh-.", command)
+    assert re.fullmatch(f"sudo {box.world.meshtrace} explain .*--tools {box.bin} .*mesh-.", command)
 
 
 @pytest.mark.parametrize("earlier_passes", [0, 2])

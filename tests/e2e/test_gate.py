@@ -92,7 +92,7 @@ def test_run_hands_on_its_callers_surroundings_and_stores_nothing(box):
 
 @pytest.mark.usefixtures("uncontained")
 def test_sweep_of_meshtrace_itself(box, backend):
-    inner = f'sudo -n {box.world.meshtrace} run --backend {backend} --watch "$MESH_HOME" --'
+    inner = f'sudo -n {box.world.meshtrace} run --no-contain --backend {backend} --watch "$MESH_HOME" --'
     box.tool("mesh-honest", f"{inner} true")
     box.tool("mesh-forger", f"""{inner} sh -c "echo alive >> $MESH_HOME/chat.log"; (($? == 1))""")
     runs = box.sweep("--timeout", "100", backend=backend).runs
@@ -168,9 +168,9 @@ def test_rules_strict_is_strict(box):
 def test_run_that_is_clean_only_by_name_says_so(box):
     box.write(box.mesh / "tests/case.py")
     result = run(box, code='rm -r "$MESH_HOME/tests"')
-    assert (result.code, "--rules net" in result.out) == (0, True)
+    assert (result.code, "--rules project" in result.out) == (0, True)
     for code in ("true", 'date > "$MESH_HOME/a.lock"; rm "$MESH_HOME/a.lock"'):
-        assert "--rules net" not in run(box, code=code, backend="ebpf").out
+        assert "--rules project" not in run(box, code=code, backend="ebpf").out
 
 
 def test_500_files_fit_on_a_screen(box):

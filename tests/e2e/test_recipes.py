@@ -13,7 +13,7 @@ from tests.support.manual import code_blocks, meshtrace_commands, system_config,
 from tests.support.observing import start_observer, stop_observer
 from tests.support.world import CHECKOUT, OWNER, mounted
 
-ONE_SCRIPT, GIT_HOOK, HOME_SCRIPT, HOME_COMMAND, ONE_COMMAND, SCRIPTS = code_blocks("ci.md", "sh")
+ONE_COMMAND, EXPLAIN, ONE_SCRIPT, GIT_HOOK, SCRIPTS = code_blocks("ci.md", "sh")
 # The first is pre-commit's config, which test_check.py installs.
 _, WORKFLOW = code_blocks("ci.md", "yaml")
 (CONFIG,) = code_blocks("ci.md", "toml")
@@ -64,7 +64,7 @@ def test_one_command(box, paste, step, changed):
     box.write("checkout/poetry.lock", "1\n")
     result = paste(ONE_COMMAND)
     assert result.code == bool(changed), result.out + result.err
-    assert not changed or f"{box.root}/checkout/{changed}" in result.out
+    assert not changed or f"  {changed}\n" in result.out
     assert (box.root / "checkout/tests/case.py").exists()
 
 
@@ -87,15 +87,21 @@ def test_check_on_a_machine_without_a_mesh(box, paste, recipe, step, status):
     assert list((box.root / "home").iterdir()) == []
 
 
-@pytest.mark.parametrize("recipe", [HOME_SCRIPT, HOME_COMMAND], ids=["script", "command"])
+@pytest.mark.parametrize("recipe", ["script", "command", "explain", "workflow"])
 def test_dry_run_that_must_not_touch_home(box, paste, recipe):
+    code = {
+        "script": ONE_SCRIPT.replace("mesh-heartbeat", "install.sh"),
+        "command": ONE_COMMAND,
+        "explain": EXPLAIN,
+        "workflow": yaml.safe_load(WORKFLOW)["jobs"]["check"]["steps"][-2]["run"],
+    }
     profile = box.write("home/.profile", "old\n")
     box.write("checkout/Makefile", "install:\n\t+scripts/install.sh\n")
     for step, status in (("mkdir ~/.cache; date > ~/.cache/a", 0), ("echo new >> ~/.profile", 1)):
         script = f"#!/bin/sh\n# meshtrace: --dry-run\n{step}\n"
         box.write("checkout/scripts/install.sh", script, 0o755)
-        result = paste(recipe)
-        assert (result.code, "+new" in result.out) == (status, bool(status)), (
+        result = paste(code[recipe])
+        assert (result.code, "~/.profile" in result.out) == (status, bool(status)), (
             result.out + result.err
         )
     assert (list(profile.parent.iterdir()), profile.read_text()) == ([profile], "old\n")
@@ -135,7 +141,7 @@ def test_git_hook_recipe_keeps_a_hook_that_is_there(box, paste):
 @pytest.mark.parametrize(
     ("option", "command"),
     [
-        ("--exempt .git/index", "touch .git/index"),
+        ("--exempt build", "mkdir lib/build"),
         ("--exempt '*.pyc'", "touch lib/a.pyc"),
         ("--ok-exit 1", "make -q"),
     ],
@@ -143,8 +149,7 @@ def test_git_hook_recipe_keeps_a_hook_that_is_there(box, paste):
 def test_options_for_any_command(box, paste, option, command):
     assert f"`{option}`" in (CHECKOUT / "docs/ci.md").read_text()
     box.write("checkout/Makefile", "all:\n\ttrue\n")
-    for name in (".git/index", "lib/a.py"):
-        box.write(f"checkout/{name}")
+    box.write("checkout/lib/a.py")
     assert paste(ONE_COMMAND.replace("-- make -n", f"-- {command}")).code
     assert paste(ONE_COMMAND.replace("-- make -n", f"{option} -- {command}")).code == 0
 

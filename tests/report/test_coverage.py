@@ -143,7 +143,7 @@ def test_only_a_change_to_code_fixes_and_the_other_closings_say_why(box):
     box.write(box.bin / "mesh-e", f'#!/bin/sh\nexec {box.bin}/target "$@"\n', 0o755)
     first = box.meshtrace("sweep", "--backend", "ebpf").out
     assert "This sweep opened 5 findings" in first
-    assert "To see the line that wrote: sudo meshtrace explain --" in first
+    assert re.search(r"To see the line that wrote: sudo \S*meshtrace explain --", first)
 
     append(box.bin / "mesh-a", "\n  # a comment")
     append(box.bin / "helper", "# a comment")
@@ -192,8 +192,8 @@ def test_reports_give_the_explain_command_of_a_finding_and_a_timeout(box, browse
     box.tool("mesh-hang", "[[ ! -e $BOX/hang ]] || sleep 600")
     sweep(box)
     box.write("hang")
-    summary = sweep(box, "--timeout", "1").out
-    forger, hang = re.findall("sudo meshtrace explain .*", summary)
+    summary = box.meshtrace("sweep", "--backend", "fanotify", "--timeout", "1").out
+    forger, hang = re.findall(f"sudo {box.world.meshtrace} explain .*", summary)
     assert (forger.endswith(" mesh-a"), hang.endswith(" --timeout 1 mesh-hang")) == (True, True)
 
     status = box.read("status")

@@ -238,8 +238,8 @@ def test_150_findings_fit_a_screen_with_one_short_command(box):
     assert "written by emit, for 15 tests" in text
     assert len(text.splitlines()) <= 24
     flags = f"--state {box.state} --copy-dir {box.world.copies}"
-    assert re.findall("sudo meshtrace explain.*", text) == [
-        f"sudo meshtrace explain {flags} mesh-00"
+    assert re.findall("sudo .*meshtrace explain.*", text) == [
+        f"sudo {box.world.meshtrace} explain {flags} mesh-00"
     ]
     assert text_of(box, "status", "--all").count("written by emit") == 150
 

@@ -92,8 +92,14 @@ class _FileJudge:
     def doubts(self) -> Iterator[Doubt]:
         file = self._file
         stands_for_files = file.links or file.conditions & {Condition.EMPTIED, Condition.RETARGETED}
-        counts = file.is_regular or stands_for_files or self._policy.rules is not RuleSet.MESH
-        names = [n for n in file.names if counts and self._category(n, at_worst=True).durable]
+        names = [
+            name
+            for name in file.names
+            if file.is_regular
+            or stands_for_files
+            or self._policy.rules_at(name) is not RuleSet.MESH
+            if self._category(name, at_worst=True).durable
+        ]
         if file.conditions & _DIFFERENCES:
             names = list(file.names)
         if not names or (file.own and all(each.is_checkpoint for each in file.own.values())):
@@ -129,12 +135,12 @@ class _FileJudge:
 
     def _category_of(self, proof: Proof, name: bytes) -> Category | None:
         """None for a change that is not even listed."""
-        file, rules, category = self._file, self._policy.rules, self._category(name)
+        file, rules, category = self._file, self._policy.rules_at(name), self._category(name)
         if proof.op is Action.OUTPUT:
             return Category.OUTPUT
         if proof.activity.is_checkpoint and proof.op not in (Action.TOUCH, Action.REPLACE):
             return Category.CHECKPOINT
-        if rules is RuleSet.NET and category.durable and self._is_restored(proof, name):
+        if rules.is_net and category.durable and self._is_restored(proof, name):
             return Category.RESTORED
         if rules is not RuleSet.MESH:
             return category

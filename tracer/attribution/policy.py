@@ -1,6 +1,5 @@
 """Which names are durable, and why the others are exempt."""
 
-import os
 import re
 import stat
 from dataclasses import dataclass
@@ -27,20 +26,29 @@ class Policy:
     rules: RuleSet = RuleSet.MESH
     durable: tuple[bytes, ...] = ()  # globs that no rule by name may exempt
     pass_through: tuple[bytes, ...] = ()
+    mesh_folders: tuple[bytes, ...] = ()  # these keep the mesh rules, whatever `rules` says
+    project: bytes | None = None  # the current folder, if it is watched by default
+    caches: frozenset[bytes] = frozenset()  # the names of those that one run has changed
+
+    def rules_at(self, name: bytes) -> RuleSet:
+        is_mesh = any(is_within(name, folder) for folder in self.mesh_folders)
+        return RuleSet.MESH if is_mesh else self.rules
 
     def inside(self, path: bytes) -> bytes | None:
         """The path below its watched folder."""
-        for folder in self.watch:
+        for folder in (*self.mesh_folders, *self.watch):
             if is_within(path, folder):
                 return path[len(folder) + 1 :]
         return None
 
     def matches(self, path: bytes, glob: bytes) -> bool:
-        """A glob may give the absolute path, the path inside the watch, a folder, or the name."""
+        """A glob may give the absolute path, the path inside the watch, a folder, or any name."""
         glob = glob.rstrip(b"/")
         spellings = [path] if glob.startswith(b"/") else [self.inside(path) or path]
         if b"/" not in glob:
-            spellings.append(os.path.basename(path))
+            spellings += spellings[0].split(b"/")
+        if self.project and is_within(path, self.project):
+            spellings.append(path[len(self.project) + 1 :])
         return any(
             each == glob or fnmatchcase(each, glob) or fnmatchcase(each, glob + b"/*")
             for each in spellings
@@ -64,21 +72,23 @@ class Policy:
         self, name: bytes, *, is_temporary: bool = False, is_more_than_a_lock: bool = False
     ) -> Category:
         """Why a name is durable or exempt. The first category that fits wins."""
-        inside = self.inside(name) or b""
+        inside, rules = self.inside(name) or b"", self.rules_at(name)
         if self.is_exempt(name):
             return Category.CONFIG
-        if is_temporary and self.rules is RuleSet.NET:
+        if is_temporary and rules.is_net:
             return Category.TRANSIENT
         if name in self.declared:
             return Category.DECLARED
         if inside in self.own_logs:
             return Category.LOG
-        if self.rules is RuleSet.MESH:
+        if rules is RuleSet.MESH:
             by_name = _by_name(inside, is_more_than_a_lock)
             if by_name and not any(self.matches(name, glob) for glob in self.durable):
                 return by_name
             if is_temporary:
                 return Category.TRANSIENT
+        elif name in self.caches and not any(self.matches(name, glob) for glob in self.durable):
+            return Category.CACHE
         return Category.LOG if inside.endswith(b".log") else Category.FILE
 
 

@@ -291,8 +291,8 @@ def unwatched_folder(file: FileHistory) -> str | None:
     """The file was in a new folder before that had a mark, and the tree may have put it there."""
     if file.may_be_put_there_unseen:
         return (
-            "It was in a new folder before that could be watched, and the test may have put it "
-            "there; run the test again."
+            "It was in a new folder before that could be watched, or another program changed it "
+            "too, and the test may have had a part; run the test again."
         )
     return None
 
@@ -428,7 +428,7 @@ def bypassed_copy(file: FileHistory) -> str | None:
     if Condition.BYPASSED in file.conditions:
         return (
             "It changed, and the test could reach the real file, which is shared or linked from "
-            "outside the watch; `sudo meshtrace check` can tell who changed it."
+            "outside the watch; with sudo, `--backend ebpf` can tell who changed it."
         )
     return None
 
@@ -438,7 +438,7 @@ def unmapped_owner(file: FileHistory) -> str | None:
     if Condition.UNMAPPED in file.conditions:
         return (
             "It or a folder above it has another owner or group, so without root a change to it "
-            "fails unseen; give it your own with chown, exempt it, or use `sudo meshtrace check`."
+            "fails unseen; give it your own with chown, exempt it, or use sudo."
         )
     return None
 

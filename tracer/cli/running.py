@@ -15,11 +15,13 @@ from tracer.config.options import CHECK_KEYS, OBSERVER_KEYS, PASS, TRACING, Opti
 from tracer.config.parsing import POSITIVE_TIME
 from tracer.corpus.scan import scan, tool_names
 from tracer.errors import Status, UsageError, os_errors
-from tracer.report.terminal import section, show_either
+from tracer.report.terminal import is_in_actions, section, show_annotations, show_either
+from tracer.report.text.project import Places, annotations, project_lines
 from tracer.report.text.runs import dump_lines
 from tracer.report.text.sweeps import listing_lines
 from tracer.results import Reason, RuleSet, Run, Verdict
 from tracer.sweep.state import exit_status
+from tracer.system.paths import absolute_path, is_within
 from tracer.system.stop import Stop
 from tracer.text import counted, plain
 from tracer.views.coverage import DepthView
@@ -29,6 +31,7 @@ from tracer.views.sweeps import Listing, idle_sweep_view, listing_view
 
 if TYPE_CHECKING:
     from tracer.sweep.check import CheckResult
+    from tracer.tracing.jobs import Job, TraceSettings
 
 log = logging.getLogger(__name__)
 
@@ -112,28 +115,35 @@ def run(
     words: Annotated[list[str], Argument(metavar="-- COMMAND...")],
     effects: _Effects = False,
 ) -> Status:
-    """Trace any command once, and store nothing.
+    """Run any command on a private copy of your files, and list what it would have changed.
 
-    Exits 1 if the command changed a durable file, which makes it a gate for CI and hooks.
+    It needs no root, and watches the current folder and the home. It exits 1 if anything but a
+    cache would have changed, which makes it a gate for CI and hooks.
 
     Examples:
-      sudo meshtrace run -- mesh-heartbeat --test
-      sudo meshtrace run --watch . --rules net -- make -n
+      meshtrace run -- make -n
+      meshtrace run --diff --timeout 10m -- pytest
       sudo meshtrace run --effects -- mesh-backup --test
     """
     stop = Stop()
 
-    from tracer.sweep.launch import command_job, run_once, run_options, trace_settings
+    from tracer.sweep import launch
 
-    options, environment = run_options(flags)
-    job, corpus = command_job(options, tuple(map(os.fsencode, words)), environment)
+    options, environment = launch.run_options(flags)
+    job, corpus = launch.command_job(options, tuple(map(os.fsencode, words)), environment)
+    settings = _command_settings(options, job, effects)
     if effects:
         from tracer.explain.runs import run_with_effects
 
-        return _report(
-            [run_with_effects(options, trace_settings(options), job, corpus, stop)], options
-        )
-    return _report([run_once(options, job, corpus, stop)], options)
+        return _report([run_with_effects(options, settings, job, corpus, stop)], options)
+    return _report([launch.run_once(options, settings, job, corpus, stop)], options)
+
+
+def _command_settings(options: Options, job: "Job", effects: bool) -> "TraceSettings":
+    from tracer.sweep.launch import enter_tracing
+
+    flag = "--effects" if effects else None if job.contain else "--no-contain"
+    return enter_tracing(options, job.launch.environment, flag)._replace(stdin=os.dup(0))
 
 
 @command(TRACING, "match", "cwd")
@@ -150,7 +160,7 @@ def explain(
     Examples:
       sudo meshtrace explain mesh-heartbeat
       sudo meshtrace explain --timeout 5s --effects mesh-backup
-      sudo meshtrace explain --watch . --rules net -- ./deploy.sh --dry-run
+      meshtrace explain -- pytest
     """
     stop = Stop()
 
@@ -165,17 +175,18 @@ def explain(
     if is_command:
         options, environment = launch.run_options(flags)
         job, corpus = launch.command_job(options, tuple(map(os.fsencode, words)), environment)
-        jobs = [job]
+        jobs, settings = [job], _command_settings(options, job, effects)
     else:
         launch.check_usage(options)
         names, corpus = tool_names(words, options), scan(options)
         for name in names:
             corpus.check_name(name)
-        launch.check_machine(options)
+        settings = launch.enter_tracing(
+            options, options.login_environment(), "--effects" if effects else None
+        )
         context, scripts = launch.login_context(options), (corpus.scripts[name] for name in names)
         jobs = [launch.tool_job(options, context, each, each.timeout) for each in scripts]
     may_repeat = not is_command and flags["timeout"] is None
-    settings = launch.trace_settings(options)
     explained = [
         runs.explain(
             options, settings, job, corpus, stop, with_effects=effects, may_repeat=may_repeat
@@ -193,13 +204,30 @@ def _report(runs: list[Run], options: Options) -> Status:
 
     def lines() -> Iterator[str]:
         for each in runs:
-            yield from dump_lines(run_view(each, options))
+            yield from _run_lines(each, options)
         yield from ["TRUNCATED by a signal"] if is_cut else []
 
     documents = (run_view(each, options) for each in runs)
     document = {"backend": runs[0].backend, "truncated": is_cut, "runs": documents}
     show_either(options.json, document, lines())
+    if is_in_actions() and not options.json:
+        places = _places(options)
+        workspace = os.path.realpath(os.environb.get(b"GITHUB_WORKSPACE") or places.here)
+        for each in runs:
+            show_annotations(annotations(run_view(each, options), places, workspace))
     return exit_status(runs, is_cut, options)
+
+
+def _run_lines(run: Run, options: Options) -> Iterator[str]:
+    """In full for a mesh, and in short for any other project."""
+    is_in_mesh = any(is_within(path, top) for path in run.forged() for top in options.mesh_folders)
+    if options.rules is not RuleSet.PROJECT or is_in_mesh:
+        return dump_lines(run_view(run, options))
+    return project_lines(run_view(run, options), _places(options), options.watch)
+
+
+def _places(options: Options) -> Places:
+    return Places(options.project or absolute_path(b"."), options.owner.home)
 
 
 @command("match", "budget", "cwd", "timeout", "kill_after", "ok_exit", "backend", "copy_dir")
@@ -282,7 +310,7 @@ def check(
     Examples:
       meshtrace check --diff ./mesh-heartbeat
       meshtrace check --staged
-      meshtrace check --watch . --rules net scripts/deploy.sh
+      meshtrace check scripts/deploy.sh
     """
     stop = Stop()
 
@@ -309,7 +337,7 @@ def check(
 
 def _check_lines(result: "CheckResult", options: Options) -> Iterator[str]:
     for run in result.runs:
-        yield from dump_lines(run_view(run, options))
+        yield from _run_lines(run, options)
     rows = [(plain(path), plain(why)) for path, why in result.omitted.items()]
     yield from section("Omitted", rows, _OMITTED_LINES)
     verdicts = [run.verdict for run in result.runs]

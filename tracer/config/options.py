@@ -18,6 +18,7 @@ from tracer.config import parsing
 from tracer.config.parsing import FILE, FOLDER, GLOB, SWITCH, TIME, ConfigFile, choice, number, text
 from tracer.errors import UsageError
 from tracer.results import BackendName, RuleSet
+from tracer.system.libc import is_privileged
 from tracer.system.owner import Owner, find_owner
 from tracer.system.paths import absolute_path, is_within
 
@@ -104,6 +105,10 @@ class Options:
     given: Values
     flagged: Values
     filed: Values
+    # Set by `for_any_project`
+    project: bytes | None = None  # the current folder, if it is watched by default
+    mesh_home: bytes | None = None  # if that is not the first watched folder
+    mesh_folders: tuple[bytes, ...] = ()  # those that keep the mesh rules
 
     watch: tuple[bytes, ...] = option(
         FOLDER, ["~/.mesh"], COMMON, "A folder to watch; repeatable.", "MESH_HOME"
@@ -134,7 +139,8 @@ class Options:
         choice(*RuleSet),
         "mesh",
         TRACING,
-        "Which changes count: mesh (exempts some names), net (whatever differs after the run) "
+        "Which changes count: mesh (exempts some names), net (whatever differs after the run), "
+        "project (net, without caches; the default for a command outside a mesh folder) "
         "or strict (every change, and an inconclusive run fails).",
     )
     strict: bool = option(SWITCH, False, TRACING, "The same as --rules strict.")
@@ -187,6 +193,11 @@ class Options:
         return self.owner.uid == 0 and (self.user is None or self.guard_root)
 
     @property
+    def mesh(self) -> bytes:
+        """The folder that the tests get as MESH_HOME."""
+        return self.mesh_home or self.watch[0]
+
+    @property
     def binding(self) -> Binding:
         return Binding(self.tools, self.match, self.watch[0], self.config)
 
@@ -206,7 +217,7 @@ class Options:
         return self.tool.get(name, _NO_TOOL_OPTIONS)
 
     def expand(self, path: str | bytes) -> bytes:
-        return _expanded(os.fsencode(path), self.owner.home, self.watch[0])
+        return _expanded(os.fsencode(path), self.owner.home, self.mesh)
 
 
 OPTIONS, _TOOL_OPTIONS = _declarations(Options), _declarations(ToolOptions)
@@ -277,7 +288,7 @@ def resolve(
     for key, value in values.items():
         if OPTIONS[key].kind in (FOLDER, FILE) and key != "watch":
             values[key] = absolute(key, value, owner.home)
-    watch = values["watch"] = _outermost(absolute("watch", p, owner.home) for p in values["watch"])
+    watch = values["watch"] = outermost(absolute("watch", p, owner.home) for p in values["watch"])
     for key, globs in values.items():
         if OPTIONS[key].kind is parsing.PATH_GLOB:
             values[key] = tuple(
@@ -322,7 +333,7 @@ def _choose_owner(
     if named is not None:
         owner = find_owner(os.fsdecode(named))
     # Without root, SUDO_USER is only a leftover of `sudo -u`.
-    elif os.geteuid() == 0 and environment.get("SUDO_USER", "root") not in ("", "root"):
+    elif is_privileged() and environment.get("SUDO_USER", "root") not in ("", "root"):
         owner = find_owner(environment["SUDO_USER"])
     else:
         owner = find_owner(
@@ -343,7 +354,7 @@ def _expanded(path: bytes, home: bytes, mesh_home: bytes | None = None) -> bytes
     return path
 
 
-def _outermost(folders: Iterable[bytes]) -> tuple[bytes, ...]:
+def outermost(folders: Iterable[bytes]) -> tuple[bytes, ...]:
     """Drop repeats, and folders that lie inside another."""
     by_real: dict[bytes, bytes] = {}
     for folder in folders:
@@ -366,10 +377,15 @@ def repeat_command(options: Options, command: bytes, timeout: float) -> tuple[by
     """The start of a command that traces one run again, as it was traced."""
     optional = [*(["match", "state", "cwd"] if command == b"sweep" else []), *keys_in(TRACING)]
     keys = [*([] if options.guards_root else ["user"]), "watch", "tools", "config"]
+    start = [b"sudo", b"meshtrace", command] if is_privileged() else [b"meshtrace", command]
+    if options.mesh_home:  # It is to be repeated in the same folder, by the same user.
+        keys = [key for key in keys if key in options.flagged or key == "config"]
+    elif options.rules is RuleSet.MESH and command != b"sweep" and "rules" not in options.given:
+        keys.append("rules")
     keys += [key for key in optional if key in options.given and key not in ("timeout", "strict")]
     is_default = timeout == options.timeout and "timeout" not in options.given
     limit = [] if is_default else [b"--timeout", _spelled(timeout)]
-    return (b"sudo", b"meshtrace", command, *_as_flags(options, keys), *limit)
+    return (*start, *_as_flags(options, keys), *limit)
 
 
 def _as_flags(options: Options, keys: Iterable[str]) -> list[bytes]:

@@ -5,14 +5,15 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from tracer import limits
 from tracer.containment.copy import Copy, Overlays
 from tracer.containment.stand_ins import USE_ROOT, namespace_refusal
-from tracer.containment.storage import copies_folder, require_free_space
+from tracer.containment.storage import copies_folder, fit_for_upper_layers, require_free_space
 from tracer.errors import Failure
 from tracer.runner.protocol import Contain, Supervisor
+from tracer.system.libc import is_privileged
 from tracer.system.paths import folders_above, is_within, open_fd, remove_tree
 from tracer.text import plain
 from tracer.watch.index import Index
@@ -39,6 +40,7 @@ class Container:
     ) -> None:
         self._open_copy, self._undo = open_copy, ExitStack()
         self.folder = self._undo.enter_context(copies_folder(copy_dir, watch))
+        self._undo.enter_context(fit_for_upper_layers(self.folder))
         self._remover, self._removals = ThreadPoolExecutor(_MOST_REMOVALS), deque[Future[None]]()
         self._numbers = itertools.count(1)
         self._in_use: set[Copy] = set()
@@ -49,10 +51,10 @@ class Container:
             copy.close()
         self._undo.close()
 
-    def request(self, supervisor: Supervisor, index: Index, mount_points: list[bytes]) -> Contain:
+    def request(self, supervisor: Supervisor, make_plan: Callable[[bytes], Contain]) -> Contain:
         """Have the supervisor begin to mount a new copy, while the caller goes on."""
         folder = self.folder + b"/%d" % next(self._numbers)
-        plan = plan_copy(folder, index, mount_points)
+        plan = make_plan(folder)
         with _refused_on_error(folder):
             os.mkdir(folder, 0o700)
             require_free_space(self.folder)
@@ -62,7 +64,7 @@ class Container:
     def attach(self, supervisor: Supervisor, plan: Contain) -> Copy:
         """Wait for the mounts that were requested, and watch them."""
         if error := supervisor.answer():
-            if os.geteuid() and error.startswith("cannot make a namespace"):
+            if not is_privileged() and error.startswith("cannot make a namespace"):
                 raise namespace_refusal(error.partition("(")[2].removesuffix(")"))
             raise _refusal(error)
         root = b"/proc/%d/root" % supervisor.pid
@@ -94,13 +96,11 @@ class Container:
 def plan_copy(folder: bytes, index: Index, mount_points: list[bytes]) -> Contain:
     """An overlay on each watched folder, and on each folder that is mounted below one."""
     below = {at for at in mount_points if any(is_within(at, root) for root in index.roots)}
-    # The kernel lets no user namespace see what lies under a mount that it was given.
-    if os.geteuid() and (inner := below - index.roots.keys()):
-        raise Failure(
-            f"{plain(min(inner))} is a mount inside a watched folder, which only root can copy",
-            f"watch folders that have no mount in them, or {USE_ROOT}",
-        )
-    layers = {*index.roots, *filter(os.path.isdir, below)}
+    layers, rebuilt = {*index.roots, *filter(os.path.isdir, below)}, set[bytes]()
+    if not is_privileged():
+        above_mounts = {above for at in below - index.roots.keys() for above in folders_above(at)}
+        layers, rebuilt = _around_mounts(index.roots, above_mounts)
+        below = set()
     shared = set(filter(index.is_inside, index.shareable))
     return Contain(
         folder,
@@ -108,11 +108,30 @@ def plan_copy(folder: bytes, index: Index, mount_points: list[bytes]) -> Contain
         tuple(sorted(path for path in shared if shared.isdisjoint(folders_above(path)))),
         tuple(sorted(below - layers - shared)),
         limits.COPY_BYTES,
+        tuple(sorted(rebuilt)),
     )
 
 
+def _around_mounts(
+    roots: Iterable[bytes], above_mounts: set[bytes]
+) -> tuple[set[bytes], set[bytes]]:
+    """The layers without root, and those of them that need a skeleton."""
+    layers, rebuilt = list(roots), set()
+    for layer in layers:
+        if layer in above_mounts:
+            with suppress(OSError), os.scandir(layer) as entries:
+                layers += [each.path for each in entries if each.is_dir(follow_symlinks=False)]
+                rebuilt.add(layer)
+        if len(layers) > limits.LAYERS:
+            raise Failure(
+                f"{plain(layer)} holds a mount and over {limits.LAYERS:,} folders",
+                f"name smaller folders with --watch, or {USE_ROOT}",
+            )
+    return set(layers), rebuilt
+
+
 def _refusal(why: str) -> Failure:
-    hint = _HINT_WITHOUT_ROOT if os.geteuid() else _HINT_AS_ROOT
+    hint = _HINT_AS_ROOT if is_privileged() else _HINT_WITHOUT_ROOT
     return Failure(f"the run cannot be contained: {why}", hint)
 
 

@@ -33,6 +33,7 @@ class FilePair(NamedTuple):
     real: bytes
     copy: bytes
     outsiders_append_from: int | None = None  # its size at the start, if others have written it
+    is_private: bool = False  # only its owner may read it
 
 
 def unified_diff(pairs: Iterable[FilePair]) -> bytes:
@@ -105,6 +106,10 @@ def _content_diff(pair: FilePair, old: BinaryIO, new: BinaryIO) -> Iterator[byte
         return
     old_lines, new_lines = ([*context, *BytesIO(side).readlines()] for side in (before, after))
     lines = list(difflib.diff_bytes(difflib.unified_diff, old_lines, new_lines))[2:]
+    if pair.is_private:
+        added, removed = (sum(line[:1] == sign for line in lines) for sign in (b"+", b"-"))
+        yield b"(a private file: %d lines added, %d removed)\n" % (added, removed)
+        return
     for line in lines[:_SHOWN_LINES]:
         if hunk := _HUNK.match(line):
             old_start, new_start = (int(hunk[at]) + skipped for at in (1, 3))

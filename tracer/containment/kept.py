@@ -145,7 +145,7 @@ def _hand_over(copy: bytes, name: bytes, kib: int, owner: os.stat_result) -> byt
         os.chown(tempfile.mkdtemp(prefix=PREFIX, dir=copy_dir), owner.st_uid, -1)
     for path, folder, uid in _owners_folders(copy_dir):
         if uid == owner.st_uid:
-            os.rename(ready, folder + b"/" + name)
+            shutil.move(os.fsdecode(ready), os.fsdecode(folder + b"/" + name))
             _PRUNER.after_keeping(folder, kib)
             return path + b"/" + name
     raise OSError(errno.EACCES, "Its filesystem has no private folders")

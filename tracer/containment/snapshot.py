@@ -1,6 +1,8 @@
 """The real files just before a run without root: the watched folders, and their links' targets.
 
 Nothing reports other programs' changes without root, so each file is compared with this afterwards.
+Under the `project` rules the watch may be a whole home, so only its mesh folders are walked. Any
+other file is looked at after the run, when its ctime shows whether it is still as it was.
 """
 
 import itertools
@@ -15,7 +17,9 @@ from tracer import limits
 from tracer.attribution.policy import Policy
 from tracer.errors import Failure
 from tracer.events import FILE_TIME_TICK, FileId, FileState, Names
+from tracer.results import RuleSet
 from tracer.runner.protocol import Contain
+from tracer.system.libc import is_privileged
 from tracer.system.paths import lstat_or_none, with_folders_above
 from tracer.watch.filesystems import Filesystems
 from tracer.watch.index import Index, Node, read_named_pid, state_of
@@ -37,7 +41,11 @@ class DiskSnapshot:
         self._unlisted: set[bytes] = set()  # folders that the user cannot list
         self._hard_links: dict[tuple[int, int, int], list[bytes]] = defaultdict(list)
         self._other_paths: dict[bytes, list[bytes]] = {}
-        self._tops, new = set[bytes](), list(index.roots)
+        self._taken = time.time_ns() - FILE_TIME_TICK
+        is_partial = policy.rules is RuleSet.PROJECT
+        self.walked = tuple(map(os.path.realpath, policy.mesh_folders)) if is_partial else None
+        self._starts = list(index.roots if self.walked is None else self.walked)
+        self._tops, new = set[bytes](), self._starts
         while new:
             self._tops.update(new)
             for path, status in itertools.chain(*map(self._walk, new)):
@@ -48,6 +56,13 @@ class DiskSnapshot:
 
     def new_id(self) -> FileId:
         return FileId(0, next(self._numbers), 0)
+
+    def learn(self, path: bytes) -> FileState | None:
+        """A real file that was not walked, as it is now. It is entered if it has not changed."""
+        state = state_now(path)
+        if state and (stat.S_ISDIR(state.mode) or state.ctime < self._taken):
+            self.states[path] = state
+        return state
 
     def node_at(self, path: bytes) -> Node:
         """The real file at a path: the one at the start, or else one that an outsider has made."""
@@ -69,7 +84,7 @@ class DiskSnapshot:
 
     def changed_outside(self, plan: Contain) -> Iterator[tuple[bytes, FileState]]:
         """The changed real files that the run could reach, each with its larger state."""
-        tops = {*plan.shared, *(self._tops - self.index.roots.keys())}
+        tops = {*plan.shared, *(self._tops.difference(self._starts))}
         for (*_, count), linked in self._hard_links.items():
             tops.update(linked if sum(map(self.index.is_inside, linked)) < count else ())
         if not tops:
@@ -90,10 +105,11 @@ class DiskSnapshot:
         A folder of that kind blocks everything below it. The run has tried to move `moved`.
         """
         own, shared = (os.geteuid(), os.getegid()), set(plan.shared)
-        foreign = {path for path, state in self.states.items() if state.owner != own}
-        if not (foreign := foreign.difference(plan.layers)):
+        walked = {path: state for path, state in self.states.items() if plan.is_walked(path)}
+        foreign = {path for path, state in walked.items() if state.owner != own}
+        if is_privileged() or not (foreign := foreign.difference(plan.layers)):
             return
-        for path, state in self.states.items():
+        for path, state in walked.items():
             above = with_folders_above(path)
             if foreign.isdisjoint(above) or not shared.isdisjoint(above) or not plan.layer_of(path):
                 continue

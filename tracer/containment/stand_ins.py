@@ -1,4 +1,4 @@
-"""The namespaces that `check` enters, and its mounts over sudo and for a missing watched folder.
+"""The namespaces of a command without root, and its mounts over sudo and for a missing folder.
 
 Nothing that is mounted here can be seen by the rest of the machine.
 """
@@ -7,6 +7,7 @@ import errno
 import os
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,11 +17,11 @@ from tracer.runner.namespace import BIND, DETACH, RECURSIVE, enter_namespaces, p
 from tracer.system import libc
 from tracer.system.owner import Owner
 from tracer.system.paths import folders_above
-from tracer.text import plain
+from tracer.text import command_line, plain
 
-USE_ROOT = "run `sudo meshtrace check`"
+USE_ROOT = "run it with sudo"
 _WAYS_TO_ROOT = (b"sudo", b"su", b"doas", b"pkexec")
-_REFUSAL = b'#!/bin/sh\necho "$0 cannot work under meshtrace check without root" >&2\nexit 1\n'
+_REFUSAL = b'#!/bin/sh\necho "$0 cannot work under meshtrace without root" >&2\nexit 1\n'
 # Each file, the value with which it refuses, and the value with which it allows.
 _SETTINGS = (
     ("user/max_user_namespaces", "0", "10000"),
@@ -29,9 +30,8 @@ _SETTINGS = (
 )
 
 
-def enter_own_namespaces() -> None:
+def enter_own_namespaces(is_root: bool) -> None:
     """Without root, this process can then mount, and read whatever a run leaves in its copy."""
-    is_root = os.geteuid() == 0
     try:
         enter_namespaces(is_root)
     except OSError as error:
@@ -45,24 +45,28 @@ def enter_own_namespaces() -> None:
 
 def namespace_refusal(words: str) -> Failure:
     """`words` are the system's own for the step that failed."""
-    what = f"checking without root needs a user namespace, which was refused ({words})"
+    what = f"running without root needs a user namespace, which was refused ({words})"
     for name, refusing, allowing in _SETTINGS:
         with suppress(OSError), open(f"/proc/sys/{name}") as file:
             if file.read().strip() == refusing:
                 setting = name.replace("/", ".")
                 return Failure(
                     f"{what}, because {setting} is {refusing}",
-                    f"run `sudo meshtrace check`, or `sudo sysctl {setting}={allowing}`",
+                    f"run `sudo sysctl {setting}={allowing}`, or {_with_sudo()}",
                 )
     if words == os.strerror(errno.ENOSPC):
-        hint = "run `sudo meshtrace check`, or raise user.max_user_namespaces with sysctl"
+        hint = f"raise user.max_user_namespaces with sysctl, or run {_with_sudo()}"
         return Failure(f"{what}, because there are too many", hint)
     return Failure(
         f"{what}, probably by AppArmor, a seccomp filter or a chroot",
-        "run `sudo meshtrace check`; or on Ubuntu `sudo sysctl "
+        f"run {_with_sudo()}; or on Ubuntu `sudo sysctl "
         "kernel.apparmor_restrict_unprivileged_userns=0`; or start the container with "
         "`--security-opt seccomp=unconfined --security-opt apparmor=unconfined`",
     )
+
+
+def _with_sudo() -> str:
+    return f"`{command_line(['sudo', 'meshtrace', *sys.argv[1:]])}`"
 
 
 def mask_sudo(search_path: bytes) -> list[bytes]:
@@ -102,7 +106,7 @@ def supply_folder(missing: bytes, owner: Owner, scratch: bytes) -> None:
         # On disk, where the tracer sees most.
         empty = tempfile.mkdtemp(dir=scratch)
         os.makedirs(path)
-        if os.geteuid() == 0:
+        if libc.is_privileged():
             os.chown(above, status.st_uid, status.st_gid)
             os.chown(empty, owner.uid, owner.gid)
         libc.mount(empty, path, None, BIND, None)

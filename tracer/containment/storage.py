@@ -10,13 +10,15 @@ from contextlib import contextmanager, suppress
 from tracer import limits
 from tracer.containment import kept
 from tracer.errors import Failure, os_errors
+from tracer.runner.namespace import DETACH
 from tracer.system import libc
 from tracer.system.paths import is_within, open_fd, remove_tree
 from tracer.text import plain
-from tracer.watch.filesystems import TMPFS_MAGIC
+from tracer.watch.filesystems import FUSE_MAGIC, TMPFS_MAGIC
 
 _PREFIX = b"meshtrace-copies-"
 _ELSEWHERE = "name a folder on a local disk with --copy-dir"
+_OVERLAY_MAGIC = 0x794C_7630
 _LEAST_FREE_BYTES = 16 * limits.MIB
 
 
@@ -39,6 +41,23 @@ def copies_folder(parent: bytes, watch: Iterable[bytes]) -> Iterator[bytes]:
     finally:
         _remove_copies(folder)
         os.close(lock)
+
+
+@contextmanager
+def fit_for_upper_layers(folder: bytes) -> Iterator[None]:
+    """Cover the folder with a tmpfs if it is on a container's own overlay, and we have no root.
+
+    This process has then entered its own mount namespace.
+    """
+    if libc.is_privileged() or libc.filesystem_magic(folder) not in (_OVERLAY_MAGIC, FUSE_MAGIC):
+        yield
+        return
+    with os_errors(f"the copies cannot be kept in {plain(folder)}", _ELSEWHERE):
+        libc.mount(b"meshtrace", folder, b"tmpfs", 0, b"mode=700")
+    try:
+        yield
+    finally:
+        libc.umount2(folder, DETACH)
 
 
 def remove_abandoned_copies(parent: bytes) -> None:

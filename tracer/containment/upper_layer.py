@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from itertools import islice, takewhile
 
 from tracer import limits
 from tracer.attribution.history import RunHistory
@@ -34,8 +35,9 @@ from tracer.events import (
     Traced,
 )
 from tracer.results import Attempts, Ending
-from tracer.runner.namespace import is_copied_up, is_whiteout
+from tracer.runner.namespace import is_copied_up, is_opaque, is_whiteout
 from tracer.system import inotify
+from tracer.system.libc import is_privileged
 from tracer.system.paths import open_regular, with_folders_above
 from tracer.watch.index import read_named_pid, state_of
 
@@ -46,6 +48,7 @@ _NAME_OPS = {
     inotify.MOVED_FROM: Action.MOVE_OUT,
 }
 _FILE_OPS = {inotify.MODIFY: Action.WRITE, inotify.ATTRIB: Action.METADATA}
+_NOBODY = 65534
 _MASK = sum(_NAME_OPS) | sum(_FILE_OPS) | inotify.ONLY_FOLDER | inotify.NOT_AFTER_UNLINK
 
 
@@ -80,6 +83,7 @@ class UpperLayer(Copy):
         # What the upper layer holds at the end, by real path. None is a whiteout.
         self._upper: dict[bytes, FileState | None] = {}
         self._made_folders: set[bytes] = set()
+        self._sizes: dict[bytes, int] = {}  # of the real files, when they were copied
         self._changed: set[bytes] = set()
         self._unwatched: list[bytes] = []
         self._paths: dict[FileId, list[bytes]] = {}
@@ -91,6 +95,10 @@ class UpperLayer(Copy):
     def _watch(self) -> None:
         self.inotify = self.undo.enter_context(closing(inotify.Inotify()))
         shared = set(self.plan.shared)
+        for layer in self.plan.layers:
+            if not self.plan.is_walked(layer):  # for the control
+                with suppress(PermissionError):
+                    self.inotify.watch(self.locate(layer), inotify.ATTRIB, layer)
         for path, state in self._snapshot.states.items():
             # In a shared folder, outsiders' operations would be reported too.
             is_private = stat.S_ISDIR(state.mode) and shared.isdisjoint(with_folders_above(path))
@@ -114,7 +122,7 @@ class UpperLayer(Copy):
                 events.append(Lost("inotify", 1, self._tree))
             elif path in self.missing_controls:
                 self.missing_controls.remove(path)
-            else:
+            elif self.plan.is_walked(path):
                 self._activity.setdefault(path, _PathActivity()).note(mask)
         return events
 
@@ -124,13 +132,14 @@ class UpperLayer(Copy):
     def last_events(self, run: RunHistory, ending: Ending) -> list[Event]:
         self._pid = ending.pid or run.parent
         self._attempts = ending.containment.attempts or Attempts()
+        self._sizes = ending.containment.sizes
         try:
             self._read_upper()
         except OSError as error:
             self._events.append(Blind(f"its copy could not be read to the end ({error.strerror})"))
         # In this order a folder comes before what is in it.
         for path in sorted({*self._upper, *self._activity}):
-            self._report_path(path)
+            (self._report_path if self.plan.is_walked(path) else self._compare)(path)
         self._index.open_baseline(self._tree)  # Outsiders' new files count as they are now.
         return [FanotifyBatch(0, time.monotonic_ns(), self._reports, self._tree), *self._events]
 
@@ -153,15 +162,87 @@ class UpperLayer(Copy):
         unmapped = set(snapshot.unmapped(self.plan, self._attempts.writable - self._changed))
         for path in sorted(unmapped):
             run.add_condition(Condition.UNMAPPED, snapshot.names_of(path))
+        for path in sorted(self._attempts.bypassed):
+            run.add_condition(Condition.BYPASSED, names_at(path))
+        for path in sorted(filter(self._was_refused, self._attempts.changing)):
+            run.add_condition(Condition.REFUSED, names_at(path)).conditions.add(Condition.UNMAPPED)
         for path in sorted(ending.containment.opened.keys() - self._upper.keys()):
             if not unmapped.isdisjoint((path, os.path.dirname(path))):
                 refused = run.add_condition(Condition.REFUSED, names_at(path))
                 refused.conditions.add(Condition.UNMAPPED)
 
+    def _was_refused(self, path: bytes) -> bool:
+        """Whether a change that the real folder allows has failed, for an id that is unmapped."""
+        if path in self._upper or self.plan.is_walked(path) or is_privileged():
+            return False
+        folder = os.path.dirname(path)
+        uncopied = takewhile(lambda each: each not in self._upper, with_folders_above(path))
+        owners = {state.owner for each in uncopied if (state := state_now(each))}
+        # An unmapped id reads as nobody's, so for that user any file may have one.
+        is_foreign = owners - {(os.geteuid(), os.getegid())} or (owners and os.geteuid() == _NOBODY)
+        return bool(is_foreign) and (os.access(path, os.W_OK) or os.access(folder, os.W_OK))
+
+    def _compare(self, path: bytes) -> None:
+        """Report on a path outside the walked folders, from the upper layer and the real file."""
+        after, real, nothing = self._upper[path], self._snapshot.learn(path), _PathActivity()
+        if not after:
+            self._report_removed(path)
+        elif not real:
+            is_moved_here = path in self._attempts.changing and path not in self._sizes
+            if is_moved_here or not (self._is_copy(path) or path in self.plan.layers):
+                self._report_added(path, after, Action.CREATE, nothing)
+            elif stat.S_ISREG(after.mode):  # Another program has removed the real one.
+                self._unwatched.append(path)
+        elif stat.S_IFMT(real.mode) != stat.S_IFMT(after.mode) or _text(real) != _text(after):
+            self._report_removed(path, Action.REPLACE)
+            self._report_added(path, after, Action.MOVE_IN, nothing)
+        elif stat.S_ISDIR(after.mode):
+            self._compare_folder(path, real, after)
+        elif stat.S_ISREG(after.mode):
+            self._compare_file(path, real, after)
+
+    def _compare_folder(self, path: bytes, real: FileState, after: FileState) -> None:
+        if real.mode != after.mode and real.owner[0] == after.owner[0]:
+            self._report_real(path, [Action.METADATA])
+        # One that the run has removed and made again hides all that the real one holds.
+        if os.path.dirname(path) in self._made_folders or is_opaque(self.plan.upper_of(path)):
+            self._made_folders.add(path)
+            with suppress(OSError):
+                for child in {path + b"/" + name for name in os.listdir(path)} - self._upper.keys():
+                    self._report_removed(child)
+
+    def _compare_file(self, path: bytes, real: FileState, after: FileState) -> None:
+        copy, is_timed = self.locate(path), path in self._attempts.timed
+        if path not in self._snapshot.states:  # Another program has changed it too.
+            is_whole = after.size >= self._sizes.get(path, real.size) and _starts_with(path, copy)
+            if is_timed or real.mode != after.mode or not is_whole:
+                self._unwatched.append(path)
+            return
+        ops = [Action.METADATA] if real.mode != after.mode else []
+        is_kept = after.size >= real.size and _starts_with(copy, path)
+        if differs(real, after) or not is_kept:
+            is_touch = is_timed and is_kept and after.size == real.size
+            ops.append(Action.TOUCH if is_touch else Action.WRITE)
+        file = self._report_real(path, ops)
+        if is_kept and after.size > real.size:
+            self._count(file, real.size, after.size)
+
+    def _report_removed(self, top: bytes, how: Action = Action.DELETE) -> None:
+        """Report a real file or folder as removed, with the first of what lies in it."""
+        found = [top]
+        for path in islice(found, limits.LISTED_BELOW_REMOVED):
+            if state := self._snapshot.learn(path):
+                self._report_real(path, [how if path == top else Action.DELETE])
+                if stat.S_ISDIR(state.mode):
+                    with suppress(OSError):
+                        found += [path + b"/" + name for name in sorted(os.listdir(path))]
+
     def _read_upper(self) -> None:
         waiting = [layer for layer in self.plan.layers if layer not in self.plan.shared]
         while waiting:
             upper = self.plan.upper_of(path := waiting.pop())
+            if path in self.plan.layers and not os.path.exists(upper):
+                continue  # It could get no overlay, and is read-only.
             status = os.lstat(upper)
             self._upper[path] = None if is_whiteout(status) else state_of(upper, status)
             if stat.S_ISDIR(status.st_mode):
@@ -290,6 +371,10 @@ class UpperLayer(Copy):
         """False too if an outsider has replaced the real folder, since the watch stayed behind."""
         now = state_now(folder) if folder in self._watched else None
         return now is not None and now.inode == self._snapshot.states[folder].inode
+
+
+def _text(state: FileState) -> bytes | None:
+    return state.target.text if state.target else None
 
 
 def _starts_with(path: bytes, other: bytes) -> bool:

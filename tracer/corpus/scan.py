@@ -79,7 +79,7 @@ class Corpus:
         self.own_logs.add(log)
         self.declared |= paths
         self.declarations[name] = source.declared
-        for path in (os.path.join(options.watch[0], log), *paths):
+        for path in (os.path.join(options.mesh, log), *paths):
             self.owners.setdefault(path, set()).add(name)
 
     def note_unreadable(self, name: bytes, error: OSError, options: Options) -> None:
@@ -110,7 +110,7 @@ class Corpus:
 
 
 def declared_path(written: bytes, options: Options) -> bytes:
-    return os.path.normpath(os.path.join(options.watch[0], options.expand(written)))
+    return os.path.normpath(os.path.join(options.mesh, options.expand(written)))
 
 
 def tool_names(words: Iterable[str], options: Options) -> list[bytes]:
@@ -258,6 +258,8 @@ def policy_for(options: Options, corpus: Corpus) -> Policy:
         options.rules,
         options.durable,
         options.pass_through,
+        options.mesh_folders,
+        options.project,
     )
 
 

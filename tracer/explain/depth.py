@@ -156,7 +156,7 @@ class _Reading:
         self._frames_seen: set[tuple[bytes, bytes | None, int | None]] = set()
         self._preamble_run: set[Command] = set()
         self._copies = _identical_copies(calls, code.files)
-        timeline = Timeline([*calls.forks, *calls.execs])
+        timeline = Timeline(calls.events())
         timeline.follow(self._records(trace), 0)
         images = [image for each in timeline.images.values() for image in each]
         traced = {image.program for image in images if image.has_records}

@@ -17,7 +17,7 @@ from tracer.explain.stacks import Stacks
 from tracer.explain.timeline import Timeline
 from tracer.explain.trace import Trace, open_trace
 from tracer.explain.writes import WriteStacks
-from tracer.results import Reason, Run, SentSignal
+from tracer.results import Reason, RuleSet, Run, SentSignal
 from tracer.system.stop import Stop
 from tracer.text import span
 from tracer.tracing.jobs import EventSink, Job, TraceSettings
@@ -82,16 +82,29 @@ def explain(
 ) -> Run:
     """With `may_repeat`, a test that only tracing may have made too slow gets a longer run."""
     with open_trace(options.copy_dir, options.watch, options.owner) as trace:
-        launch = trace.added_to(job.launch)
+        launch = trace.added_to(job.launch, "brief" if options.rules is RuleSet.PROJECT else None)
+        if not settings.is_traced:
+            launch = structs.replace(launch, call_log=trace.call_log)
         recording = _Recording(trace)
         run = _trace(
             options, settings, replace(job, launch=launch), corpus, stop, recording, trace.file
         )
+        if not settings.is_traced:
+            calls = trace.calls()
+            recording.events = calls.events()
+            if calls.problem:
+                trace.give_up(calls.problem, at=0)
         script = corpus.scripts.get(job.tool)
+        is_command = options.rules is not RuleSet.MESH and not script
         folders = (os.path.realpath(launch.folder), os.path.dirname(launch.executable))
         with options.owner.acting():
-            run = _with_lines(run, recording, trace, folders)
-            run = with_fixes(run, script.wraps if script else (), launch.environment)
+            run = _with_lines(run, recording, trace, folders, settings.is_traced)
+            run = with_fixes(
+                run,
+                script.wraps if script else (),
+                launch.environment,
+                folders[0] if is_command else None,
+            )
     if run.timed_out and trace.count * _LINE_SECONDS > run.limit / 10:
         note = f"tracing {trace.count:,} lines has slowed the test"
         if may_repeat and run.contained and not stop.requested:
@@ -131,12 +144,16 @@ def _with_effects(
     return structs.replace(run, effects=structs.replace(effects, is_complete=not recording.missed))
 
 
-def _with_lines(run: Run, recording: _Recording, trace: Trace, folders: tuple[bytes, ...]) -> Run:
+def _with_lines(
+    run: Run, recording: _Recording, trace: Trace, folders: tuple[bytes, ...], is_traced: bool
+) -> Run:
     events, end, notes = recording.events, time.monotonic_ns(), [*run.notes]
     if run.lost.keys() & {"ring", "maps", "connector"}:
         trace.give_up("events of its processes were lost", at=0)
     timeline = Timeline(events)
-    writes = WriteStacks(timeline, [each for each in events if isinstance(each, Changed)])
+    writes = WriteStacks(
+        timeline, [each for each in events if isinstance(each, Changed)], is_traced
+    )
     waits = {}
     if run.shortfall in (Reason.TIMEOUT, Reason.LEAKED) and timeline.images:
         began = min(images[0].since for images in timeline.images.values() if images)
@@ -152,7 +169,9 @@ def _with_lines(run: Run, recording: _Recording, trace: Trace, folders: tuple[by
     return structs.replace(
         run,
         notes=tuple(notes),
-        writes=writes.added_to(run, stacks, None if recording.has_effects else _NEEDS_EBPF),
+        writes=writes.added_to(
+            run, stacks, _NEEDS_EBPF if is_traced and not recording.has_effects else None
+        ),
         leaked=tuple(
             structs.replace(each, stack=stacks.of_wait(waits[each.pid]))
             if each.pid in waits

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from functools import cache
 from itertools import pairwise
 
+from msgspec.structs import replace
+
 from tracer import limits
 from tracer.explain.bash_source import BashSource
 from tracer.explain.split.scripts import read_script
@@ -15,7 +17,7 @@ from tracer.explain.trace import Kind, StackLevel, Trace
 from tracer.results import Frame, SlowLine
 from tracer.system.argv import script_in
 from tracer.system.paths import is_within
-from tracer.text import plain
+from tracer.text import decoded, plain
 
 Stack = tuple[Frame, ...]
 
@@ -163,6 +165,8 @@ class Stacks:
                 frames.append(self._trap(position, places[:level], program, file))
             else:
                 frames.append(self._frame(file, self._bash_line(position, level, file), function))
+        if test := position.record.context.partition(b" ")[2]:
+            return tuple(replace(frame, test=decoded(test)) for frame in frames)
         return tuple(frames)
 
     def _bash_line(self, position: Position, level: int, file: bytes) -> int | None:

@@ -53,7 +53,7 @@ class Announced:
     left: int = 0
 
     def add(self, call: Record) -> None:
-        self.by_thread[call.context] = call
+        self.by_thread[call.context.partition(b" ")[0]] = call
         self.left = min(self.left + 1, len(self.by_thread))
 
     def take(self) -> Record | None:

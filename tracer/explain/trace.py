@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from enum import Enum
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -54,7 +54,7 @@ class Record(NamedTuple):
     """A record without its time and process, so that a loop's records are one object."""
 
     kind: Kind
-    context: bytes  # Python's thread, or bash's `$?`
+    context: bytes  # bash's `$?`; or Python's thread, and in a call the running pytest test
     folder: bytes
     text: bytes
     places: tuple[StackLevel, ...]
@@ -84,8 +84,11 @@ class Trace:
         self.broken_at, self.broken_by = float("inf"), ""
         self._offset = _clock_offset()
 
-    def added_to(self, launch: Launch, is_for_depth: bool = False) -> Launch:
-        """Put the hooks in place, and add what makes the interpreters load them."""
+    def added_to(self, launch: Launch, mode: Literal["depth", "brief"] | None = None) -> Launch:
+        """Put the hooks in place, and add what makes the interpreters load them.
+
+        hooks/lines.py describes the modes.
+        """
         script, theirs = (_HOOKS / "lines.bash").read_bytes(), launch.environment
         if own := theirs.get(b"BASH_ENV"):
             # bash expands this name as if it stood in double quotes, and does not search PATH.
@@ -100,8 +103,8 @@ class Trace:
             (_HOOKS / "lines.py").read_bytes(),
         )
         files[self.call_log] = b""
-        if is_for_depth:
-            files[python + b"/depth"] = b""
+        if mode:
+            files[python + b"/" + mode.encode()] = b""
         for path, content in (files | {hook: script}).items():
             Path(os.fsdecode(path)).write_bytes(content)
             os.chmod(path, 0o600 if path == self.call_log else 0o644)

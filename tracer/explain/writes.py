@@ -35,7 +35,9 @@ _UNTIMED = "the system call behind it was not recorded; see the limits of `expla
 class WriteStacks:
     """Finds each write's stack. Create it before `Timeline.follow`, and ask it afterwards."""
 
-    def __init__(self, timeline: Timeline, changes: list[Changed]) -> None:
+    def __init__(self, timeline: Timeline, changes: list[Changed], is_traced: bool) -> None:
+        """Without a tracer, a write has no process, and a call does not say how much it wrote."""
+        self._is_traced = is_traced
         self._timeline, self._resolve = timeline, cache(resolved_path)
         self._moments: dict[tuple[int, bytes], list[ProcessMoment]] = defaultdict(
             list
@@ -47,7 +49,7 @@ class WriteStacks:
             if not (image := timeline.image_at(change.pid, change.at)):
                 continue
             moment, path = image.moment(change.at, change), self._resolve(change.path, change.op)
-            self._moments[change.pid, path].append(moment)
+            self._moments[change.pid if is_traced else 0, path].append(moment)
             if change.op is Action.WRITE:
                 self._first_writes.setdefault(change.opened, moment)
             if change.op in _CARRIED:
@@ -71,10 +73,11 @@ class WriteStacks:
 
     def _parts(self, run: Run, write: Write, stacks: Stacks, why: str) -> Iterator[Write]:
         process, sizes = run.processes[write.process], Counter[Stack]()
-        for moment in self._moments_of(process.pid, write):
+        for moment in self._moments_of(process.pid if self._is_traced else 0, write):
             assert moment.change
             sizes[stacks.at(moment, self._is_redirect(moment))] += moment.change.size
-        if (rest := (write.size or 0) - sizes.total()) > 0 or not sizes:
+        rest = (write.size or 0) - sizes.total()
+        if (rest > 0 and self._is_traced) or not sizes:
             images = [
                 each
                 for each in self._timeline.images[process.pid]
@@ -83,16 +86,21 @@ class WriteStacks:
             sizes[stacks.without_line(images[-1], why) if images else ()] += max(rest, 0)
         tool = Frame(run.author(write), None, why="no script was on the way to this write")
         for place, (stack, size) in enumerate(sizes.items()):
-            part = replace(write, stack=stack or (tool,))
+            test = next((frame.test for frame in stack if frame.test), None)
+            part = replace(write, stack=stack or (tool,), test=test)
             if len(sizes) > 1 and write.op is Op.WRITE:
                 sample = write.sample[:size] if place == 0 else b""
-                part = replace(part, size=size, sample=sample, ranges=(), ranges_clipped=True)
+                known = size if self._is_traced else None
+                part = replace(part, size=known, sample=sample, ranges=(), ranges_clipped=True)
             yield part
 
     def _moments_of(self, pid: int, write: Write) -> list[ProcessMoment]:
         names = {self._resolve(write.path, op) for op in (Action.CREATE, Action.TOUCH)}
         above = {folder for name in names for folder in folders_above(name)}
-        for paths, ops in ((names, _CALLS[write.op]), (above, _CALLS[write.op] & _MOVES)):
+        calls = _CALLS[write.op]
+        if not self._is_traced and write.op is not Op.DELETE:
+            calls = calls | {Action.OPEN_WRITABLE, Action.MOVE_IN, Action.METADATA}
+        for paths, ops in ((names, calls), (above, calls & _MOVES)):
             moments = {each for path in paths for each in self._moments.get((pid, path), ())}
             if found := [each for each in moments if each.change and each.change.op in ops]:
                 return sorted(found, key=lambda each: each.at)

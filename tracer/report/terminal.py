@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -13,7 +14,7 @@ import typer
 from msgspec import Struct
 
 from tracer.errors import Failure
-from tracer.text import decoded, plain
+from tracer.text import decoded, pasteable, plain
 from tracer.views.view import View, json_members
 
 SCHEMA = 1
@@ -34,8 +35,25 @@ def show_either(as_json: bool, document: View | Document, lines: Iterable[str]) 
 
 def show(lines: Iterable[str]) -> None:
     colour = os.isatty(1) and not os.environ.get("NO_COLOR")
-    for line in lines:
+    for line in map(_inert_in_actions, lines):
         _write(sys.stdout, line + "\n", colour and os.environ.get("TERM") != "dumb")
+
+
+def show_annotations(lines: Iterable[str]) -> None:
+    """Workflow commands for GitHub Actions, which `show` would turn into text."""
+    for line in lines:
+        _write(sys.stdout, line.replace("##[", r"##\x5b") + "\n")
+
+
+def is_in_actions() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true"
+
+
+def _inert_in_actions(line: str) -> str:
+    """Its runner takes a line that starts with `::`, or holds `##[`, for a command."""
+    if not is_in_actions():
+        return line
+    return re.sub(r"^((?:\s|\x1b\[\d+m)*)::", r"\1\\x3a:", line).replace("##[", r"##\x5b")
 
 
 def show_raw(lines: Iterable[bytes]) -> None:
@@ -50,7 +68,7 @@ def show_raw(lines: Iterable[bytes]) -> None:
 
 def say(line: str) -> None:
     if sys.stderr:
-        _write(sys.stderr, line + "\n")
+        _write(sys.stderr, _inert_in_actions(line) + "\n")
 
 
 def show_json(document: View | Document) -> None:
@@ -92,7 +110,7 @@ def _write(stream: TextIO | None, text: str | bytes, colour: bool = False) -> No
 
 class LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"meshtrace: {plain(record.getMessage())}")
+        say(f"meshtrace: {plain(pasteable(record.getMessage()))}")
 
 
 def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:

@@ -9,6 +9,8 @@ import struct
 
 from tracer import limits
 from tracer.results import Attempts
+from tracer.runner.namespace import is_special
+from tracer.system.paths import lstat_or_none
 from tracer.system.processes import descriptor_link, read_memory, read_string, resolved_for
 from tracer.system.seccomp import Call, Rule
 
@@ -30,12 +32,32 @@ class AttemptLog:
         self._timed: set[bytes] = set()
         self._writable: set[bytes] = set()
         self._may_write_any = False
+        self._changing: set[bytes] = set()
+        # The real files that it reached by a watched name: that name, and the file before.
+        self._bypassing: dict[bytes, tuple[bytes, object]] = {}
 
     def result(self) -> Attempts:
-        return Attempts(frozenset(self._timed), frozenset(self._writable), self._may_write_any)
+        bypassed = (
+            name for path, (name, was) in self._bypassing.items() if version_of(path) != was
+        )
+        return Attempts(
+            frozenset(self._timed),
+            frozenset(self._writable),
+            self._may_write_any,
+            frozenset(self._changing),
+            frozenset(bypassed),
+        )
 
-    def note(self, call: Call) -> None:
-        """Raises OSError."""
+    def note_change(self, path: bytes) -> None:
+        self._add(self._changing, path)
+
+    def note_bypass(self, path: bytes, name: bytes) -> None:
+        status = lstat_or_none(path)
+        if not is_special(status) and path not in self._bypassing:
+            self._bypassing[path] = name, version_of(path)
+
+    def note(self, call: Call) -> bytes | None:
+        """Returns the file whose mtime the call sets, if any. Raises OSError."""
         _, thread, _, name, arguments = call
         if name == "io_submit":
             self._may_write_any = True
@@ -47,7 +69,9 @@ class AttemptLog:
                 path = resolved_for(thread, folder, read_string(thread, address))
             else:
                 path = descriptor_link(thread, arguments[0])
-            self._add(self._timed, os.path.realpath(path))
+            self._add(self._timed, path := os.path.realpath(path))
+            return path
+        return None
 
     def note_writable(self, path: bytes) -> None:
         self._add(self._writable, path)
@@ -57,6 +81,12 @@ class AttemptLog:
             paths.add(path)
         else:
             self._may_write_any = True
+
+
+def version_of(path: bytes) -> object:
+    """A value that differs once the file has been changed."""
+    status = lstat_or_none(path)
+    return status and (status.st_ino, status.st_mode, status.st_size, status.st_mtime_ns)
 
 
 def _keeps_mtime(pid: int, address: int) -> bool:

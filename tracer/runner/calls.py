@@ -1,4 +1,4 @@
-"""The call log of a contained run: its processes and programs, as its supervisor sees them.
+"""The call log of a contained run: its processes and changes, as its supervisor sees them.
 
 The line trace needs these, and this way has them with any backend and without root. Forks are not
 paused, since dash fails one that a signal interrupts. But each record of the line trace is a paused
@@ -15,7 +15,8 @@ import msgspec
 from msgspec import Struct
 
 from tracer import limits
-from tracer.events import Execed, Forked
+from tracer.events import Action, Changed, Event, Execed, Forked
+from tracer.runner.attempts import version_of
 from tracer.system import processes
 from tracer.system.argv import script_in
 from tracer.system.owner import Owner
@@ -40,8 +41,13 @@ class Calls(Struct):
 
     forks: list[Forked] = []
     execs: list[Execed] = []
+    changes: list[Changed] = []  # only in an untraced run, and without their sizes
     scripts: dict[int, ScriptStart] = {}  # by the time of the exec
     problem: str | None = None  # why it is incomplete
+
+    def events(self) -> list[Event]:
+        found: list[Forked | Execed | Changed] = [*self.forks, *self.execs, *self.changes]
+        return [*sorted(found, key=lambda event: event.at)]
 
 
 class CallLog:
@@ -52,8 +58,15 @@ class CallLog:
         self._began, self._argv_bytes = time.monotonic_ns(), 0
         self._started: dict[int, int] = {}  # by pid, to tell a process from an earlier one
         self._last_call: dict[int, int] = {}  # by pid
+        self._opened: dict[bytes, tuple[Changed, object]] = {}  # the last open, and the file then
+        self._idle: set[Changed] = set()  # opens after which the file stayed as it was
 
     def write(self) -> None:
+        for path in list(self._opened):
+            self._settle_open(path)
+        calls = self._calls
+        changed = {each.path for each in calls.changes if each not in self._idle}
+        calls.changes = [c for c in calls.changes if c not in self._idle or c.path not in changed]
         with suppress(OSError), open(os.open(self._file, os.O_WRONLY), "wb") as file:
             file.write(msgspec.msgpack.encode(self._calls))
 
@@ -78,6 +91,22 @@ class CallLog:
                 self._note_exec(pid, call)
             except (OSError, struct.error):
                 calls.problem = "one of its programs could not be read"
+
+    def note_change(self, call: Call, path: bytes, action: Action) -> None:
+        if len(self._calls.changes) >= limits.EFFECTS:
+            return
+        self._settle_open(path)
+        at, is_open = time.monotonic_ns(), action is Action.OPEN_WRITABLE
+        change = Changed(
+            processes.process_of(call.thread), at, action, path, 0, at * is_open, False
+        )
+        self._calls.changes.append(change)
+        if is_open:
+            self._opened[path] = change, version_of(path)
+
+    def _settle_open(self, path: bytes) -> None:
+        if (last := self._opened.pop(path, None)) and last[1] == version_of(path):
+            self._idle.add(last[0])
 
     def _enter(self, pid: int) -> None:
         """Log the fork of a process that is new, and of its new ancestors."""

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from tracer import limits
+from tracer.events import Action
 from tracer.results import Containment
 from tracer.runner import attempts, calls, locks, tmux
 from tracer.runner.follow import Follower, RealFolders
@@ -27,6 +28,7 @@ from tracer.system.seccomp import Call, Listener, Rule, compile_filter
 from tracer.text import plain
 
 # Where each call has its paths: the index of a folder's descriptor, and that of a string.
+_Place = tuple[int | None, int]
 _PLAIN, _AT = ((None, 0), (None, 1)), ((0, 1), (2, 3))
 _MOVING = {"rename": _PLAIN, "link": _PLAIN, "renameat": _AT, "renameat2": _AT, "linkat": _AT}
 _REMOVING = {"unlink": (None, 0), "rmdir": (None, 0), "unlinkat": (0, 1)}
@@ -53,6 +55,7 @@ _RULES = (
     *locks.RULES,
     *tmux.RULES,
 )
+_NOT_STORAGE = (b"/dev/pts/", b"/proc/", b"/sys/")
 _CLONE_FS, _RENAME_NOREPLACE = 0x200, 0x1
 _LOCK_POLL_SECONDS, _START_POLL_SECONDS = 0.002, 0.0005
 
@@ -72,7 +75,7 @@ class ContainedRun:
         self.namespace, self._owner = namespace, owner
         self._follower, self._moves = Follower(namespace, folders), Moves(namespace)
         self._tmux = tmux.TmuxServers(namespace, owner)
-        self._attempts = None if namespace.is_privileged else attempts.AttemptLog()
+        self._attempts = None if namespace.plan.is_traced else attempts.AttemptLog()
         self._log: calls.CallLog | None = None
         self._listener: Listener | None = None
         self._locks: locks.Locks | None = None
@@ -141,6 +144,7 @@ class ContainedRun:
         # So that the call finds whatever other programs did before it was made.
         if call or self._follower.descriptor in ready:
             self._follower.catch_up()
+        self._follower.refresh_unwatched()
         if not self._listener or not self._locks:
             return
         if call:
@@ -154,14 +158,17 @@ class ContainedRun:
             self._log.write()
         stale, refused = self._follower.stale(), self._moves.refused()
         refused |= self._locks.refused if self._locks else set()
-        refused |= self._opened.keys() & set(self.namespace.plan.read_only)
+        tried = self._attempts.result() if self._attempts else None
+        for path in (*self._opened, *(tried.changing if tried else ())):
+            if not self.namespace.read_only.isdisjoint((path, self.namespace.plan.layer_of(path))):
+                refused.add(path)
         return Containment(
             refused=frozenset(refused),
             stale=frozenset(stale),
             opened=self._opened,
             sizes=self._follower.sizes(),
             problems=(*self._problems, *filter(None, [self._follower.problem])),
-            attempts=self._attempts.result() if self._attempts else None,
+            attempts=tried,
         )
 
     def _install_filter(self) -> None:
@@ -207,14 +214,20 @@ class ContainedRun:
         name = call.name
         if name in _COPYING:
             with suppress(OSError):  # utimensat may have no path
-                self._note_copying(_path_in(call, *_COPYING[name]))
+                self._note_copying(path := os.path.realpath(_path_in(call, *_COPYING[name])))
+                if os.path.lexists(path):
+                    self._note_attempt(call, _COPYING[name], path, Action.METADATA)
         if name in _OPENING:
             self._note_open(call)
         elif name in _REMOVING:
             self._note_removal(path := _path_in(call, *_REMOVING[name]))
+            if os.path.lexists(path):
+                self._note_attempt(call, _REMOVING[name], path, Action.DELETE)
             return not self._moves.may_remove(path)
         elif name in _CREATING:
-            self._moves.note_creation(_path_in(call, *_CREATING[name]))
+            self._moves.note_creation(path := _path_in(call, *_CREATING[name]))
+            if not os.path.lexists(path):
+                self._note_attempt(call, _CREATING[name], path, Action.CREATE)
         elif name in _MOVING:
             self._note_move(call)
         elif name in _MOUNTING:
@@ -222,9 +235,13 @@ class ContainedRun:
         elif name == "bind":
             return self._tmux.bind(call)
         elif name == "connect":
+            if self.namespace.plan.walked is not None:
+                self._share_special(tmux.socket_path(call))
             return self._tmux.connect(call)
         elif self._attempts and name in attempts.CALLS:
-            self._attempts.note(call)
+            timed = self._attempts.note(call)
+            if timed and self._log and self.namespace.is_private(timed):
+                self._log.note_change(call, timed, Action.TOUCH)
         return False
 
     def _note_open(self, call: Call) -> None:
@@ -235,9 +252,12 @@ class ContainedRun:
             return
         path = _path_in(call, folder, string, text)
         path = os.path.realpath(path) if os.path.islink(path) else path
+        self._share_special(path)
         self._moves.note_creation(path)
         access = flags & os.O_ACCMODE
         is_change = access != os.O_RDONLY or not os.path.lexists(path)
+        if is_change:
+            self._note_attempt(call, (folder, string), path, Action.OPEN_WRITABLE)
         if is_change and self.namespace.plan.layer_of(path):
             if len(self._opened) < limits.FILE_USES:
                 self._opened[path] = self._opened.get(path) or access == os.O_WRONLY
@@ -258,6 +278,31 @@ class ContainedRun:
         else:
             self._note_removal(source)
             self._note_removal(target)
+        if os.path.lexists(source):
+            old, new = _MOVING[call.name]
+            if not is_link:
+                self._note_attempt(call, old, source, Action.MOVE_OUT)
+            self._note_attempt(call, new, target, Action.CREATE if is_link else Action.MOVE_IN)
+
+    def _note_attempt(self, call: Call, place: _Place, path: bytes, action: Action) -> None:
+        """In an untraced run, the call is about to change that real path."""
+        if not self._attempts or path.startswith(_NOT_STORAGE):
+            return
+        plan = self.namespace.plan
+        if self.namespace.is_private(path):
+            self._attempts.note_change(path)
+            if self._log:
+                self._log.note_change(call, path, action)
+        # No walk has found the links that lead out of the watch.
+        elif plan.walked is not None and plan.layer_of(name := _as_named(call, *place)):
+            self._attempts.note_bypass(path, name)
+
+    def _share_special(self, path: bytes) -> None:
+        """Bind a socket or FIFO that no walk has found."""
+        plan = self.namespace.plan
+        is_unwalked = path and not plan.is_walked(path) and self.namespace.is_private(path)
+        if is_unwalked and not os.path.lexists(plan.upper_of(path)):
+            self.namespace.share_if_due(path)
 
     def _note_copying(self, path: bytes) -> None:
         path = os.path.realpath(path) if os.path.islink(path) else path
@@ -281,6 +326,16 @@ class ContainedRun:
     def _real_inode(self, path: bytes) -> int | None:
         status = lstat_or_none(self.namespace.real(path))
         return status.st_ino if status else None
+
+
+def _as_named(call: Call, folder: int | None, string: int) -> bytes:
+    """The path that those arguments name, without following any link in it."""
+    start = processes.resolved_for(
+        call.thread, None if folder is None else call.arguments[folder], b"."
+    )
+    return os.path.normpath(
+        os.path.join(start, processes.read_string(call.thread, call.arguments[string]))
+    )
 
 
 def _path_in(call: Call, folder: int | None, string: int, text: bytes = b"") -> bytes:

@@ -24,6 +24,7 @@ _READS = inotify.ACCESS | inotify.OPEN | inotify.CLOSE_WRITE
 _SHARE_OF_TIME = 0.2
 # What a program reads this soon through the descriptor that made the copy is one consistent view.
 _FIRST_READ_SECONDS = 0.25
+_REMOUNT_SECONDS = 0.25
 _SQLITE_ENDINGS = (b"-wal", b"-shm", b"-journal")
 
 _Version = tuple[int, int, int] | None
@@ -41,7 +42,9 @@ class RealFolders:
         for layer in namespace.plan.layers:
             key = layer, self.inotify.watch(namespace.real(layer), _CHANGES, layer)
             if key not in self.walked:
-                self.watch_below(layer, namespace)
+                tops = namespace.plan.walked
+                for top in [layer] if tops is None else filter(namespace.plan.layer_of, tops):
+                    self.watch_below(top, namespace)
                 self.walked.add(key)
 
     def watch_below(self, top: bytes, namespace: Namespace) -> None:
@@ -80,7 +83,7 @@ class Follower:
         self._stale: set[bytes] = set()
         self.descriptor, self.rests_until = folders.inotify.descriptor, 0.0
         self.problem: str | None = None
-        self._has_started = False
+        self._has_started, self._remount_at = False, time.monotonic() + _REMOUNT_SECONDS
         while self.catch_up():
             pass
         self._has_started = True
@@ -111,6 +114,12 @@ class Follower:
                 self._stale.add(path)
         self.rests_until = began + (time.monotonic() - began) / _SHARE_OF_TIME
         return bool(notices)
+
+    def refresh_unwatched(self) -> None:
+        """Nothing reports a change in a folder that was not walked, so remount now and then."""
+        if self._namespace.plan.walked is not None and (now := time.monotonic()) > self._remount_at:
+            self._namespace.remount()
+            self._remount_at = now + max(_REMOUNT_SECONDS, (time.monotonic() - now) * 20)
 
     def note_change(self, path: bytes, reads_too: bool = False) -> None:
         """The run is about to write, remove or replace that name in its copy."""
@@ -152,7 +161,7 @@ class Follower:
     def _watch_folders(self, new: list[bytes]) -> None:
         try:
             self._folders.watch_layers(self._namespace)
-            for path in filter(self._namespace.plan.layer_of, new):
+            for path in filter(self._namespace.plan.is_walked, new):
                 self._folders.watch_below(path, self._namespace)
         except OSError:
             self.problem = "the copy cannot follow every folder: raise fs.inotify.max_user_watches"

@@ -83,7 +83,7 @@ class Moves:
             return False
         self._made.discard(path)
         self._namespace.unshare_special(path)
-        if path in self._namespace.shared:
+        if path in self._namespace.shared or path in self._namespace.plan.layers:
             self._differing.add(path)  # It is a mount point, so the call fails with EBUSY.
         return True
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from tracer.runner.protocol import Contain
+from tracer.runner.skeleton import copy_entries
 from tracer.system import libc
 from tracer.system.owner import Owner
 from tracer.system.paths import by_descriptor, lstat_or_none, open_fd, with_folders_above
@@ -19,8 +20,8 @@ DETACH, _NOT_THROUGH_LINK = 0x2, 0x8
 _KEPT_FLAGS = os.ST_RDONLY | os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # mount(2) has the same bits
 # With nfs_export a file keeps its handle when it is copied up, and fanotify can watch the whole
 # overlay. With index, hard links stay one file. Neither these nor redirect_dir work without root.
-_AS_ROOT = b"volatile,index=on,nfs_export=on,redirect_dir=on,metacopy=off"
-_WITHOUT_ROOT = b"volatile,userxattr"
+_TRACED = b"volatile,index=on,nfs_export=on,redirect_dir=on,metacopy=off"
+_UNTRACED = b"volatile,userxattr"
 _SIZE_CHECK_SECONDS, _SIZE_CHECK_SHARE = 0.1, 0.05
 _IDLE_SECONDS, _LITTLE_BYTES = 1.0, 1 << 20
 
@@ -32,8 +33,10 @@ class Namespace:
     """
 
     def __init__(self, plan: Contain, owner: Owner) -> None:
-        self.plan, self.is_privileged, self._owner = plan, os.geteuid() == 0, owner
+        self.plan, self.is_privileged, self._owner = plan, libc.is_privileged(), owner
         self.shared: set[bytes] = set()  # the real files that are bound on top now
+        self.read_only = set(plan.read_only)  # those of them that could get no copy
+        self._special: list[bytes] = []  # in the skeletons
         self._began = time.monotonic()
         self.next_size_check = self._began + _SIZE_CHECK_SECONDS
         self._reals: dict[bytes, bytes] = {}  # a way to each layer's real folder
@@ -94,9 +97,9 @@ class Namespace:
             self.unshare(path)
 
     def cannot_rename(self, path: bytes) -> bool:
-        """Without root, an overlay can't rename a folder that the real one has."""
+        """An untraced overlay can't rename a folder that the real one has."""
         upper = self.plan.upper_of(path)
-        if self.is_privileged or not upper or os.path.islink(path) or not os.path.isdir(path):
+        if self.plan.is_traced or not upper or os.path.islink(path) or not os.path.isdir(path):
             return False
         return not os.path.lexists(upper) or is_copied_up(upper)
 
@@ -123,13 +126,26 @@ class Namespace:
             try:
                 self._mount_overlay(layer, lower, self.plan.folder + b"/%d" % number)
             except OSError as error:
-                raise OSError(error.errno, error.strerror, layer) from None
-            self._overlays.append(self._undo.enter_context(open_fd(layer, os.O_PATH)))
-        for path in (*self.plan.shared, *self.plan.read_only):
+                if os.path.dirname(layer) not in self.plan.rebuilt:
+                    raise OSError(error.errno, error.strerror, layer) from None
+                # Such as FAT. One mount in a home must not stop every run.
+                with pinned(layer) as target:
+                    libc.mount(lower, target, None, BIND | RECURSIVE, None)
+                self._make_read_only(layer)
+                self.read_only.add(layer)
+            else:
+                self._overlays.append(self._undo.enter_context(open_fd(layer, os.O_PATH)))
+        for path in (*self.plan.shared, *self._special, *self.read_only - self._reals.keys()):
             self._share(path)
-        for path in self.shared.intersection(self.plan.read_only):
-            flags = os.statvfs(path).f_flag & _KEPT_FLAGS | os.ST_RDONLY
-            libc.mount(None, path, None, BIND | _REMOUNT | flags, None)
+        for path in self.shared & self.read_only:
+            self._make_read_only(path)
+        for path in self.plan.supplied:
+            with suppress(OSError), self._owner.acting():
+                os.mkdir(path)
+
+    def _make_read_only(self, path: bytes) -> None:
+        flags = os.statvfs(path).f_flag & _KEPT_FLAGS | os.ST_RDONLY
+        libc.mount(None, path, None, BIND | _REMOUNT | flags, None)
 
     def _share(self, path: bytes) -> None:
         with ExitStack() as both, suppress(FileNotFoundError, NotADirectoryError, PermissionError):
@@ -155,9 +171,18 @@ class Namespace:
             if self.is_privileged:
                 os.chown(upper, status.st_uid, status.st_gid)
             shutil.copystat(lower, upper)
-            features = _AS_ROOT if self.is_privileged else _WITHOUT_ROOT
-            options = b"lowerdir=%s,upperdir=%s,workdir=%s,%s" % (lower, upper, work, features)
+            if not self.is_privileged and status.st_uid != os.geteuid():
+                # It is ours now, so its owner's bits must allow what the real one allows us.
+                rights = sum(bit for bit in (os.R_OK, os.W_OK, os.X_OK) if os.access(lower, bit))
+                os.chmod(upper, status.st_mode & 0o7077 | rights << 6)
             flags = os.statvfs(lower).f_flag & _KEPT_FLAGS
+            if layer in self.plan.rebuilt:
+                special, read_only = copy_entries(lower, own + b"/lower")
+                self._special += [layer + b"/" + name for name in special]
+                self.read_only |= {layer + b"/" + name for name in read_only}
+                lower = own + b"/lower"
+            features = _TRACED if self.plan.is_traced else _UNTRACED
+            options = b"lowerdir=%s,upperdir=%s,workdir=%s,%s" % (lower, upper, work, features)
             libc.mount(b"meshtrace", target, b"overlay", flags, options)
 
 
@@ -186,6 +211,13 @@ def is_copied_up(upper: bytes) -> bool:
     """
     with suppress(OSError):
         return "user.overlay.origin" in os.listxattr(upper, follow_symlinks=False)
+    return False
+
+
+def is_opaque(upper: bytes) -> bool:
+    """Whether an upper folder, of an untraced overlay, hides the real one of its name."""
+    with suppress(OSError):
+        return os.getxattr(upper, "user.overlay.opaque", follow_symlinks=False) == b"y"
     return False
 
 

@@ -31,6 +31,7 @@ class Setup(Struct, frozen=True, tag=True):
     owner: Owner
     control_folders: tuple[bytes, ...]
     spare: tuple[bytes, ...]
+    stdin: int | None = None  # a descriptor that it inherits, for the tests' standard input
 
 
 class WriteControl(Struct, frozen=True, tag=True):
@@ -45,9 +46,18 @@ class Contain(Struct, frozen=True, tag=True):
     shared: tuple[bytes, ...]  # real files that the run sees as they are
     read_only: tuple[bytes, ...]  # mounted files, which can have no overlay
     limit: int  # bytes
+    rebuilt: tuple[bytes, ...] = ()  # the layers whose lower folder is a skeleton
+    is_traced: bool = True  # by fanotify; otherwise the upper layer is read afterwards
+    walked: tuple[bytes, ...] | None = None  # the only folders to walk, where the watch may be huge
+    supplied: tuple[bytes, ...] = ()  # missing folders that the run is to find empty
 
     def layer_of(self, path: bytes) -> bytes | None:
         return next((layer for layer in reversed(self.layers) if is_within(path, layer)), None)
+
+    def is_walked(self, path: bytes) -> bool:
+        return any(
+            is_within(path, top) for top in (self.layers if self.walked is None else self.walked)
+        )
 
     def upper_of(self, path: bytes) -> bytes:
         """Where a path's copy would be kept. Empty if it is in no layer."""
@@ -135,6 +145,7 @@ class Supervisor:
                 # -B, or root would leave its caches in a user's checkout.
                 [sys.executable, "-I", "-B", "-S", "-X", "utf8", "-c", _BOOT, *_PACKAGE_HOMES],
                 stdin=theirs.fileno(),
+                pass_fds=[setup.stdin] if setup.stdin else [],
                 env={},
                 cwd="/",
                 # Out of reach of Ctrl-C and of a kill aimed at the pass's process group.

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from tracer.runner.output import Output
 from tracer.runner.protocol import SUPERVISOR_NAME, Launch, Setup
-from tracer.system.libc import set_process_name
+from tracer.system.libc import is_privileged, set_process_name
 from tracer.system.owner import Owner
 from tracer.system.paths import first_line
 from tracer.text import plain
@@ -20,7 +20,7 @@ _NULL = os.open(os.devnull, os.O_RDWR)
 
 
 def spawn(
-    launch: Launch, owner: Owner, output: Output, is_contained: bool
+    launch: Launch, setup: Setup, output: Output, is_contained: bool
 ) -> subprocess.Popen[bytes]:
     def start(executable: bytes, argv: tuple[bytes, ...]) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
@@ -28,7 +28,7 @@ def spawn(
             executable=executable,
             env=launch.environment,
             umask=launch.umask,
-            stdin=_NULL,
+            stdin=setup.stdin or _NULL,
             stdout=output.stdout,
             stderr=output.stderr,
             start_new_session=True,
@@ -37,7 +37,7 @@ def spawn(
     # As root: the caller's folder is handed on even if the owner could not have walked to it.
     # By its path if contained, since a descriptor would lead back out of the namespace.
     os.chdir(os.path.realpath(launch.folder) if is_contained else launch.folder)
-    with _child_credentials(owner):
+    with _child_credentials(setup.owner):
         try:
             return start(launch.executable, launch.argv)
         except OSError as error:
@@ -55,7 +55,7 @@ def _child_credentials(owner: Owner) -> Iterator[None]:
     """
     priority = os.getpriority(os.PRIO_PROCESS, 0)
     os.setpriority(os.PRIO_PROCESS, 0, max(priority, _NICE))
-    if os.geteuid() != 0:
+    if not is_privileged():
         yield
         return
     os.setgroups(owner.groups)

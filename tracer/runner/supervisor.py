@@ -67,7 +67,7 @@ class Supervision:
     def run(self) -> Ended:
         if self._launch.refusal:
             return self._unrunnable(self._launch.refusal)
-        start = partial(spawn, self._launch, self._setup.owner, self._output, bool(self._contained))
+        start = partial(spawn, self._launch, self._setup, self._output, bool(self._contained))
         try:
             child = self._contained.start(start, self._launch) if self._contained else start()
         except OSError as error:

@@ -31,7 +31,7 @@ class TmuxServers:
         """Carry out the call if it is a tmux server's. False if it is to go on. Raises OSError."""
         if not (processes.comm_of(call.thread) or b"").startswith(b"tmux"):
             return False
-        if not (path := _path_in(call)) or self._namespace.is_private(path):
+        if not (path := socket_path(call)) or self._namespace.is_private(path):
             return False
         name = b"/socket-%x" % call.id
         with _their_socket(call) as theirs, pinned(self._namespace.plan.folder) as folder:
@@ -43,14 +43,14 @@ class TmuxServers:
 
     def connect(self, call: Call) -> bool:
         """Carry out the call if it is to one of those servers. Raises OSError if that has gone."""
-        if not self._names or not (name := self._names.get(_path_in(call))):
+        if not self._names or not (name := self._names.get(socket_path(call))):
             return False
         with _their_socket(call) as theirs, pinned(self._namespace.plan.folder) as folder:
             theirs.connect(folder + name)
         return True
 
 
-def _path_in(call: Call) -> bytes:
+def socket_path(call: Call) -> bytes:
     """The file that the call's address names, or empty for any other kind of address."""
     size = min(call.arguments[2], _ADDRESS_BYTES)
     address = processes.read_memory(call.thread, call.arguments[1], size)

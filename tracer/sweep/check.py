@@ -25,7 +25,6 @@ from tracer.corpus.staged import Repository
 from tracer.errors import Failure, Status, UsageError, os_errors
 from tracer.results import Reason, Run
 from tracer.sweep import launch
-from tracer.system.owner import find_owner
 from tracer.system.paths import absolute_path, is_within
 from tracer.system.stop import Stop
 from tracer.text import plain
@@ -53,12 +52,7 @@ class CheckResult:
 
 
 def check_options(flags: Values) -> tuple[Options, dict[bytes, bytes] | None]:
-    """As for `run`, but always contained. Without root the owner is the caller."""
-    if os.geteuid() != 0:
-        caller = find_owner(os.geteuid())
-        if flags["user"] and find_owner(flags["user"]).uid != caller.uid:
-            launch.require_root(f"checking as {plain(flags['user'])}")
-        flags = {**flags, "user": caller.name}
+    """As for `run`, but always contained."""
     options, environment = launch.run_options(flags)
     return replace(options, contain=True, control_dir=None, cwd=None), environment
 
@@ -74,7 +68,7 @@ class Checker:
         self._context = launch.ExecContext(
             environment or context.environment, folder, context.umask
         )
-        self._options, self._is_root = options, os.geteuid() == 0
+        self._options, self._is_root = options, launch.has_root()
         self._result, self._corpus = CheckResult(), Corpus()
         self._given_watch = options.watch  # --staged adds to it
         self._export: tuple[bytes, bytes] | None = None  # of --staged: its folder, the repository's
@@ -168,7 +162,7 @@ class Checker:
                 repeat=self._repeat(shown, is_staged),
                 refusal=refusal_to_run(options, *script.wraps),
             )
-            yield replace(job, contain=True)
+            yield replace(job, contain=True, hides_private=True)
         # Files that the other tools in these folders declare are durable too.
         for folder in folders:
             with suppress(Failure):
@@ -184,14 +178,14 @@ class Checker:
         environment = launch.without_hook_variables(self._context.environment)
         first = [each for each in dict.fromkeys([folder, options.tools]) if b":" not in each]
         path = b":".join([*first, environment.get(b"PATH") or os.fsencode(os.defpath)])
-        added = {b"PATH": path, b"MESH_HOME": options.watch[0]}
+        added = {b"PATH": path, b"MESH_HOME": options.mesh}
         return replace(self._context, environment=environment | added)
 
     def _repeat(self, path: bytes, is_staged: bool) -> tuple[bytes, ...]:
         given = {key: value for key, value in self._options.given.items() if key in CHECK_KEYS}
         options = replace(self._options, given=given, watch=self._given_watch)
         words = repeat_command(options, b"check", options.timeout)
-        return (*words[not self._is_root :], *[b"--staged"] * is_staged, b"--", path)
+        return (*words, *[b"--staged"] * is_staged, b"--", path)
 
     # ---- Running it ----
 
@@ -200,16 +194,15 @@ class Checker:
         policy = policy_for(options, self._corpus)
         missing = [folder for folder in options.watch if not os.path.exists(folder)]
         launch.require_own_proc()
-        if missing or not self._is_root:
-            stand_ins.enter_own_namespaces()
+        if missing:
+            stand_ins.enter_own_namespaces(self._is_root)
         for folder in missing:
             stand_ins.supply_folder(folder, options.owner, self._scratch())
-        launch.check_folders(options)
+        settings = launch.enter_tracing(options, self._context.environment)
         notes = [f"{plain(each)} does not exist, so it was an empty folder" for each in missing]
-        settings = launch.trace_settings(options)
-        if not self._is_root:
-            path = self._context.environment.get(b"PATH", b"")
-            settings = settings._replace(masked=tuple(stand_ins.mask_sudo(path)))
+        # A mesh tool may need its folder, even on a machine that has none.
+        if options.mesh_folders and any(job.tool.startswith(b"mesh-") for job in jobs):
+            settings = settings._replace(supplied=(os.path.realpath(options.mesh),))
         session = self._undo.enter_context(open_session(settings, policy))
         result.backend = session.sources.name
         for job in jobs:

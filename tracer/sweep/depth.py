@@ -77,7 +77,7 @@ def measure(
     if not options.of_tool(job.tool).contain:
         return unknown_depth(job.tool, job.digest, "the config does not let it run contained")
     with open_trace(options.copy_dir, options.watch, options.owner) as trace:
-        traced = trace.added_to(job.launch, is_for_depth=True)
+        traced = trace.added_to(job.launch, "depth")
         traced = structs.replace(traced, call_log=trace.call_log)
         session.start(replace(job, launch=traced, contain=True, diff=False))
         session.prepare_next()

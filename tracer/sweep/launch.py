@@ -5,23 +5,27 @@ import shutil
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from tracer import limits
 from tracer.config.options import Options, Values, repeat_command, resolve
+from tracer.config.project import for_any_project
 from tracer.containment import stand_ins
 from tracer.corpus.scan import Corpus, Script, policy_for, refusal_to_run, reread, scan
 from tracer.corpus.source import read_source
 from tracer.errors import Failure, UsageError, os_errors
 from tracer.protect.environment import without_hooks
-from tracer.results import Run
+from tracer.results import RuleSet, Run
 from tracer.runner.protocol import Launch
 from tracer.system import processes
-from tracer.system.owner import Owner
-from tracer.system.paths import is_within
+from tracer.system.libc import is_privileged
+from tracer.system.owner import Owner, find_owner
+from tracer.system.paths import holds_more, is_within
 from tracer.system.processes import proc_is_ours
 from tracer.system.stop import Stop
 from tracer.tracing.jobs import Job, TraceSettings
 from tracer.tracing.session import open_session
 
 SANDBOX = b"MESH_TEST_SANDBOX"
+_ACTIONS_VARIABLES = ("GITHUB_ACTIONS", "GITHUB_WORKSPACE")
 # What `git rev-parse --local-env-vars` prints.
 _GIT_VARIABLES = frozenset(
     b"GIT_" + name
@@ -128,17 +132,41 @@ def trace_settings(options: Options) -> TraceSettings:
     )
 
 
-def enter_tracing(options: Options, environment: dict[bytes, bytes]) -> TraceSettings:
-    """Check the machine, and without root enter the namespaces in which a session can be opened."""
+def has_root() -> bool:
+    """Whether we may trace and mount. Root in a container may not."""
+    return is_privileged() and processes.may_administer()
+
+
+def enter_tracing(
+    options: Options, environment: dict[bytes, bytes], needs_tracer: str | None = None
+) -> TraceSettings:
+    """Check the machine, and choose what watches the runs. Without root, enter namespaces.
+
+    `needs_tracer` names a flag that the copy alone cannot serve.
+    """
+    needs_tracer = needs_tracer or (None if options.contain else "--no-contain")
+    if needs_tracer:
+        require_root(needs_tracer)
     require_own_proc()
     check_folders(options)
     settings = trace_settings(options)
-    if os.geteuid() == 0:
-        return settings
+    if needs_tracer or has_root():
+        return settings._replace(is_traced=bool(needs_tracer) or _suits_tracer(options))
     if options.owner.uid != os.geteuid():
-        require_root(f"running tests as {options.owner.name}")
-    stand_ins.enter_own_namespaces()
-    return settings._replace(masked=tuple(stand_ins.mask_sudo(environment.get(b"PATH", b""))))
+        raise Failure(f"running as {options.owner.name} needs root", "run it with sudo")
+    stand_ins.enter_own_namespaces(is_root=False)
+    masked = stand_ins.mask_sudo(environment.get(b"PATH", b""))
+    return settings._replace(masked=tuple(masked), is_traced=False)
+
+
+def _suits_tracer(options: Options) -> bool:
+    """False for a project whose watch is too large to mark, or where tracing may not work."""
+    if options.rules is not RuleSet.PROJECT or options.backend != "auto" or options.control_dir:
+        return True
+    with options.owner.acting():
+        takes_control = all(os.access(each, os.W_OK, effective_ids=True) for each in options.watch)
+    is_small = not holds_more(options.watch, limits.TRACED_PROJECT_ENTRIES)
+    return is_small and takes_control and processes.is_in_first_pid_namespace()
 
 
 def is_contained(options: Options, tool: bytes) -> bool:
@@ -209,12 +237,17 @@ def sudo_callers_environment(owner: Owner) -> dict[bytes, bytes] | None:
 
 def run_options(flags: Values) -> tuple[Options, dict[bytes, bytes] | None]:
     """The options of `run`, and the environment of sudo's caller. The watch follows that too."""
-    options = resolve(flags, os.environ)
-    if (callers := sudo_callers_environment(options.owner)) is None:
-        return options, None
-    variables = {os.fsdecode(name): os.fsdecode(value) for name, value in callers.items()}
-    home = callers[b"HOME"] if callers.get(b"HOME", b"").startswith(b"/") else None
-    return resolve(flags, variables | dict(os.environ), home=home), callers
+    options, variables = resolve(flags, os.environ), dict(os.environ)
+    if not is_privileged() and not flags["user"]:
+        caller = find_owner(os.geteuid()).name
+        options = replace(resolve({**flags, "user": caller}, variables), flagged=options.flagged)
+    if (callers := sudo_callers_environment(options.owner)) is not None:
+        variables = {os.fsdecode(k): os.fsdecode(v) for k, v in callers.items()} | variables
+        home = callers[b"HOME"] if callers.get(b"HOME", b"").startswith(b"/") else None
+        options = resolve(flags, variables, home=home)
+        # The reports need these, and sudo drops them.
+        os.environ |= {k: variables[k] for k in _ACTIONS_VARIABLES if k in variables}
+    return for_any_project(options, variables), callers
 
 
 def tool_job(options: Options, context: ExecContext, script: Script, limit: float) -> Job:
@@ -237,8 +270,9 @@ def command_job(
 ) -> tuple[Job, Corpus]:
     """A command as `run` starts it, and the corpus that says which files are durable."""
     check_usage(options)
-    check_machine(options)
     context = context_of(os.getpid(), options.owner)
+    if not has_root():  # A supervisor in a user namespace can't follow our descriptors.
+        context = replace(context, folder=os.path.realpath(context.folder))
     context, executable = replace(context, environment=environment or context.environment), argv[0]
     if b"/" not in executable:
         # A tool can be named even if its folder is not on PATH.
@@ -262,9 +296,11 @@ def command_job(
         repeat=(*repeat_command(options, b"run", limit), b"--", *argv),
         show_on=(2 if options.json else 1, 2),
     )
-    return job, corpus
+    return replace(job, hides_private=True), corpus
 
 
-def run_once(options: Options, job: Job, corpus: Corpus, stop: Stop) -> Run:
-    with open_session(trace_settings(options), policy_for(options, corpus)) as session:
+def run_once(
+    options: Options, settings: TraceSettings, job: Job, corpus: Corpus, stop: Stop
+) -> Run:
+    with open_session(settings, policy_for(options, corpus)) as session:
         return session.trace_alone(job, stop)

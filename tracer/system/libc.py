@@ -25,6 +25,7 @@ _FSCONFIG, _FSPICK, _PIDFD_GETFD = 431, 433, 438
 _FSPICK_CLOEXEC, _FSPICK_EMPTY_PATH, _FSCONFIG_RECONFIGURE = 0x1, 0x8, 7
 _UNCHANGED = 0xFFFF_FFFF
 _SPARE_USERS = 0x7000_0000  # above the ids that login.defs and systemd give out
+_FIRST_USER_NAMESPACE = 0xEFFF_FFFD
 _IOPRIO_OF_PROCESS = 1
 _JOIN_SESSION_KEYRING = 1
 _PR_SET_NAME = 15
@@ -64,6 +65,16 @@ syscall = _bind("syscall", ctypes.c_long, c_ulong, c_ulong, c_void_p)
 _prctl = _bind("prctl", c_int, c_void_p, c_ulong, c_ulong, c_ulong)
 
 
+def is_privileged() -> bool:
+    """Whether this is the machine's root, and not the root of a container's user namespace."""
+    if os.geteuid() != 0:
+        return False
+    try:
+        return os.stat("/proc/self/ns/user").st_ino == _FIRST_USER_NAMESPACE
+    except OSError:
+        return True
+
+
 def set_effective_ids(uid: int, gid: int, groups: Sequence[int]) -> None:
     """Change to a user and back, for this thread alone. It must have root as its saved user.
 
@@ -93,7 +104,7 @@ def spare_user() -> Iterator[None]:
     A user may have 128 inotify instances and as many fanotify groups, and each contained run needs
     one of both. The rest of the machine needs root's own.
     """
-    if os.geteuid() != 0:
+    if not is_privileged():
         yield
         return
     setresuid, bits = call_number("setresuid"), _prctl(_PR_GET_SECUREBITS, 0, 0, 0, 0)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from msgspec import Struct
 
 from tracer.errors import UsageError
-from tracer.system.libc import set_effective_ids
+from tracer.system.libc import is_privileged, set_effective_ids
 
 
 class Owner(Struct, frozen=True):
@@ -33,7 +33,7 @@ class Owner(Struct, frozen=True):
         seconds: float | None = None,
     ) -> subprocess.CompletedProcess[bytes]:
         """Run a program as the owner, and collect its output."""
-        is_root = os.geteuid() == 0
+        is_root = is_privileged()
         return subprocess.run(
             argv,
             env=environment,

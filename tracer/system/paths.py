@@ -7,7 +7,7 @@ import stat
 import struct
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from tracer.errors import os_errors
@@ -35,6 +35,19 @@ def folders_above(path: bytes) -> Iterator[bytes]:
 
 def with_folders_above(path: bytes) -> tuple[bytes, ...]:
     return (path, *folders_above(path))
+
+
+def holds_more(folders: Iterable[bytes], most: int) -> bool:
+    """Whether more entries than that lie below the folders. It looks at no more than that."""
+    waiting = list(folders)
+    while waiting:
+        with suppress(OSError), os.scandir(waiting.pop()) as entries:
+            for entry in entries:
+                if (most := most - 1) < 0:
+                    return True
+                if entry.is_dir(follow_symlinks=False):
+                    waiting.append(entry.path)
+    return False
 
 
 def lstat_or_none(path: bytes) -> os.stat_result | None:

@@ -13,6 +13,7 @@ from tracer.system import libc
 from tracer.system.paths import by_descriptor, open_fd
 
 Hold = Literal[b"fd", b"map_files"]
+_CAP_SYS_ADMIN, _FIRST_PID_NAMESPACE = 21, 0xEFFF_FFFC
 _PF_EXITING, _PF_KTHREAD = 0x4, 0x20_0000
 
 
@@ -246,6 +247,16 @@ def umask_of(pid: int) -> int:
 
 def real_uid_of(pid: int) -> int:
     return int(_status_field(pid, b"Uid")[0])
+
+
+def may_administer() -> bool:
+    """Whether this process has CAP_SYS_ADMIN."""
+    effective = _status_field(os.getpid(), b"CapEff")
+    return not effective or bool(int(effective[0], 16) >> _CAP_SYS_ADMIN & 1)
+
+
+def is_in_first_pid_namespace() -> bool:
+    return os.stat("/proc/self/ns/pid").st_ino == _FIRST_PID_NAMESPACE
 
 
 def proc_is_ours() -> bool:

@@ -1,8 +1,10 @@
 """From a finished run's history to its result: apply the rules, and list what they found."""
 
+import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -27,11 +29,13 @@ from tracer.results import (
     Run,
 )
 from tracer.system.owner import Owner
+from tracer.system.paths import is_within, lstat_or_none
+from tracer.tracing.caches import caches_in
 from tracer.tracing.evidence import examine_scripts, examine_writes
 from tracer.tracing.jobs import Invocation, TraceSettings
 from tracer.tracing.live_run import LiveRun
 
-_WITHOUT_EFFECT = (Category.TRANSIENT, Category.CHECKPOINT)
+_WITHOUT_EFFECT = (Category.TRANSIENT, Category.CHECKPOINT, Category.CACHE)
 _NOT_APPLICABLE = 2  # the exit status with which a mesh tool says that it cannot run here
 
 
@@ -46,7 +50,9 @@ class RunResult(NamedTuple):
     changes: list[LedgerEntry]
 
 
-def _file_pairs(found: Attribution, locate: Callable[[bytes], bytes]) -> list[FilePair]:
+def _file_pairs(
+    found: Attribution, locate: Callable[[bytes], bytes], private: set[bytes]
+) -> list[FilePair]:
     """The files that changed in the copy alone, durable ones first."""
     pairs = {}
     for change in sorted(found.changes, key=lambda change: (change.category.rank, change.name)):
@@ -54,8 +60,31 @@ def _file_pairs(found: Attribution, locate: Callable[[bytes], bytes]) -> list[Fi
         if not change.activity.landed and change.category not in _WITHOUT_EFFECT:
             size = file.before.size if file.before and Action.WRITE in file.outside_ops else None
             path = os.path.realpath(name) if file.is_regular else name
-            pairs[name] = FilePair(name, path, locate(path), size)
+            pairs[name] = FilePair(name, path, locate(path), size, name in private)
     return list(pairs.values())
+
+
+def _private_names(found: Attribution, policy: Policy, project: bytes) -> set[bytes]:
+    """The changed files that only their owner may read, before the run or after it.
+
+    A closed folder hides what is in it, unless it holds the whole watch or the project.
+    """
+
+    @cache
+    def is_closed(folder: bytes) -> bool:
+        if not policy.inside(folder) or is_within(project, os.path.realpath(folder)):
+            return False
+        status = lstat_or_none(folder + b"/.")
+        return bool(status and not status.st_mode & 0o011) or is_closed(os.path.dirname(folder))
+
+    return {
+        change.name
+        for change in found.changes
+        if any(
+            state and not state.mode & 0o044 for state in (change.file.before, change.file.after)
+        )
+        or is_closed(os.path.dirname(change.name))
+    }
 
 
 def _has_opted_out(invocation: Invocation, ending: Ending, policy: Policy, owner: Owner) -> bool:
@@ -78,6 +107,7 @@ def _with_kept(run: Run, copy: bytes, sizes: dict[bytes, int]) -> Run:
         else max(size, min(offsets.get(path, ()), default=0))
         for path, size in sizes.items()
     }
+    starts |= {os.path.realpath(w.path): None for w in run.writes if w.rule is Category.CACHE}
     folder, notes = keep(copy, run.tool, starts)
     return replace(run, kept=folder, notes=(*run.notes, *notes))
 
@@ -92,6 +122,17 @@ def conclude(
 ) -> RunResult:
     """Judge a run whose history is complete. `notes` are the backend's."""
     invocation, history, copy, owner = live.invocation, live.history, live.copy, settings.owner
+
+    def locate(name: bytes) -> bytes:
+        folder, last = os.path.split(name)
+        return copy.locate(os.path.join(os.path.realpath(folder), last)) if copy else name
+
+    if policy.rules is RuleSet.PROJECT:
+        environment = {b"HOME": owner.home, **invocation.environment}
+        project = os.path.realpath(invocation.folder)
+        with owner.acting():
+            caches = caches_in(history, locate, project, environment)
+        policy = dataclasses.replace(policy, caches=caches)
     found = attribute(history, policy)
     opted_out = _has_opted_out(invocation, ending, policy, owner)
     verdict, shortfall = judge(history, found, ending, invocation.ok_exit, opted_out)
@@ -100,17 +141,16 @@ def conclude(
     scripts: dict[bytes, str] = {}
     diff = b"" if invocation.with_diff and copy else None
 
-    def locate(name: bytes) -> bytes:
-        folder, last = os.path.split(name)
-        return copy.locate(os.path.join(os.path.realpath(folder), last)) if copy else name
-
     if writes:
         folders = (os.path.realpath(invocation.folder), os.path.dirname(invocation.executable))
         # What is read here goes into the owner's store, so it is read with the owner's rights.
         with owner.acting():
             writes, fingerprints = examine_writes(writes, found.changes, locate)
+            private = _private_names(found, policy, folders[0])
+            if invocation.hides_private:
+                writes = tuple(replace(w, sample=b"") if w.path in private else w for w in writes)
             if diff is not None:
-                diff = unified_diff(_file_pairs(found, locate))
+                diff = unified_diff(_file_pairs(found, locate, private))
             writers, scripts = examine_scripts(writers, folders)
     others, others_unlisted = list_others(history)
     run = Run(

@@ -1,7 +1,6 @@
 """What is to be run, and with which settings."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,12 +28,15 @@ class TraceSettings(NamedTuple):
     copy_dir: bytes = b"/var/tmp"
     sink: EventSink | None = None
     masked: tuple[bytes, ...] = ()  # without root: sudo and its like, which are covered
+    is_traced: bool = True  # by the kernel; otherwise only each run's copy is looked at
+    stdin: int | None = None  # a descriptor for the tests' standard input
+    supplied: tuple[bytes, ...] = ()  # missing folders that a contained run is to find empty
 
     @property
     def setup(self) -> Setup:
-        """Without root nothing watches the real folders, so they get no control."""
+        """Without a tracer nothing watches the real folders, so they get no control."""
         folders = (self.control_dir,) if self.control_dir else self.watch
-        return Setup(self.owner, () if os.geteuid() else folders, self.spare)
+        return Setup(self.owner, folders if self.is_traced else (), self.spare, self.stdin)
 
 
 class Invocation(NamedTuple):
@@ -50,6 +52,8 @@ class Invocation(NamedTuple):
     repeat: tuple[bytes, ...]  # the command that traces it again
     talks_to: tuple[bytes, ...] = ()  # globs of the daemons whose writes leave no doubt
     with_diff: bool = False
+    environment: Mapping[bytes, bytes] = {}  # empty if it is not known
+    hides_private: bool = False  # The result is printed, and not kept in the owner's store.
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ class Job:
     contain: bool = False
     diff: bool = False
     talks_to: tuple[bytes, ...] = ()
+    hides_private: bool = False
 
     @property
     def invocation(self) -> Invocation:
@@ -79,4 +84,6 @@ class Job:
             self.repeat,
             self.talks_to,
             self.diff,
+            launch.environment,
+            self.hides_private,
         )

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from tracer import limits
 from tracer.backends.starts import TreeStart
-from tracer.containment.container import Container, plan_copy
+from tracer.containment.container import Container
 from tracer.containment.copy import Copy, Overlays
 from tracer.containment.storage import remove_abandoned_copies, remove_copy
 from tracer.containment.traced_copy import TracedCopy
@@ -71,7 +71,7 @@ class ProtectedRuns:
         """Tell the supervisors what a copy must cover now."""
         self.server.check()
         index, policy = self._sources.index, self._sources.policy
-        plan = plan_copy(self._container.folder, index, self._sources.mount_points())
+        plan = self._sources.plan_copy(self._container.folder)
         # They find the special files themselves. One of those could be a regular file by then.
         listed = (at for at in plan.shared if policy.is_shared(index.names_at(at), stat.S_IFREG))
         self.server.set_plan(replace(plan, shared=tuple(listed)))

@@ -4,13 +4,15 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
+from msgspec.structs import replace
+
 from tracer.attribution.policy import Policy
 from tracer.containment.copy import Copy, Overlays
 from tracer.containment.snapshot import DiskSnapshot
 from tracer.containment.stand_ins import USE_ROOT
 from tracer.containment.upper_layer import UpperLayer
 from tracer.events import Blind, Event, Execed, Forked, Settlement, Sight
-from tracer.runner.protocol import Supervisor
+from tracer.runner.protocol import Contain, Supervisor
 from tracer.runner.tree import Tree
 from tracer.system import inotify, libc
 from tracer.tracing.jobs import TraceSettings
@@ -21,7 +23,7 @@ _GIVE_UP_SECONDS = 10.0
 
 
 class RootlessSources(Sources):
-    """For one contained run at a time. This process must have entered its own namespaces."""
+    """For one contained run at a time. Without root, enter namespaces first."""
 
     name = "overlay"
 
@@ -44,6 +46,9 @@ class RootlessSources(Sources):
 
     def mount_points(self) -> list[bytes]:
         return self._snapshot.mount_points
+
+    def plan_copy(self, folder: bytes) -> Contain:
+        return replace(super().plan_copy(folder), is_traced=False, walked=self._snapshot.walked)
 
     def open_copy(self, overlays: Overlays) -> Copy:
         copy = UpperLayer(overlays, self._snapshot)

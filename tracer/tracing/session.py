@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from tracer.attribution.policy import Policy
 from tracer.containment.container import Container
 from tracer.containment.storage import remove_abandoned_copies
@@ -47,7 +49,7 @@ class Session:
         undo.callback(self._close_supervisors)
         # Started first, so that they load while the probes compile.
         self._pool += (Supervisor(next(self._trees), settings.setup) for _ in range(jobs))
-        kind = RootlessSources if os.geteuid() else KernelSources
+        kind = KernelSources if settings.is_traced else RootlessSources
         self.sources = undo.enter_context(closing(kind(settings, policy)))
         self._engine = Engine(settings, self.sources, self._record)
         self._runs: dict[Supervisor, LiveRun] = {}
@@ -76,7 +78,7 @@ class Session:
 
     def prepare_next(self) -> None:
         """Have a supervisor load while a run goes on. Without root, each run uses one up."""
-        if os.geteuid():
+        if not self._settings.is_traced:
             self._idle_supervisor()
 
     def start(self, job: Job, must_compare: bool = True) -> None:
@@ -146,8 +148,10 @@ class Session:
         return made
 
     def _mount(self, supervisor: Supervisor) -> tuple[Supervisor, Contain]:
-        index, mount_points = self.sources.index, self.sources.mount_points()
-        return supervisor, self._container.request(supervisor, index, mount_points)
+        def plan(folder: bytes) -> Contain:
+            return replace(self.sources.plan_copy(folder), supplied=self._settings.supplied)
+
+        return supervisor, self._container.request(supervisor, plan)
 
     def _record(self, events: list[Event]) -> None:
         self._engine.recorder.feed(events)

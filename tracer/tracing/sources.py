@@ -16,11 +16,12 @@ from tracer.attribution.policy import Policy
 from tracer.attribution.recorder import Outsider, Recorder
 from tracer.attribution.rules import depends_on_unreported_change
 from tracer.backends.backend import Backend, Tracker
+from tracer.containment.container import plan_copy
 from tracer.containment.copy import Copy, Overlays
 from tracer.containment.traced_copy import TracedCopy, mark_copy
 from tracer.events import Birth, Blind, Condition, Control, Event, FanotifyBatch, FileId, Settlement
 from tracer.results import Doubt
-from tracer.runner.protocol import Supervisor
+from tracer.runner.protocol import Contain, Supervisor
 from tracer.runner.tree import kill_orphans
 from tracer.system import processes
 from tracer.system.stop import Stop
@@ -75,6 +76,10 @@ class Sources(ABC):
 
     @abstractmethod
     def mount_points(self) -> list[bytes]: ...
+
+    def plan_copy(self, folder: bytes) -> Contain:
+        """What a supervisor is to mount, for a copy that is kept in that folder."""
+        return plan_copy(folder, self.index, self.mount_points())
 
     def check_folders(self) -> None:
         """Mark what is new, and notice if a watched folder is no longer the same one."""

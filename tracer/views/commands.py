@@ -11,7 +11,7 @@ from tracer.config.parsing import DEFAULT_CONFIG
 from tracer.corpus.scan import Corpus
 from tracer.results import Run, RunSource
 from tracer.store.connection import store_path
-from tracer.text import command_line
+from tracer.text import command_line, pasteable_words
 from tracer.views.view import View
 
 _Flag = tuple[bytes, ...]  # with its value, if it takes one
@@ -130,4 +130,5 @@ class Commands:
 
 def _line(start: list[str], flags: list[_Flag], *words: bytes | str) -> str:
     end = ["--"] if any(os.fsencode(word).startswith(b"-") for word in words) else []
-    return command_line([*start, *(word for flag in flags for word in flag), *end, *words])
+    first = pasteable_words(tuple(map(os.fsencode, start)))
+    return command_line([*first, *(word for flag in flags for word in flag), *end, *words])

@@ -17,7 +17,7 @@ from tracer.ledger.liveness import Freshness, Liveness
 from tracer.results import Run
 from tracer.store.entries import Snapshot, ToolStatus
 from tracer.store.folder import Lock, lock_holder
-from tracer.text import command_line
+from tracer.text import command_line, pasteable_words
 from tracer.views.activity import Lap, ObserverView, PassView, lap_view, observer_view, pass_view
 from tracer.views.commands import Commands
 from tracer.views.coverage import Coverage, ToolRow, coverage_of
@@ -87,7 +87,8 @@ class Overview:
             run = self.load_run(number)
             self._explain_commands[number] = run.explain_command if run else ()
         by_name = (b"sudo", b"meshtrace", b"explain", *[b"--"] * tool.startswith(b"-"), tool)
-        return command_line((number is not None and self._explain_commands[number]) or by_name)
+        words = (number is not None and self._explain_commands[number]) or by_name
+        return command_line(pasteable_words(words))
 
 
 def build_overview(options: Options, corpus: Corpus, snapshot: Snapshot, now: float) -> Overview:

@@ -23,7 +23,7 @@ from tracer.results import (
     Verdict,
     Write,
 )
-from tracer.text import counted, plain, span
+from tracer.text import counted, pasteable, pasteable_words, plain, span
 from tracer.views.config_edits import ConfigEdit, config_edits
 from tracer.views.view import NotInJson, Time, View
 
@@ -56,6 +56,7 @@ _EXEMPTIONS = {
     Category.CHECKPOINT: "a SQLite checkpoint in the copy of a live database",
     Category.RESTORED: "the same as before the run",
     Category.OUTPUT: "its output, which the caller sent here",
+    Category.CACHE: "a cache",
     Category.ATTRIBUTES: "mode or owner only",
 }
 
@@ -109,6 +110,7 @@ class WriteView(View, frozen=True):
     chain: list[ProcessView]  # from the tool down to the writer
     stack: list[FrameView] | None
     fix: FrameView | None
+    test: str | None
 
 
 class WriteGroup(NamedTuple):
@@ -222,7 +224,7 @@ def run_view(run: Run, options: Options) -> RunView:
             by_stack[write.stack].append(write)
     return RunView.of(
         run,
-        advice=run.reason and ADVICE[run.reason],
+        advice=run.reason and pasteable(ADVICE[run.reason]),
         caller=run.caller and ProcessView.of(run.caller),
         events_lost=sum(run.lost.values()),
         writes=list(writes.values()),
@@ -238,7 +240,8 @@ def run_view(run: Run, options: Options) -> RunView:
         ],
         leaked=[LeakedProcess.of(each, stack=_stack(each.stack)) for each in run.leaked],
         spared=[ProcessView.of(each) for each in run.spared],
-        explain=run.explain_command or None,
+        repeat=pasteable_words(run.repeat),
+        explain=pasteable_words(run.explain_command) or None,
         slow_lines=run.slow_lines
         and [SlowLineView.of(each.frame, each, text=_text(each.frame)) for each in run.slow_lines],
         effects=run.effects and _effects_view(run.effects),
@@ -338,6 +341,6 @@ def with_note_on_exemptions(run: Run) -> Run:
         return run
     note = (
         f"clean only because the mesh rules exempt {counted(len(lasting), 'changed file')} by "
-        "name; outside a mesh folder, use --rules net"
+        "name; outside a mesh folder, use --rules project"
     )
     return replace(run, notes=(*run.notes, note))

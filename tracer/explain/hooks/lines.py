@@ -35,7 +35,10 @@ _PATHS = {
 # Taken now, since a test may replace these with mocks, or freeze the clock.
 _open, _write, _close, _getpid, _now = os.open, os.write, os.close, os.getpid, time.time_ns
 _readlink, _getcwd, _encode, _decode = os.readlink, os.getcwd, os.fsencode, os.fsdecode
-_lines_left = _LINES
+# A whole project's run must not be slowed, and the calls alone give its writes their lines.
+_lines_left = _LINES // 100 if os.path.exists(_FOLDER + "/brief") else _LINES
+_TEST_VARIABLE = "PYTEST_CURRENT_TEST"
+_test = os.environ.get(_TEST_VARIABLE, "")  # such as "tests/test_a.py::test_b (call)"
 # `depth` needs each stack only once, but from every thread, and must know of each gap.
 _FOR_DEPTH = os.path.exists(_FOLDER + "/depth")
 _recorded: set[tuple[object, ...]] = set()
@@ -63,7 +66,8 @@ def _record(kind: str, name: str, frame: FrameType | None) -> None:
         _recorded.add(key)
     _lines_left -= kind == "python"
     folder = "" if all(file[:1] == "/" for file in files) else _getcwd()
-    head = ["", kind, str(_now() // 1000), str(_getpid()), str(_thread.get_ident()), folder, name]
+    context = str(_thread.get_ident()) + (" " + _test.rpartition(" (")[0]) * (kind != "python")
+    head = ["", kind, str(_now() // 1000), str(_getpid()), context, folder, name]
     trace = _open(_TRACE, os.O_WRONLY | os.O_APPEND)
     try:
         _write(trace, _encode("\0".join([*head, *files, *functions, *lines, "\n"])))
@@ -122,6 +126,12 @@ def _follow_call(frame: FrameType, file: str, function: str) -> None:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    global _test
+    # A test may clear its environment, so only pytest's own last step ends it.
+    if event == "os.putenv" and _decode(arguments[0]) == _TEST_VARIABLE:
+        _test = _decode(arguments[1])
+    elif event == "os.unsetenv" and _decode(arguments[0]) == _TEST_VARIABLE:
+        _test = "" if _test.endswith("(teardown)") else _test
     if event == "sys.settrace" and sys._getframe(1).f_code.co_filename != _THREADING:
         _note_gap("what follows `sys.settrace`", None)
     is_open = event in ("open", "sqlite3.connect") and arguments[0] is not _TRACE

@@ -30,6 +30,10 @@ def verdict_words(run: Run | RunView) -> str:
     return f"{run.verdict} ({run.reason})" if run.reason else run.verdict
 
 
+def painted_verdict(run: RunView) -> str:
+    return _COLOURS[run.verdict](verdict_words(run))
+
+
 def change_words(op: Op, size: int | None) -> str:
     return f"{op} {counted(size, 'byte')}" if op is Op.WRITE and size is not None else op
 
@@ -77,13 +81,11 @@ def dump_lines(run: RunView) -> Iterator[str]:
     }
     for title, rows in sections.items():
         yield from section(title, rows, _LIST_LINES, "  ")
-    yield from _leaked_lines(run)
+    yield from leaked_lines(run)
     yield from slow_lines(run)
     if run.effects:
         yield from effect_lines(run.effects)
-    if run.shortfall and run.output.strip():
-        yield heading("  The end of its output")
-        yield from (_quoted(line, "    ") for line in run.output.splitlines()[-_OUTPUT_LINES:])
+    yield from output_lines(run)
     yield from diff_lines(run)
     if run.kept:
         yield f"  What it left in its copy is kept for a while in {plain(run.kept)}"
@@ -99,12 +101,18 @@ def dump_lines(run: RunView) -> Iterator[str]:
     yield faint(f"  Repeat: {command_line(run.repeat)}")
 
 
+def output_lines(run: RunView) -> Iterator[str]:
+    if run.shortfall and run.output.strip():
+        yield heading("  The end of its output")
+        yield from (_quoted(line, "    ") for line in run.output.splitlines()[-_OUTPUT_LINES:])
+
+
 def _group_lines(run: RunView, group: WriteGroup) -> Iterator[str]:
     yield from forged_lines(run, "    ", group)
     yield from next((_first_lines(each, "      ") for each in group.writes if each.sample), [])
 
 
-def _leaked_lines(run: RunView) -> Iterator[str]:
+def leaked_lines(run: RunView) -> Iterator[str]:
     if run.leaked:
         yield heading("  Left running, and ended")
     for each, row in zip(run.leaked, _process_rows(run.leaked), strict=True):
@@ -112,9 +120,9 @@ def _leaked_lines(run: RunView) -> Iterator[str]:
         yield from frame_lines(each.stack or (), "      ")
 
 
-def diff_lines(run: RunView) -> Iterator[str]:
+def diff_lines(run: RunView, title: str = "  It would have changed") -> Iterator[str]:
     if run.diff:
-        yield heading("  It would have changed")
+        yield heading(title)
         for line in run.diff.split(b"\n")[:-1]:
             paint = {b"+": good, b"-": bad}.get(line[:1], str)
             yield "    " + paint("\t".join(map(plain, line.split(b"\t"))))
@@ -155,7 +163,7 @@ def cause_lines(cause: CauseView, example: WriteView | None) -> Iterator[str]:
 def _header(run: RunView) -> Iterator[str]:
     number = "" if run.id is None else f"run {run.id}, "
     yield (
-        f"{heading(plain(run.tool))}: {_COLOURS[run.verdict](verdict_words(run))}  "
+        f"{heading(plain(run.tool))}: {painted_verdict(run)}  "
         f"({number}{timestamp(run.started)}, {span(run.seconds)}, {exit_words(run.exit_code)})"
     )
     control = "control came back" if run.control else doubtful("CONTROL MISSED")

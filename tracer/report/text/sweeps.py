@@ -7,7 +7,7 @@ from tracer.config.options import Options
 from tracer.report.terminal import bad, clipped, columns, doubtful, faint, heading
 from tracer.report.text.runs import diff_lines, forged_lines
 from tracer.results import Reason, RuleSet, Verdict
-from tracer.text import command_line, counted, date, plain, span
+from tracer.text import command_line, counted, date, pasteable, plain, span
 from tracer.views.commands import Step
 from tracer.views.findings import FindingView, each_tool_in_turn
 from tracer.views.runs import ADVICE, doubt_rows, shortfall_words
@@ -42,7 +42,7 @@ def sweep_lines(sweep: SweepView, options: Options) -> Iterator[str]:
                 explain.setdefault("where a test waits", run.explain)
             reasons.add(run.reason)
     yield from undecided
-    yield from (faint(f"{reason}: {ADVICE[reason]}") for reason in sorted(reasons))
+    yield from (faint(f"{reason}: {pasteable(ADVICE[reason])}") for reason in sorted(reasons))
     for what, words in explain.items():
         if words:
             yield faint(f"To see {what}: {command_line(words)}")
