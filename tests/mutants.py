@@ -462,6 +462,10 @@ MUTANTS = {
         "e2e/test_signs_of_life.py::test_processes_that_are_older_than_the_observer",
         ("tracing/origins.py", "inherited = Origin(Actor.ORPHAN)", "pass"),
     ),
+    "liveness: a write forgotten with its file": (
+        "e2e/test_signs_of_life.py::test_live_service_beside_a_test_is_never_forged",
+        ("tracing/mtimes.py", "gone)) is not Sign.NONE:", "gone)) is None:"),
+    ),
     "liveness: a mapping ignored": (
         "e2e/test_signs_of_life.py::test_live_service_beside_a_test_is_never_forged",
         ("tracing/writers.py", "if not self._execs.is_mapped(path):", "if True:"),

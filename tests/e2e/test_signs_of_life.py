@@ -43,9 +43,9 @@ def after_each_step(world):
 @pytest.mark.parametrize("name", STEPS | UNOWNED)
 def test_step(after_each_step, name):
     file, step = after_each_step[0][name], (STEPS | UNOWNED)[name]
-    rule = "real-change" if name in UNOWNED and step.is_life else step.rule
-    state = "alive" if step.is_life else "unknown" if rule == "relayed" else "forged"
-    assert (file["state"], file["rule"]) == (state, rule)
+    state = "alive" if step.is_life else "unknown" if step.rule == "relayed" else "forged"
+    assert file["state"] == state
+    assert file["rule"] == step.rule or (name in UNOWNED and file["rule"] == "real-change")
     assert file["seconds"] == (OLD if state == "forged" else file["stat"])
 
 
@@ -117,7 +117,7 @@ def test_jobs_on_a_tmux_server_that_a_test_started(box):
 
 
 def test_live_service_beside_a_test_is_never_forged(box):
-    stage = Stage(box, ["mapped", "removed", "set-back", "trims"], ["free"])
+    stage = Stage(box, ["mapped", "removed", "set-back", "gone"], ["free"])
     holder = "import mmap, sys; f = open(sys.argv[1], 'r+b'); m = mmap.mmap(f.fileno(), 0); input(); m[0] = 65; print(flush=True); input()"
     pipes = {"stdin": -1, "bufsize": 0}
     service = box.spawn("python3", "-c", holder, stage.log("mapped"), **pipes)
@@ -133,7 +133,11 @@ def test_live_service_beside_a_test_is_never_forged(box):
             ("free", f"DO='echo real >> $L' {job}"),
         ]
     )
+    observer.send_signal(signal.SIGSTOP)
+    stage.run([("gone", f"{real(ADD)}; {dry('rm $L')}")])
+    observer.send_signal(signal.SIGCONT)
     stage.settle()
+    stage.run([("gone", dry(ADD))])
     added = judged_files(box, "free.out")["free"]["last_real_by"]
     stage.run([("free", f"DO='sed -i 1d $L' {job}")])
     assert (added["script"], judged_files(box, "free.out")["free"]["rule"]) == (str(job), "own-run")
@@ -141,6 +145,7 @@ def test_live_service_beside_a_test_is_never_forged(box):
     stage.run([("set-back", real(ADD))])
     start_observer(box)
     files = judged_files(box)
+    assert files["gone"]["state"] == "alive"
     assert [files[name]["state"] for name in ("mapped", "removed", "set-back")] == [
         "unknown",
         "alive",

@@ -94,13 +94,7 @@ def _stat(name: str) -> tuple[bytes, os.stat_result] | None:
 def _open(flags: Mapping[str, object]) -> tuple[bytes, LookUp]:
     """The state folder and its ledger. The process ends soon, so nothing is closed."""
     state = _plain_state(flags)
-    # Root reads a user's store with that user's rights.
-    if state and os.geteuid() == 0:
-        if os.path.realpath(state) == state and (uid := os.stat(state).st_uid):
-            os.seteuid(uid)
-        else:
-            state = None
-    if state:
+    if state and (os.geteuid() != 0 or _give_up_root(state)):
         database = connection.connect_reader(connection.store_path(state))
         if database.execute("PRAGMA user_version").fetchone()[0] == connection.FORMAT:
             return state, lambda path: connection.last_sign_at(database, path)
@@ -114,6 +108,16 @@ def _open(flags: Mapping[str, object]) -> tuple[bytes, LookUp]:
     state, held = resolve(flags, os.environ).state, ExitStack()
     reader = held.enter_context(open_reader(state))
     return state, lambda path: reader.last_sign_at(path) if reader and held else None
+
+
+def _give_up_root(state: bytes) -> bool:
+    """Become the first user who owns a step of the path. False if there is a link on the way."""
+    if os.path.realpath(state) != state:
+        return False
+    parts = state.split(b"/")
+    steps = (b"/".join(parts[:count]) for count in range(2, len(parts) + 1))
+    os.seteuid(next(filter(None, (os.lstat(step).st_uid for step in steps)), 0))
+    return True
 
 
 def _plain_state(flags: Mapping[str, object]) -> bytes | None:

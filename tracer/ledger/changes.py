@@ -30,6 +30,7 @@ class Act(NamedTuple):
 
     writer: Writer
     ops: Set[Action]
+    file: int = 0  # tells apart the files that had the path
     rewrites: bool = False  # it truncated the file, or put another in its place
     only_cuts: bool = False  # its command shows that it kept some lines and added none
     sample: bytes = b""  # the first bytes that it wrote, if it was traced
@@ -49,8 +50,8 @@ class Text(NamedTuple):
 class Change(NamedTuple):
     """One path, from one look at it to the next."""
 
-    before: Text | None  # None if no file was there
-    after: Text
+    before: Text | None  # None if no file was there, as for `after`
+    after: Text | None
     has_new_mtime: bool
     has_same_atime: bool  # its atime is now its mtime, as after `touch`
     is_owned: bool
@@ -79,7 +80,7 @@ def effects(change: Change) -> Iterator[tuple[Writer, FileEffect]]:
             continue
         elif Action.METADATA in act.ops and _is_touch(change, writer, others):
             yield writer, FileEffect.TOUCHED
-        elif len(acts) == 1 and Action.METADATA not in act.ops:
+        elif change.after and len(acts) == 1 and Action.METADATA not in act.ops:
             # Of a write through a mapping, only the close is reported.
             yield writer, text_effect(change.before, change.after) or FileEffect.REWRITTEN
         elif not any(each.ops & (WRITING | ADDING) for each in real):
@@ -100,11 +101,14 @@ def _effect_of_write(
     # The text shows what real runs did if the others only added bytes that were traced.
     added = b"".join(each.sample for each in others)
     is_shown = not any(each.discards or (each.ops & WRITING and not each.sample) for each in others)
-    if act.ops & WRITING and not act.rewrites and (not is_shown or any(e.rewrites for e in real)):
+    is_alone = is_shown and change.after and not any(each.discards for each in real)
+    is_append = act.ops & WRITING and not act.rewrites and not (is_shown and act.ops & ADDING)
+    if is_append and not is_alone:
         return FileEffect.EXTENDED
-    # What was discarded before a trim does not keep that from showing.
     later = takewhile(lambda each: each is not act, reversed(change.acts))
-    if any(each.discards for each in later if each in others):
+    if any(_hides(each, act) for each in later):
+        return None
+    if not change.after:
         return None
     before = change.before or Text(0, b"")
     tail = None if before.tail is None else before.tail + added
@@ -115,6 +119,15 @@ def _effect_of_write(
     if not effect and not change.is_owned and before.size == change.after.size:
         return FileEffect.REWRITTEN
     return effect
+
+
+def _hides(later: Act, act: Act) -> bool:
+    """Whether the text that one process wrote may have been discarded by another."""
+    if not later.writer.actor.is_real:
+        return later.discards
+    truncates = later.ops & WRITING and later.rewrites
+    replaces = later.ops & ADDING and later.file != act.file
+    return later.writer != act.writer and bool(truncates or replaces)
 
 
 def text_effect(before: Text | None, after: Text) -> FileEffect | None:

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 _HEARTBEAT_SECONDS = 10.0
 _COMMIT_SECONDS = 0.25
 _CHANGES_SECONDS = 0.9  # busy logs change all the time, so they alone get fewer commits
+_AWAITED_SECONDS = 0.05
 _RETRY_SECONDS = 1.0
 _PRUNE_SECONDS = 600.0
 _STALL_SECONDS = 30.0
@@ -91,8 +92,10 @@ class ResultQueue:
         self._note_any_stall()
         now, has_news = time.monotonic(), bool(self._runs) or self._record != self._stored
         pause = _CHANGES_SECONDS if self._changes else _HEARTBEAT_SECONDS
-        if has_news or (is_awaited and self._changes):
-            pause = 0
+        if has_news:
+            pause = _COMMIT_SECONDS
+        if is_awaited and self._changes:
+            pause = _AWAITED_SECONDS
         if now < max(self._committed_at + pause, self._next_try):
             return False
         try:
@@ -110,7 +113,6 @@ class ResultQueue:
             self._open_gap(GapCause.UNSTORED)
             self._next_try = now + _RETRY_SECONDS
             return False
-        self._next_try = now + _COMMIT_SECONDS
         return has_news
 
     def close(self, is_expected_back: bool) -> None:

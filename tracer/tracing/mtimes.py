@@ -84,6 +84,7 @@ class MtimeLog:
         # By inode and mtime, for a file that is renamed later.
         self._false_signs: dict[tuple[int, int], list[LedgerEntry]] = {}
         self.is_waiting = False  # whether a test's change is held back
+        self._drained = 0
         self.entered_until = 0  # every change before this file time has its entries
 
     def set_owners(self, owners: Mapping[bytes, Set[bytes]]) -> None:
@@ -129,7 +130,7 @@ class MtimeLog:
         self._writers.refresh()
         self._sort_reports(baseline)
         entries: list[LedgerEntry] = []
-        self.is_waiting = False
+        self.is_waiting, self._drained = False, drained
         self._taken_at = now = time.monotonic_ns()
         for path, pending in list(self._pending.items()):
             after = self._state_at(path)
@@ -221,7 +222,7 @@ class MtimeLog:
             if is_real and ops <= _NAMING and source.file == pending.file:
                 ops &= REMOVING  # It only put the file back.
             cuts = is_real and rewrites and writers.only_cuts(source.pid, source.key, path, since)
-            yield Act(writer, ops, rewrites, cuts, pending.samples.get(source.pid, b""))
+            yield Act(writer, ops, source.key, rewrites, cuts, pending.samples.get(source.pid, b""))
 
     def _entries(
         self, path: bytes, pending: _Pending, after: FileState | None, acts: list[Act]
@@ -235,10 +236,7 @@ class MtimeLog:
         elif after:
             self._remember(path, after, new)
         if not after:
-            if not before:
-                return []
-            gone = before._replace(ctime=time.time_ns())  # A removal leaves no ctime to read.
-            return [self._entry(path, acts[-1].writer, FileEffect.REMOVED, before, gone)]
+            return list(self._before_removal(path, before, acts))
         is_only_named = all(act.writer.actor.is_real and act.ops <= _NAMING for act in acts)
         if is_only_named and (earlier := self._false_signs.get((after.inode, after.mtime))):
             found = before.mtime if before else None
@@ -257,6 +255,20 @@ class MtimeLog:
                 del self._false_signs[next(iter(self._false_signs))]
             self._false_signs[after.inode, after.mtime] = entries
         return entries
+
+    def _before_removal(
+        self, path: bytes, before: FileState | None, acts: list[Act]
+    ) -> Iterator[LedgerEntry]:
+        """The entries of a file that is gone. A write to it may still have been a sign of life."""
+        if not before:
+            return
+        # It left no times to read. A file that takes its place will have later ones.
+        at = self._drained - FILE_TIME_TICK
+        gone = before._replace(mtime=at, ctime=at)
+        yield self._entry(path, acts[-1].writer, FileEffect.REMOVED, before, gone)
+        for each in effects(Change(None, None, True, False, path in self._owners, acts)):
+            if sign_of(entry := self._entry(path, *each, before, gone)) is not Sign.NONE:
+                yield entry
 
     def _entry(
         self,
