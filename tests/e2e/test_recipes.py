@@ -203,7 +203,7 @@ def test_commands_that_status_and_dump_print_lead_to_a_closed_finding(box, paste
     status = paste("meshtrace status").out
     assert "To fix" in paste(re.search(r"sudo meshtrace explain .*", status)[0]).out
     box.tool("mesh-a")
-    assert "closed 1 finding" in paste(re.search(r"`(sudo .*--open)`", status)[1]).out
+    assert "closed 1 finding" in paste(re.search(r"sudo .*--open.*", status)[0]).out
     assert not (mesh / "chat.log").exists()
 
 
