@@ -59,7 +59,7 @@ def test_demo_stops_when_sudo_refuses(box):
     sh("chmod", "-R", "a+rX", demo)
     result = finish(box.spawn(demo / "run", box.world.meshtrace, user=STRANGER))
     assert (result.code, result.err.startswith("sudo: ")) == (1, True)
-    assert result.out.split("\n$ ")[1:] == ["sudo meshtrace sweep --contain\n"]
+    assert result.out.split("\n$ ")[1:] == ["sudo meshtrace sweep\n"]
 
 
 def test_store_belongs_to_one_corpus(box):

@@ -174,8 +174,11 @@ def test_lock_on_an_inherited_descriptor_is_the_real_one(served, before):
 def test_more_runs_at_once_than_a_user_has_fanotify_groups(served):
     box, gate = served.box, served.box.gate("many")
     tools = [box.tool(f"mesh-many-{n}", f"{gate.code}; {FORGE}").name for n in range(140)]
-    job = served.start("for tool in bin/mesh-many-*; do $tool --test & done; wait")
+    # One after another, so that none waits too long for the service on a busy machine.
+    code = "for tool in bin/mesh-many-*; do read -r _; $tool --test & done; wait"
+    job = served.start(code, stdin=subprocess.PIPE, bufsize=0)
     for _ in tools:
+        job.stdin.write(b"\n")
         gate.reached()
     for _ in tools:
         gate.open()

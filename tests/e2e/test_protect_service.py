@@ -61,10 +61,10 @@ def test_test_does_not_get_the_services_keyring(box):
 
 
 def test_status_names_each_caller_with_a_line_that_protects_it(box):
-    box.forger("mesh-a")
+    box.forger("mesh-bash")
     box.write("bin/mesh-dash", f"#!/bin/sh\n: --test\n{FORGE}\n", 0o755)
     gate, served = box.gate(), Served(box, "--textfile", box.root / "metrics")
-    code = f"#!/bin/bash\nBOX={box.root}; mesh-a --test; mesh-a --test; mesh-dash --test; {gate.code}\n"
+    code = f"#!/bin/bash\nBOX={box.root}; mesh-bash --test; mesh-bash --test; mesh-dash --test; {gate.code}\n"
     hourly, plain = box.write("hourly <b>", code, 0o755), {"BASH_ENV": "", "PYTHONPATH": ""}
 
     def listed(job, counts):
@@ -79,7 +79,7 @@ def test_status_names_each_caller_with_a_line_that_protects_it(box):
         return box.read("status")["unprotected"][0]
 
     caller = listed(served.start(f"'{hourly}'", env=plain), [3])
-    assert (caller["caller"], caller["tools"]) == ("hourly <b>", ["mesh-a", "mesh-dash"])
+    assert (caller["caller"], caller["tools"]) == ("hourly <b>", ["mesh-bash", "mesh-dash"])
     assert caller["line"] in box.meshtrace("status").out
     assert "hourly &lt;b&gt;" in box.meshtrace("report", "-o", "-").out
     series = 'meshtrace_unprotected_runs{caller="hourly <b>",owner="meshowner"} 3.0'

@@ -104,7 +104,10 @@ class Served:
 
     def start(self, code, env=None, **options):
         env = self.hooks | (env or {})
-        return self.box.spawn("bash", "-c", code, user=OWNER, env=env, **options)
+        # Whatever started the tests may have left signals ignored.
+        return self.box.spawn(
+            "env", "--default-signal", "bash", "-c", code, user=OWNER, env=env, **options
+        )
 
     def job(self, code, **options):
         return finish(self.start(code, **options))
