@@ -15,9 +15,15 @@ CUTS = 20
 
 _SCHEDULE = r"sudo meshtrace install( --budget \S+)?"
 # The guest has its checkout and no network, and a suite would take it hours.
-_NOT_RUN = re.compile(r"git clone |cd |make (test|bench|soak|mutants)")
+_NOT_RUN = re.compile(r"git clone |cd |pipx |meshtrace run |make (test|bench|soak|mutants)")
 # These commands give their verdict as a status. The guardian forges, and a new observer knows little.
-_STATUSES = {"check": (0, 1), "explain": (0, 1), "sweep": (1,), "liveness": (0, 1, 2)}
+_STATUSES = {
+    "check": (0, 1),
+    "explain": (0, 1),
+    "sweep": (1,),
+    "liveness": (0, 1, 2),
+    "depth": (0, 1),
+}
 # Everything in the mesh that no real service writes.
 _EVIDENCE = "cd ~/.mesh; stat -c '%n %s %y' .disk-state peers.txt chat.log voice.log"
 _PROGRESS = re.compile(r"\S+Z \d+/\d+ (mesh-\S+) (clean|forgery|inconclusive)")
