@@ -83,6 +83,7 @@ class Commands:
         # The store knows only the first watched folder, and any --watch replaces that.
         if len(watch := [flag for flag in flags if flag[0] == b"--watch"]) == 1:
             implied.update(watch)
+        implied.add((b"--rules", self._options.rules.encode()))
         if self._options.owner.uid:
             implied.add((b"--user", os.fsencode(self._options.owner.name)))
         replaced = (b"--state", b"--config", b"--backend")
