@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 
 import pytest
 
@@ -151,6 +152,19 @@ def test_live_service_beside_a_test_is_never_forged(box):
         "alive",
         "unknown",
     ]
+
+
+def test_rewrite_that_is_looked_at_half_way(box):
+    stage = Stage(box, ["trimmed"], ["beat"])
+    start_observer(box)
+    began = time.time()
+    stage.run([("trimmed", "tail -n 9 $L > $X; : > $L"), ("beat", ": > $L")])
+    stage.settle()
+    stage.run([("trimmed", "cat $X > $L"), ("beat", ": > $L")])
+    files = judged_files(box, "--max-age", "1h", "trimmed.out", "beat.out")
+    assert files["beat"]["state"] == "alive"
+    # The text is kept for 5 s, which a very busy machine can exceed.
+    assert files["trimmed"]["state"] == "forged" or time.time() - began > 5
 
 
 def test_passes_and_explain_beside_the_observer(box):

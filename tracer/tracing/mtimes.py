@@ -26,7 +26,7 @@ from tracer.watch.index import Index
 # A shell creates or empties a redirected file before the exec that shows whose output it is.
 _REDIRECT_NANOSECONDS = 300_000_000
 # A program that empties or removes a file may take this long to put the text back.
-_REFILL_NANOSECONDS = 2_000_000_000
+_REFILL_NANOSECONDS = 5_000_000_000
 _TAILS_AT_A_CHECKPOINT = 16  # of logs that have only grown; the rest wait for a quieter one
 _TRACED = WRITING | {Action.TOUCH, Action.WRITE_STARTED, Action.POSSIBLE_WRITE}
 _NAMING = ADDING | REMOVING
@@ -62,7 +62,7 @@ class _Pending:
 class _Tail(NamedTuple):
     """The end of a file's text."""
 
-    mtime: int
+    mtime: int  # 0 once that text is gone
     text: Text
     gone_at: int = 0  # when that file was emptied or removed
 
@@ -209,11 +209,13 @@ class MtimeLog:
     def _acts(self, path: bytes, pending: _Pending) -> Iterator[Act]:
         """What each process did. A redirection counts for the program that it was made for."""
         owners, writers, since = self._owners.get(path, _NOBODY), self._writers, pending.since
-        moved_in = {source.file for source, ops in pending.ops.items() if Action.MOVE_IN in ops}
-        for source, ops in pending.ops.items():
+        moves = enumerate(pending.ops.items())
+        moved_at = {source.file: place for place, (source, ops) in moves if Action.MOVE_IN in ops}
+        for place, (source, ops) in enumerate(pending.ops.items()):
             writer = source.writer or writers.of(source.pid, owners, since, source.before_exec)
             is_real = writer.actor is Actor.REAL_RUN
-            rewrites = (is_real and source.file in moved_in) or self._has_truncated(source, since)
+            is_on_new_file = is_real and place <= moved_at.get(source.file, -1)
+            rewrites = is_on_new_file or self._has_truncated(source, since)
             if is_real and (program := writers.redirected_by(source.pid, source.key, since)):
                 appends = program.exec.outputs[source.key].appends
                 rewrites |= not appends
@@ -227,14 +229,13 @@ class MtimeLog:
     def _entries(
         self, path: bytes, pending: _Pending, after: FileState | None, acts: list[Act]
     ) -> list[LedgerEntry]:
-        before, old = pending.before, self._text_before(path, pending.before)
-        new = _read_tail(path, after) if after else Text(0, b"")
-        if old and old.size and not new.size:
-            # If a test has changed it too, any text that comes back may be the test's.
-            lost = old if all(act.writer.actor.is_real for act in acts) else Text(sys.maxsize, None)
-            self._tails[path] = _Tail(after.mtime if after else 0, lost, time.monotonic_ns())
-        elif after:
+        before, new = pending.before, _read_tail(path, after) if after else Text(0, b"")
+        is_refill = bool(new.size) and any(act.rewrites or act.ops & ADDING for act in acts)
+        old = self._text_before(path, before, is_refill)
+        if after and new.size:
             self._remember(path, after, new)
+        elif old and old.size:
+            self._remember_lost(path, old, acts)
         if not after:
             return list(self._before_removal(path, before, acts))
         is_only_named = all(act.writer.actor.is_real and act.ops <= _NAMING for act in acts)
@@ -284,13 +285,24 @@ class MtimeLog:
             path, after.ctime, actor, program, effect, found, after.mtime, True, script, is_owned
         )
 
-    def _text_before(self, path: bytes, before: FileState | None) -> Text | None:
+    def _text_before(self, path: bytes, before: FileState | None, is_refill: bool) -> Text | None:
         tail = self._tails.get(path)
-        if tail and tail.mtime == (before.mtime if before else 0):
-            is_current = not tail.gone_at and before and before.size == tail.text.size
-            if is_current or time.monotonic_ns() - tail.gone_at < _REFILL_NANOSECONDS:
-                return tail.text
-        return Text(before.size, None if before.size else b"") if before else None
+        if before and before.size:
+            is_current = tail and (tail.mtime, tail.text.size) == (before.mtime, before.size)
+            return tail.text if tail and is_current else Text(before.size, None)
+        # The file may have been looked at in the middle of a rewrite, even before its report.
+        age = time.monotonic_ns() - tail.gone_at if tail and tail.gone_at else 0
+        if tail and is_refill and age < _REFILL_NANOSECONDS:
+            return tail.text
+        return Text(0, b"") if before else None
+
+    def _remember_lost(self, path: bytes, text: Text, acts: list[Act]) -> None:
+        """Keep the text of a file that is now empty or gone, in case a real run puts it back."""
+        real = [act.writer.actor.is_real for act in acts]
+        if self._tails.pop(path, None) and any(real):
+            # If a test has changed it too, any text that comes back may be the test's.
+            lost = text if all(real) else Text(sys.maxsize, None)
+            self._tails[path] = _Tail(0, lost, time.monotonic_ns())
 
     def _remember(self, path: bytes, state: FileState, text: Text) -> None:
         self._unread.pop(path, None)

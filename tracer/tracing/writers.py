@@ -21,6 +21,7 @@ _SECOND = 10**9
 _PLUMBING_NANOSECONDS = 2 * _SECOND
 # How long a daemon may act for a test that has ended: once it has acted, and until it does.
 _AFTER_ACTING, _BEFORE_ACTING = _SECOND, 10 * _SECOND
+_TRUNCATING_NANOSECONDS = 5 * _SECOND  # Its report can wait this long for a busy disk.
 _PIPELINE = 8
 _DELETES_LINES = re.compile(rb"([\d$,]+|/[^/]*/) *!?d")
 
@@ -89,7 +90,7 @@ class Writers:
         return Writer(actor, comm, origin.script)
 
     def has_truncated(self, pid: int, key: int, since: int) -> bool:
-        return self._execs.has_truncated(pid, key, since - _SECOND)
+        return self._execs.has_truncated(pid, key, since - _TRUNCATING_NANOSECONDS)
 
     def only_cuts(self, pid: int, key: int, path: bytes, since: int) -> bool:
         """Whether what a process put in a log's place is known to be a part of that log.
