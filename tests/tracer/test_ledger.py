@@ -52,6 +52,7 @@ TEST = act("test", "WRITE", actor=Actor.DRY_RUN, sample=b"t\n")
         ([APPEND, TRIM], b"c\n", {"service": "extended", "trimmer": "trimmed"}),
         ([OVERWRITE, TRIM], b"", {"": "rewritten", "trimmer": "trimmed"}),
         ([TEST, TRIM], b"c\nt\n", {"trimmer": "trimmed"}),
+        ([TRIM, act("tee", "WRITE", actor=Actor.OTHER_TEST)], b"a\nb\nc\n", {"": "rewritten"}),
         ([TEST, TRIM], b"c\nt\nu\n", {"": "rewritten"}),
         ([APPEND, act("mv", "MOVE_OUT"), act("sh", "CREATE", file=1)], b"", {"service": "extended", "sh": "trimmed"}),
         ([act("grep", "WRITE", file=1, rewrites=True), act("mv", "MOVE_IN", file=1, rewrites=True)], b"a\n", {"grep": "trimmed", "mv": "trimmed"}),

@@ -50,8 +50,8 @@ class Text(NamedTuple):
 class Change(NamedTuple):
     """One path, from one look at it to the next."""
 
-    before: Text | None  # None if no file was there, as for `after`
-    after: Text | None
+    before: Text | None  # None if no file was there
+    after: Text | None  # None if it is gone, or has been changed again
     has_new_mtime: bool
     has_same_atime: bool  # its atime is now its mtime, as after `touch`
     is_owned: bool
@@ -113,9 +113,10 @@ def _effect_of_write(
     before = change.before or Text(0, b"")
     tail = None if before.tail is None else before.tail + added
     effect = text_effect(Text(before.size + len(added), tail), change.after)
-    is_new = effect in (FileEffect.EXTENDED, FileEffect.REWRITTEN)
-    if is_new and (not is_shown or (added and act.rewrites)):
-        return None  # The new text may be a test's, since only its first write is sampled.
+    if effect is FileEffect.TRIMMED or (effect is FileEffect.TOUCHED and change.is_owned):
+        return effect
+    if not is_shown or (added and act.rewrites):
+        return None  # A test may have made up for a trim, since only its first write is sampled.
     if not effect and not change.is_owned and before.size == change.after.size:
         return FileEffect.REWRITTEN
     return effect

@@ -25,6 +25,7 @@ from tracer.watch.index import Index
 
 # A shell creates or empties a redirected file before the exec that shows whose output it is.
 _REDIRECT_NANOSECONDS = 300_000_000
+_CALL_NANOSECONDS = 50_000_000  # from a write to its report, on a busy machine
 # A program that empties or removes a file may take this long to put the text back.
 _REFILL_NANOSECONDS = 5_000_000_000
 _TAILS_AT_A_CHECKPOINT = 16  # of logs that have only grown; the rest wait for a quieter one
@@ -138,15 +139,16 @@ class MtimeLog:
                 pending.seen, pending.was_empty = now, True
             may_wait = now - pending.seen < _REDIRECT_NANOSECONDS and not is_last
             # Its state may be that of a change whose report is yet to come.
-            if may_wait and after and (after.ctime >= drained or self._is_stale(path)):
+            is_ahead = after and (after.ctime >= drained or self._is_stale(path))
+            if may_wait and is_ahead:
                 self.is_waiting |= any(source.writer for source in pending.ops)
                 continue
             found = self._append(path, pending, after)
             if found is None:
                 acts = list(self._acts(path, pending))
-                if may_wait and _may_be_redirect(after, acts):
+                if may_wait and _may_mislead(after, acts, drained):
                     continue
-                found = self._entries(path, pending, after, acts)
+                found = self._entries(path, pending, after, acts, bool(is_ahead))
             entries += found
             del self._pending[path]
         held = [
@@ -227,7 +229,12 @@ class MtimeLog:
             yield Act(writer, ops, source.key, rewrites, cuts, pending.samples.get(source.pid, b""))
 
     def _entries(
-        self, path: bytes, pending: _Pending, after: FileState | None, acts: list[Act]
+        self,
+        path: bytes,
+        pending: _Pending,
+        after: FileState | None,
+        acts: list[Act],
+        is_ahead: bool,
     ) -> list[LedgerEntry]:
         before, new = pending.before, _read_tail(path, after) if after else Text(0, b"")
         is_refill = bool(new.size) and any(act.rewrites or act.ops & ADDING for act in acts)
@@ -246,8 +253,8 @@ class MtimeLog:
             return [self._entry(path, acts[-1].writer, FileEffect.RENAMED, before, after)]
         has_new_mtime = not before or before.mtime != after.mtime
         is_owned, is_touched = path in self._owners, after.atime == after.mtime
-        done = dict.fromkeys(effects(Change(old, new, has_new_mtime, is_touched, is_owned, acts)))
-        entries = [self._entry(path, *each, before, after) for each in done]
+        change = Change(old, None if is_ahead else new, has_new_mtime, is_touched, is_owned, acts)
+        entries = [self._entry(path, *e, before, after) for e in dict.fromkeys(effects(change))]
         if entries and all(sign_of(entry) is not Sign.LIFE for entry in entries):
             if self._writers.is_mapped_by_others(path, (after.device, after.inode)):
                 unknown = Writer(Actor.UNKNOWN)
@@ -329,10 +336,13 @@ class MtimeLog:
         return self._index.by_path[path] in self._index.stale
 
 
-def _may_be_redirect(after: FileState | None, acts: list[Act]) -> bool:
-    """Whether an exec that is yet to come may show for whose output the file was emptied."""
-    is_empty = not after or not after.size
-    return is_empty and any(act.writer.actor is Actor.REAL_RUN for act in acts)
+def _may_mislead(after: FileState | None, acts: list[Act], drained: int) -> bool:
+    """Whether a stranger's change may yet turn out to be a test's.
+
+    An exec may show for whose output the file was emptied, or a write may still be under way.
+    """
+    is_unsettled = not after or not after.size or drained - after.ctime < _CALL_NANOSECONDS
+    return is_unsettled and any(act.writer.actor is Actor.REAL_RUN for act in acts)
 
 
 def _read_tail(path: bytes, state: FileState) -> Text:
@@ -341,6 +351,7 @@ def _read_tail(path: bytes, state: FileState) -> Text:
     with suppress(OSError), open(open_regular(path, flags), "rb", buffering=0) as file:
         start = max(0, state.size - limits.TAIL_BYTES)
         tail = os.pread(file.fileno(), state.size - start, start)
-        if os.fstat(file.fileno()).st_mtime_ns == state.mtime:
+        now = os.fstat(file.fileno())
+        if (now.st_mtime_ns, now.st_size) == (state.mtime, state.size):
             return Text(state.size, tail)
     return Text(state.size, None)
