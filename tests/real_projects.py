@@ -138,7 +138,7 @@ def test_honest_cold_and_warm(box, paste, command):
 @pytest.mark.parametrize(
     ("command", "changed", "line"),
     [
-        ("cz bump --dry-run --yes", "CHANGELOG.md", "commitizen/commands/changelog.py"),
+        ("cz bump --dry-run --yes", "CHANGELOG.md", "commitizen/git.py"),
         ("python manage.py makemigrations --check", "0001_initial.py", "makemigrations.py"),
     ],
 )

@@ -219,9 +219,12 @@ def large_home(box):
         for name, words in others.items()
         if (path := shutil.which(name))
     }
+    for name in commands.keys() - homes.keys():
+        if finish(box.spawn(*commands[name][1:], user=owner)).code:
+            del commands[name]
     runs = rounds(11, **{name: partial(in_home, *words) for name, words in commands.items()})
     seconds = {name: [each.seconds for each in found] for name, found in runs.items()}
     yield f"large / empty: {ratio(seconds['large'], seconds['empty'])} s"
     yield f"memory: {spread([each.peak_mb for each in runs['large']], ' MB')}"
     for name in others:
-        yield f"{name}: {spread(seconds[name], ' s') if name in seconds else 'not installed'}"
+        yield f"{name}: {spread(seconds[name], ' s') if name in seconds else 'not installed, or it fails here'}"
