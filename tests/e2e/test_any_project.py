@@ -254,6 +254,14 @@ def test_root_of_a_rootless_container(project):
     assert (project.top / "pkg/a.py").read_text() == "one\n"
 
 
+def test_a_user_who_has_no_name(box):
+    home, ids = box.folder("home"), ("--reuid=47099", "--regid=47099", "--clear-groups")
+    os.chown(home, 47099, 47099)
+    command = box.world.meshtrace, "run", "--watch", home, "--", "mkdir", home / "made"
+    result = finish(box.spawn("setpriv", *ids, *command))
+    assert (result.code, "create  home/made" in result.out) == (1, True), result
+
+
 # ---- explain ----
 
 SETTINGS = """\

@@ -67,6 +67,9 @@ def find_owner(who: str | int) -> Owner:
     try:
         entry = pwd.getpwuid(who) if isinstance(who, int) else pwd.getpwnam(who)
     except (KeyError, ValueError):
+        if str(who) == str(os.geteuid()):  # as in a container that was started with --user
+            home, groups = os.environb.get(b"HOME", b"/"), tuple(os.getgroups())
+            return Owner(str(who), os.geteuid(), os.getegid(), groups, home, b"/bin/sh")
         raise UsageError(f"there is no user {who}", "name the tools' owner with --user") from None
     return Owner(
         name=entry.pw_name,

@@ -14,7 +14,7 @@ from tracer.report.text.runs import (
     output_lines,
     painted_verdict,
 )
-from tracer.results import Category, Op
+from tracer.results import Category, Op, Verdict
 from tracer.system.paths import folders_above, is_within
 from tracer.text import command_line, counted, plain, span
 from tracer.views.runs import FrameView, RunView, WriteView, by_folder, exit_words
@@ -63,7 +63,7 @@ def project_lines(run: RunView, places: Places, watch: tuple[bytes, ...]) -> Ite
         yield doubtful(f"  {run.advice}")
     if run.kept:
         yield faint(f"  What it wrote is kept for a while in {plain(run.kept)}")
-    if run.backend == "overlay" and not run.forged:
+    if run.backend == "overlay" and run.verdict is Verdict.CLEAN:
         yield faint("  " + _UNSEEN.format(" and ".join(map(plain, watch))))
     if run.forged and run.explain and run.slow_lines is None:
         yield f"  Find the line: {command_line(run.explain)}"
