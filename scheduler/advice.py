@@ -66,11 +66,10 @@ def advise(
     """`costs` are the known ones, of a corpus of that many tools."""
     recent = summarise_passes(samples)
     overhead, room = recent.overhead if recent else 0.0, min(schedule.window, schedule.cadence)
-    # A tool that has yet to run is as likely to hang as the others.
-    unknown = (tools - len(costs)) * fmean(cost.most for cost in costs.values())
 
     def work_without(names: Collection[bytes]) -> Work:
         kept = [cost for name, cost in costs.items() if name not in names]
+        unknown = (tools - len(costs)) * fmean(cost.most for cost in kept)
         return _work(kept, unknown + (tools - len(names)) * overhead)
 
     whole = work_without(())

@@ -26,7 +26,7 @@ BODIES = {
     "key-probe": "exit 1",
 }
 # A machine with the default folders needs none of these.
-_BOX_FLAGS = r' <span class="word">--(?:state|config|user|copy-dir)</span> (?:<span.*?</span>|\w+)'
+_BOX_FLAGS = r' <span class="word">--(?:state|config|user|copy-dir|watch|tools)</span> (?:<span.*?</span>|\w+)'
 CONFIG = """[tool.mesh-dns-ping]
 accept = [{path = "dns.cache", reason = "only a cache"}]
 """
@@ -51,7 +51,7 @@ def test_draw_the_page(box, browser):
     page = write_page(box)
     stop_observer(observer)
     text = page.read_text().replace(f"{box.mesh}", "~/.mesh").replace(f"{box.bin}", "~/.local/bin")
-    text = re.sub(_BOX_FLAGS, "", text)
+    text = re.sub(_BOX_FLAGS, "", text).replace(f"{box.root}/shifted-", "/usr/local/bin/")
     page.write_text(text.replace(f"on {os.uname().nodename}", "on node-1"))
     browser.open(page)
     assert "forgeries were contained" in browser.text("#action")

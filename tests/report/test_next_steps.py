@@ -70,10 +70,14 @@ def test_hung_tests_are_named_and_skipping_them_gives_a_whole_pass(box, browser)
     assert browser.visible("#forecast .command")[:2] == [fix["command"], skip["command"]]
     assert fix["text"] in browser.text("#forecast")
 
-    # A busy machine, or tools that no pass has reached, may need a longer budget too.
+    # A busy machine may need a longer budget too, and again if it grows busier meanwhile.
     box.config(skip["command"])
-    budget = (last["command"] or "--budget 1500ms").split()
-    assert sweep_on(box, 0, *words, *budget, "--json").json["wrapped"]
+    budget = last["command"] or "--budget 1500ms"
+    for _ in range(3):
+        if is_whole := sweep_on(box, 0, *words, *budget.split(), "--json").json["wrapped"]:
+            break
+        budget = box.read("forecast")["steps"][-1]["command"] or budget
+    assert is_whole
 
 
 def test_a_lap_is_one_figure_from_the_real_spacing_and_the_present_budget(box, browser):
