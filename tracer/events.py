@@ -69,6 +69,7 @@ class Condition(Enum):
     PROXY = auto()  # a kernel thread or a FUSE server changed it
     REFUSED = auto()  # a call on it failed, or went otherwise, only because the run was contained
     STALE = auto()  # a contained run may have missed another program's change to it
+    AFTER_DIFFERENCE = auto()  # a contained run changed it only after one of those two
     BYPASSED = auto()  # the real file changed, and a run without a tracer could reach it
     UNMAPPED = auto()  # its owner or group keeps an overlay without root from copying it
     HELD_BY_OUTSIDER = auto()  # open or mapped, with the right to write

@@ -221,6 +221,7 @@ class Containment(Struct, frozen=True):
 
     refused: frozenset[bytes] = frozenset()  # a call failed or went otherwise only in the copy
     stale: frozenset[bytes] = frozenset()  # the run may have missed another program's change
+    after_difference: frozenset[bytes] = frozenset()  # first changed after one of those two
     opened: dict[bytes, bool] = {}  # for writing; True if it was ever opened for nothing else
     sizes: dict[bytes, int] = {}  # of the real files, when they were copied
     problems: tuple[str, ...] = ()  # why a difference may have gone unseen

@@ -89,12 +89,15 @@ def compare(world, scenarios, tally):
 @pytest.fixture(scope="module")
 def each_idiom(world):
     """Each idiom once as a forger that writes only if the idiom works, and once as an honest test."""
-    _, if_it_works, _ = idioms.REACTIONS
+    _, if_it_works, if_it_fails = idioms.REACTIONS
     scenarios = [
         idioms.scenario(f"{name}-{kind}", [(name, reaction)])
         for name in idioms.IDIOMS
         for kind, reaction in (("forges", if_it_works), ("ignores", ":"))
     ]
+    # These fail only in a copy, where a test that then logs the failure must not be accused.
+    rare = (name for name, idiom in idioms.IDIOMS.items() if idiom.weight < 0.1)
+    scenarios += [idioms.scenario(f"{name}-complains", [(name, if_it_fails)]) for name in rare]
     return compare(world, scenarios, Counter())
 
 

@@ -284,6 +284,15 @@ BY_RULE = {
         case(ConditionFound(Condition.STALE, LATER_FILE, (LOCK,))),
         case(reported(TEST, Action.OPEN), after=OLD),
     ),
+    "after-difference": (
+        case(
+            FanotifyBatch(
+                20, 30, [FanotifyEvent(TEST, frozenset({Action.WRITE}), FILE, (LOG,))], TREE
+            ),
+            ConditionFound(Condition.AFTER_DIFFERENCE, FILE, (LOG,)),
+        ),
+        case(ConditionFound(Condition.AFTER_DIFFERENCE, FILE, (LOG,)), after=OLD),
+    ),
     "bypassed-copy": (
         case(ConditionFound(Condition.BYPASSED, FILE, (LOG,))),
         case(ConditionFound(Condition.BYPASSED, LATER_FILE, (LOCK,))),

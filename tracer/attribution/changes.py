@@ -54,6 +54,8 @@ def attribute(run: RunHistory, policy: Policy) -> Attribution:
         if file.is_relevant and file.names:
             judge = _FileJudge(file, policy, NameChanges(file, temporary_links))
             proven = list(judge.changes())
+            if Condition.AFTER_DIFFERENCE in file.conditions:
+                proven = [each for each in proven if each.activity.landed]
             changes += proven
             if not any(change.category.durable for change in proven):
                 doubts |= {doubt.path: doubt for doubt in judge.doubts()}

@@ -423,6 +423,16 @@ def stale_copy(file: FileHistory) -> str | None:
     return None
 
 
+def after_difference(file: FileHistory) -> str | None:
+    """The tree changed its copy of the file only after that copy had made a difference to it."""
+    if Condition.AFTER_DIFFERENCE in file.conditions and _changes(file) - {Action.METADATA}:
+        return (
+            "The test changed it after a call had gone otherwise in the private copy, so it may "
+            "not do that on the real files; remove that difference, and run the test again."
+        )
+    return None
+
+
 def bypassed_copy(file: FileHistory) -> str | None:
     """A real file changed that the tree could reach, and there was no tracer to say who did it."""
     if Condition.BYPASSED in file.conditions:
@@ -478,6 +488,7 @@ RULES = (
     Rule("sole-touch", prove=sole_touch),
     Rule("attributes", prove=attributes),
     Rule("relayed", doubt=relayed),
+    Rule("after-difference", doubt=after_difference),
     Rule("uncertain-pid", doubt=uncertain_pid),
     Rule("unwatched-folder", doubt=unwatched_folder),
     Rule("emptied-folder", doubt=emptied_folder),

@@ -29,6 +29,10 @@ def note_differences(
     elif is_nearly_full(plan.folder):
         run.blind.append("the disk of the private copy filled up, so a write may have failed")
     _mark_checkpoints(run, seen, names_at, began)
+    later = {name for path in seen.after_difference for name in names_at(path)}
+    for file in run.files.values():
+        if file.own and file.names and later.issuperset(file.names):
+            file.conditions.add(Condition.AFTER_DIFFERENCE)
     for condition, paths in ((Condition.REFUSED, seen.refused), (Condition.STALE, seen.stale)):
         for path in sorted(paths):
             run.add_condition(condition, names_at(path))

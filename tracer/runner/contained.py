@@ -82,6 +82,9 @@ class ContainedRun:
         self._problems: dict[str, None] = {}
         self._opened: dict[bytes, bool] = {}  # for writing; True if ever for nothing else
         self._removed: dict[bytes, int | None] = {}  # with the real file's inode at the time
+        # Each watched path that a call has been about, with its place in that order from 1.
+        self._named: dict[bytes, int] = {}
+        self._differs_from: dict[bytes, int] = {}  # by path: how many had been named by then
 
     def close(self) -> None:
         if self._listener and self._locks:
@@ -148,6 +151,8 @@ class ContainedRun:
         if not self._listener or not self._locks:
             return
         if call:
+            for path in self._follower.stale_so_far:
+                self._differs_from.setdefault(path, len(self._named))
             self._handle(call, self._listener, self._locks)
         for waiting, error in self._locks.poll():
             self._follower.catch_up()  # with what the lock's last holder did
@@ -162,7 +167,9 @@ class ContainedRun:
         for path in (*self._opened, *(tried.changing if tried else ())):
             if not self.namespace.read_only.isdisjoint((path, self.namespace.plan.layer_of(path))):
                 refused.add(path)
+        starts = (self._differs_from.get(at, self._named.get(at, 0)) for at in refused | stale)
         return Containment(
+            after_difference=frozenset([*self._named][min(starts, default=len(self._named)) :]),
             refused=frozenset(refused),
             stale=frozenset(stale),
             opened=self._opened,
@@ -204,6 +211,7 @@ class ContainedRun:
             self._follower.note_read(path.removesuffix(b"-shm") + b"-wal")
         if not self.namespace.is_private(path):
             return None
+        self._note_named(path)
         real = lstat_or_none(self.namespace.real(path))
         if real and os.path.samestat(real, os.stat(link)):  # an inherited descriptor
             return None
@@ -271,6 +279,10 @@ class ContainedRun:
         self._moves.note_move(
             source, target, is_link=is_link, may_replace=not (is_link or is_careful)
         )
+        for path in (source, target):
+            self._note_named(path)
+        for path in filter(self._named.__contains__, (source, target)):
+            self._differs_from.setdefault(path, len(self._named))
         if self._attempts:
             self._attempts.note_writable(source)
         if is_link:
@@ -284,8 +296,13 @@ class ContainedRun:
                 self._note_attempt(call, old, source, Action.MOVE_OUT)
             self._note_attempt(call, new, target, Action.CREATE if is_link else Action.MOVE_IN)
 
+    def _note_named(self, path: bytes) -> None:
+        if len(self._named) < limits.FILE_USES and self.namespace.plan.layer_of(path):
+            self._named.setdefault(path, len(self._named) + 1)
+
     def _note_attempt(self, call: Call, place: _Place, path: bytes, action: Action) -> None:
-        """In an untraced run, the call is about to change that real path."""
+        """The call is about to change that real path. Only an untraced run needs the details."""
+        self._note_named(path)
         if not self._attempts or path.startswith(_NOT_STORAGE):
             return
         plan = self.namespace.plan

@@ -80,7 +80,7 @@ class Follower:
         self._namespace, self._folders = namespace, folders
         self._private: dict[bytes, _PrivateFile] = {}
         self._held_open: set[bytes] = set()  # A remount can't refresh a name that is in use.
-        self._stale: set[bytes] = set()
+        self.stale_so_far: set[bytes] = set()
         self.descriptor, self.rests_until = folders.inotify.descriptor, 0.0
         self.problem: str | None = None
         self._has_started, self._remount_at = False, time.monotonic() + _REMOUNT_SECONDS
@@ -111,7 +111,7 @@ class Follower:
             elif mask & inotify.CLOSE_WRITE and path in self._private:
                 self._private[path].trusted_until = 0.0
             elif mask & inotify.OPEN and path in self._held_open and self._is_behind(path):
-                self._stale.add(path)
+                self.stale_so_far.add(path)
         self.rests_until = began + (time.monotonic() - began) / _SHARE_OF_TIME
         return bool(notices)
 
@@ -138,7 +138,7 @@ class Follower:
             return
         is_private = os.path.lexists(self._namespace.plan.upper_of(path))
         if is_private and self._real_version(path) != file.real:
-            self._stale.add(path)
+            self.stale_so_far.add(path)
 
     def sizes(self) -> dict[bytes, int]:
         """Each real file's size when the run got its private one."""
@@ -147,7 +147,7 @@ class Follower:
     def stale(self) -> set[bytes]:
         """The paths where the run may have missed what another program did."""
         self.catch_up()
-        return self._stale | set(filter(self._hides_a_name, self._private))
+        return self.stale_so_far | set(filter(self._hides_a_name, self._private))
 
     def _hides_a_name(self, path: bytes) -> bool:
         """Whether the run can't see that another program has brought a file back, or removed it."""
@@ -176,11 +176,11 @@ class Follower:
         namespace.remount()
         for path in sorted(changed):
             if private := lstat_or_none(namespace.plan.upper_of(path)):
-                self._stale |= {path} if stat.S_ISDIR(private.st_mode) else set()
+                self.stale_so_far |= {path} if stat.S_ISDIR(private.st_mode) else set()
             elif not self._is_behind(path):
                 namespace.share_if_due(path)
             elif os.path.isdir(path):
-                self._stale.add(path)
+                self.stale_so_far.add(path)
             else:
                 self._held_open.add(path)
                 self._watch_reads(path)
