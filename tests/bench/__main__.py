@@ -11,6 +11,7 @@ BENCHMARKS = {
     function.__name__: function
     for function in (
         overhead.full_pass,
+        overhead.forking_pass,
         overhead.empty_tools,
         overhead.bystander,
         overhead.start_up,

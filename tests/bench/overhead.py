@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import os
 import sys
 from functools import partial
 
@@ -54,7 +55,7 @@ def under_fatrace(box):
 
 
 def full_pass(box):
-    """700 bash tools of 70 ms, 5% forgers, 150 busy logs; start-up included (target 1.08x, contained 1.15x)"""
+    """700 bash tools of 70 ms, 5% forgers, 150 busy logs; start-up included (target 1.10x contained)"""
     box.undo.enter_context(box.on_filesystem("ext4"))
     box.noise(*(f"{number}.log" for number in range(150)))
     shell_corpus(box, 700, work_of_70_ms(box))
@@ -71,6 +72,22 @@ def full_pass(box):
     )
     for name in ("meshtrace", "contained", "sizes", "strace", "fatrace"):
         yield f"{name} / bare loop: {ratio(seconds[name], seconds['bare'])} s"
+
+
+def forking_pass(box):
+    """700 bash tools that each start 65 processes, 150 busy logs; start-up included (target 1.10x)"""
+    box.undo.enter_context(box.on_filesystem("ext4"))
+    box.noise(*(f"{number}.log" for number in range(150)))
+    count = int(os.environ.get("MESHTRACE_BENCH_TOOLS", "700"))
+    shell_corpus(box, count, "for i in {1..32}; do date | tr a b; done\n")
+    seconds = rounds(
+        3,
+        contained=lambda: fresh_sweep(box, "--contain").seconds,
+        bare=lambda: bare_loop(box),
+        fatrace=lambda: under_fatrace(box),
+    )
+    for name in ("contained", "fatrace"):
+        yield f"{name} / bare loop, {count} tools: {ratio(seconds[name], seconds['bare'])} s"
 
 
 def empty_tools(box):
