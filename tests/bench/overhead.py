@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import os
 import sys
 from functools import partial
 
