@@ -45,7 +45,9 @@ def check_readings(box, readings, user=None):
     never_stale = box.config('stale_after = "3650d"')
     for call, old in readings.items():
         kept = {key: value for key, value in old.items() if key not in UNSTABLE.get(call, ())}
-        new = box.meshtrace(*call.split(), *never_stale, "--json", user=user).json
+        printed = box.meshtrace(*call.split(), *never_stale, "--json", user=user).out
+        # A printed command has the program's path where its bare name would not be found.
+        new = json.loads(printed.replace(str(box.world.meshtrace), "meshtrace"))
         assert cut_to(kept, new) == kept, call
     assert box.read("blame", "chat.log")["unverified_writes"] == 2
 

@@ -112,7 +112,7 @@ def test_demo_names_exactly_the_forgers(box):
     tools = (CHECKOUT / "demo/tools").iterdir()
     assert named == {tool.name for tool in tools if "Forger:" in tool.read_text()}
     assert "Other writers" in result.out
-    assert "Days per lap" in result.out
+    assert "no budget can close the pass" in result.out
     assert re.search(
         r"^forged .*heartbeat.log .*by mesh-heartbeat.*\nalive .*chat.log", result.out, re.M
     )

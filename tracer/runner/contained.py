@@ -23,7 +23,7 @@ from tracer.runner.namespace import Namespace
 from tracer.runner.protocol import Launch
 from tracer.system import libc, processes
 from tracer.system.owner import Owner
-from tracer.system.paths import is_within, lstat_or_none
+from tracer.system.paths import folders_above, is_within, lstat_or_none
 from tracer.system.seccomp import Call, Listener, Rule, compile_filter
 from tracer.text import plain
 
@@ -167,9 +167,8 @@ class ContainedRun:
         for path in (*self._opened, *(tried.changing if tried else ())):
             if not self.namespace.read_only.isdisjoint((path, self.namespace.plan.layer_of(path))):
                 refused.add(path)
-        starts = (self._differs_from.get(at, self._named.get(at, 0)) for at in refused | stale)
         return Containment(
-            after_difference=frozenset([*self._named][min(starts, default=len(self._named)) :]),
+            after_difference=self._named_after(refused | stale),
             refused=frozenset(refused),
             stale=frozenset(stale),
             opened=self._opened,
@@ -177,6 +176,13 @@ class ContainedRun:
             problems=(*self._problems, *filter(None, [self._follower.problem])),
             attempts=tried,
         )
+
+    def _named_after(self, differing: set[bytes]) -> frozenset[bytes]:
+        """The paths that the run first named after its copy had made a difference."""
+        starts = (self._differs_from.get(at, self._named.get(at, 0)) for at in differing)
+        later = [*self._named][min(starts, default=len(self._named)) :]
+        # mv answers a refused move of a folder by copying its files: that is still the same move.
+        return frozenset(path for path in later if differing.isdisjoint(folders_above(path)))
 
     def _install_filter(self) -> None:
         rules = _RULES + attempts.RULES * bool(self._attempts) + calls.RULES * bool(self._log)
