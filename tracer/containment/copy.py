@@ -31,6 +31,7 @@ class Copy(ABC):
     """The overlays that a supervisor has mounted. A subclass gets their events."""
 
     device = 0  # of the filesystem whose sight holds for the private files
+    first_change: int | None = None  # a descriptor that reports it, if there has been none so far
 
     def __init__(self, overlays: Overlays, index: Index) -> None:
         self.plan, self._tree, self._descriptors = overlays

@@ -3,6 +3,7 @@
 import os
 import select
 import subprocess
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,6 +12,9 @@ from tracer.system.owner import Owner
 
 _PIPE_BYTES = 1 << 20
 _BUFFER = memoryview(bytearray(_PIPE_BYTES))  # os.read would map and unmap this much on each call
+# Waking for each line would slow a test by more than tracing does. So output that nobody is shown
+# is left in its pipe for longer and longer, while it comes too slowly to fill that.
+_FIRST_REST, _LONGEST_REST, _SLOW_BYTES = 0.002, 0.1, 4096
 
 
 @dataclass
@@ -18,6 +22,8 @@ class _Stream:
     source: int
     sink: int | None
     unsent: bytes = b""
+    rest: float = 0.0
+    rests_until: float = 0.0
 
 
 class Output:
@@ -40,7 +46,9 @@ class Output:
 
     def wait(self, seconds: float, also: list[int]) -> list[int]:
         """Move output along until something happens. Returns those of `also` that are readable."""
-        sources = [stream.source for stream in self._streams if not stream.unsent]
+        now = time.monotonic()
+        sources = [s.source for s in self._streams if not s.unsent and s.rests_until <= now]
+        seconds = min([seconds, *(s.rests_until - now for s in self._streams if s.rests_until > now)])
         sinks = [s.sink for s in self._streams if s.unsent and s.sink is not None]
         readable, writable, _ = select.select(sources + also, sinks, [], min(max(seconds, 0), 60))
         for stream in list(self._streams):
@@ -83,6 +91,10 @@ class Output:
             self._streams.remove(stream)
         elif stream.sink is not None:
             stream.unsent += chunk
+        else:
+            longer = min(max(stream.rest * 8, _FIRST_REST), _LONGEST_REST)
+            stream.rest = longer if len(chunk) < _SLOW_BYTES else 0.0
+            stream.rests_until = time.monotonic() + stream.rest
 
     def _show(self, stream: _Stream, most: int) -> None:
         assert stream.sink is not None

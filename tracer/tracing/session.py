@@ -28,7 +28,8 @@ from tracer.tracing.sources import TRIES, KernelSources
 
 log = logging.getLogger(__name__)
 
-_DRAIN_SECONDS = 0.01
+# Each drain takes time from the test, so they are rarer while no run has changed its copy.
+_DRAIN_SECONDS, _QUIET_DRAIN_SECONDS = 0.01, 0.2
 _FRESH_CONTROL_SECONDS = 0.1  # A closing control this recent also opens the next run.
 _FEW_FILES = 100
 
@@ -104,11 +105,8 @@ class Session:
 
     def wait(self) -> list[RunResult]:
         """Drain the sources once, soon, and return the runs that have ended."""
-        poll = select.poll()
         running = {each: run for each, run in self._runs.items() if not run.ending}
-        for source in [each.channel.fileno() for each in running] + self.sources.wake_on():
-            poll.register(source, select.POLLIN)
-        ready = {descriptor for descriptor, _ in poll.poll(_DRAIN_SECONDS * 1000)}
+        ready = self._poll(running)
         self.sources.drain()
         if not ready and len(self.sources.index.stale) < _FEW_FILES:
             self.sources.index.refresh()  # now, and not between two runs
@@ -146,6 +144,17 @@ class Session:
         self._undo.callback(made.close)
         self._undo.callback(self._close_supervisors)  # The runs must end before their copies go.
         return made
+
+    def _poll(self, running: dict[Supervisor, LiveRun]) -> set[int]:
+        """Wait until a drain is due, and return the descriptors that are readable."""
+        copies = (run.copy for run in running.values() if run.copy)
+        quiet = [copy.first_change for copy in copies if copy.first_change]
+        is_quiet = len(quiet) == len(self._runs) and not self._settings.sink
+        poll = select.poll()
+        for source in [each.channel.fileno() for each in running] + self.sources.wake_on() + quiet:
+            poll.register(source, select.POLLIN)
+        seconds = _QUIET_DRAIN_SECONDS if is_quiet else _DRAIN_SECONDS
+        return {descriptor for descriptor, _ in poll.poll(seconds * 1000)}
 
     def _mount(self, supervisor: Supervisor) -> tuple[Supervisor, Contain]:
         def plan(folder: bytes) -> Contain:
