@@ -51,7 +51,6 @@ def main():
         for name in names:
             print(f"\n{name}: {BENCHMARKS[name].__doc__}")
             with Box(world) as box:
-                box.is_uncontained = True  # A benchmark of containment gives --contain.
                 for line in BENCHMARKS[name](box):
                     print(f"  {line}", flush=True)
 

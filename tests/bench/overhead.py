@@ -63,13 +63,13 @@ def full_pass(box):
     seconds = rounds(
         5,
         strace=lambda: bare_loop(box, wrapper=strace),
-        meshtrace=lambda: fresh_sweep(box).seconds,
+        uncontained=lambda: fresh_sweep(box, "--no-contain").seconds,
         bare=lambda: bare_loop(box),
-        contained=lambda: fresh_sweep(box, "--contain").seconds,
+        contained=lambda: fresh_sweep(box).seconds,
         fatrace=lambda: under_fatrace(box),
         sizes=lambda: bare_loop(box, compare_sizes),
     )
-    for name in ("meshtrace", "contained", "sizes", "strace", "fatrace"):
+    for name in ("contained", "uncontained", "sizes", "strace", "fatrace"):
         yield f"{name} / bare loop: {ratio(seconds[name], seconds['bare'])} s"
 
 
@@ -81,7 +81,7 @@ def forking_pass(box):
     shell_corpus(box, count, "for i in {1..32}; do date | tr a b; done\n")
     seconds = rounds(
         3,
-        contained=lambda: fresh_sweep(box, "--contain").seconds,
+        contained=lambda: fresh_sweep(box).seconds,
         bare=lambda: bare_loop(box),
         fatrace=lambda: under_fatrace(box),
     )
@@ -90,13 +90,13 @@ def forking_pass(box):
 
 
 def empty_tools(box):
-    """700 tools that exit at once; start-up aside (target 2 ms more a tool)"""
+    """700 tools that exit at once, uncontained; start-up aside (target 2 ms more a tool)"""
     for number in range(700):
         box.tool(f"mesh-{number:04}")
     seconds = rounds(
         7,
-        whole=lambda: fresh_sweep(box).seconds,
-        start_up=lambda: fresh_sweep(box, "--budget", "1ms", ok=(4,)).seconds,
+        whole=lambda: fresh_sweep(box, "--no-contain").seconds,
+        start_up=lambda: fresh_sweep(box, "--no-contain", "--budget", "1ms", ok=(4,)).seconds,
         bare=lambda: bare_loop(box),
     )
     extra = [((w - s) / 699 - b / 700) * 1000 for w, s, b in zip(*seconds.values(), strict=True)]
@@ -104,7 +104,7 @@ def empty_tools(box):
 
 
 def containment(box):
-    """what --contain adds to a run, with 10,000 and 100,000 watched files (target 5 ms)"""
+    """what containment adds to a run, with 10,000 and 100,000 watched files (target 5 ms)"""
     for number in range(400):
         box.tool(f"mesh-{number:04}", 'echo alive >> "$MESH_HOME/chat.log"' * (number % 20 == 0))
 
@@ -116,7 +116,7 @@ def containment(box):
         for number in folders:
             sh(box.world.deeds, "files", box.folder(f"mesh/{number}") / "file", 100)
         costs = rounds(
-            3, contained=lambda: milliseconds_a_run("--contain"), plain=milliseconds_a_run
+            3, contained=milliseconds_a_run, plain=partial(milliseconds_a_run, "--no-contain")
         )
         extra = [a - b for a, b in zip(costs["contained"], costs["plain"], strict=True)]
         yield f"{folders.stop * 100:,} files: {spread(extra, ' ms')}"
@@ -198,7 +198,7 @@ def depth(box):
 
     runs = rounds(
         3,
-        sweep=lambda: fresh_sweep(box, "--contain"),
+        sweep=lambda: fresh_sweep(box),
         root=measured,
         rootless=lambda: measured(user=box.owner.pw_name),
     )

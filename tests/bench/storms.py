@@ -12,23 +12,23 @@ from tests.bench.overhead import shell_corpus
 def storm(box, label, body, size):
     log = box.mesh / "storm.log"
     box.tool("mesh-storm", f'L="{log}"; DEEDS="{box.world.deeds}"\n{body}')
-    tests = []
 
-    def traced():
+    def traced(*words):
         box.write(log)
-        report = fresh_report(box)
+        report = fresh_report(box, *words)
         (run,) = report["runs"]
         assert (sum(write["bytes"] for write in run["writes"]), run["events_lost"]) == (size, 0)
-        tests.append(run["seconds"])
         return report["seconds"]
 
     def untraced():
         box.write(log)
         return bare_loop(box)
 
-    seconds = rounds(5, traced=traced, untraced=untraced)
-    yield f"{label}, the test alone: {ratio(tests, seconds['untraced'])} s"
-    yield f"{label}, until stored: {ratio(seconds['traced'], seconds['untraced'])} s; bytes exact, none lost"
+    seconds = rounds(
+        5, uncontained=lambda: traced("--no-contain"), untraced=untraced, contained=traced
+    )
+    for name in ("uncontained", "contained"):
+        yield f"{label}, {name}, until stored: {ratio(seconds[name], seconds['untraced'])} s"
 
 
 def million_lines(box):
@@ -80,7 +80,7 @@ def noisy_outsiders(box):
 def replacing_outsider(box):
     """`run -- sleep` beside a program that replaces a file without a pause (target: TERM in 2 s)"""
     box.spawn(box.world.deeds, "replace", box.write(box.mesh / "state"))
-    words = ("run", "--contain", "--json", "--timeout", "10m", "--", "sleep")
+    words = ("run", "--json", "--timeout", "10m", "--", "sleep")
     whole = timed(box, box.world.meshtrace, *words, "3", ok=(0, 2))
     yield f"a run of 3 s took {whole.seconds:.1f} s: {json.loads(whole.out)['runs'][0]['reason']}"
     waits = []
