@@ -166,8 +166,18 @@ def test_the_mesh_folder_keeps_its_rules(project):
     assert project.changes(run) == {"write:~/.mesh/a.log", "create:test.log"}
 
 
-def test_a_write_through_a_link_out_of_the_home_is_not_clean(project):
-    run = project.run("echo two >> ~/far/file")
+@pytest.mark.parametrize(
+    "script",
+    [
+        "echo two >> ~/far/file",
+        "cd ~/far; echo two >> file",
+        "cd ../far; cd -P .; mv file other",
+        "find ~/far/ -name file -delete",
+    ],
+)
+def test_a_write_through_a_link_out_of_the_home_is_not_clean(project, script):
+    assert project.run("cd ~/far; cat file; : >> file")["verdict"] == "clean"
+    run = project.run(script)
     assert (run["status"], run["doubts"][0]["rule"]) == (2, "bypassed-copy")
 
 

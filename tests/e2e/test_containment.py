@@ -208,11 +208,22 @@ def test_file_that_is_held_open_and_replaced_is_not_read_again_unnoticed(box):
 
 @pytest.mark.parametrize("user", [OWNER, None])
 def test_copy_that_hides_what_another_program_did_is_not_clean(box, user):
+    def python(code):
+        return f"/usr/bin/python3 -c 'import ctypes, os, sys; {code}'"
+
+    how = "(ctypes.c_uint64 * 3)(os.O_WRONLY)"
+    openat2 = (
+        f"ctypes.CDLL(None).syscall(437, -100, os.fsencode(sys.argv[1]), {how}, ctypes.c_long(24))"
+    )
     box.serve_outside()
     # How each test gets its own file, and what is then done to the real one.
     cases = {
         "chmod": ("chmod 600 $f", "echo new > $f"),
         "atime": ("touch -ac $f", "echo new > $f"),
+        "fchmod": (python("os.fchmod(0, 0o600)") + " < $f", "echo new > $f"),
+        "futimens": (python("os.utime(0)") + " < $f", "echo new > $f"),
+        "lchown": (python("os.lchown(sys.argv[1], os.getuid(), -1)") + " $f", "echo new > $f"),
+        "openat2": (python(openat2) + " $f", "echo new > $f"),
         "removed": (": >> $f", "rm $f"),
         "left-alone": ("chmod 600 $f; : >> $f", ":"),
     }

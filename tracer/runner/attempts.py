@@ -10,7 +10,7 @@ import struct
 from tracer import limits
 from tracer.results import Attempts
 from tracer.runner.namespace import is_special
-from tracer.system.paths import lstat_or_none
+from tracer.system.paths import folders_above, lstat_or_none
 from tracer.system.processes import descriptor_link, read_memory, read_string, resolved_for
 from tracer.system.seccomp import Call, Rule
 
@@ -35,6 +35,7 @@ class AttemptLog:
         self._changing: set[bytes] = set()
         # The real files that it reached by a watched name: that name, and the file before.
         self._bypassing: dict[bytes, tuple[bytes, object]] = {}
+        self.linked_folders: dict[bytes, bytes] = {}  # those that it entered by one: that name
 
     def result(self) -> Attempts:
         bypassed = (
@@ -50,6 +51,13 @@ class AttemptLog:
 
     def note_change(self, path: bytes) -> None:
         self._add(self._changing, path)
+
+    def through_link(self, path: bytes) -> bytes:
+        """The watched name of a path in a linked folder. Any other path stays as it is."""
+        for folder in folders_above(path):
+            if name := self.linked_folders.get(folder):
+                return name + path[len(folder) :]
+        return path
 
     def note_bypass(self, path: bytes, name: bytes) -> None:
         status = lstat_or_none(path)

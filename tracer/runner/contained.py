@@ -7,6 +7,7 @@ pay nothing.
 import os
 import select
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -40,21 +41,31 @@ _CREATING = {
 }
 # These give the run its own file, as opening it for writing does.
 _COPYING = {
-    **dict.fromkeys(("chmod", "chown", "truncate", "setxattr", "utime", "utimes"), (None, 0)),
-    **dict.fromkeys(("fchmodat", "fchownat", "utimensat"), (0, 1)),
+    **dict.fromkeys(("chmod", "chown", "truncate", "utime", "utimes"), (None, 0)),
+    **dict.fromkeys(("setxattr", "removexattr"), (None, 0)),
+    **dict.fromkeys(("fchmodat", "fchmodat2", "fchownat", "futimesat", "utimensat"), (0, 1)),
 }
+_COPYING_UNFOLLOWED = ("lchown", "lsetxattr", "lremovexattr")
+_COPYING_OPENED = ("fchmod", "fchown", "fsetxattr", "fremovexattr")
 _MOUNTING = {"mount": (None, 1), "umount2": (None, 0), "move_mount": (2, 3)}
-_OPENING = {"creat": (None, 0), "open": (None, 0), "openat": (0, 1)}  # The flags follow the path.
+_OPENING = {"creat": (None, 0), "open": (None, 0), "openat": (0, 1), "openat2": (0, 1)}
+_WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+
+
+def _opens_with(*flags: int) -> list[Rule]:
+    places = (("open", 1), ("openat", 2))
+    return [Rule(name, ((at, flag, flag),)) for name, at in places for flag in flags]
+
+
 _RULES = (
-    *map(Rule, (*_MOVING, *_REMOVING, *_CREATING, *_COPYING, *_MOUNTING, "creat")),
-    *(
-        Rule(name, ((_OPENING[name][1] + 1, flag, flag),))
-        for name in ("open", "openat")
-        for flag in (os.O_WRONLY, os.O_RDWR, os.O_CREAT)
-    ),
+    *map(Rule, (*_MOVING, *_REMOVING, *_CREATING, *_MOUNTING, "creat", "openat2")),
+    *map(Rule, (*_COPYING, *_COPYING_UNFOLLOWED, *_COPYING_OPENED)),
+    *_opens_with(os.O_WRONLY, os.O_RDWR, os.O_CREAT),
     *locks.RULES,
     *tmux.RULES,
 )
+# Where no walk has found the links that lead out of the watch, these show the run following one.
+_ENTERING_RULES = (Rule("chdir"), *_opens_with(os.O_DIRECTORY))
 _NOT_STORAGE = (b"/dev/pts/", b"/proc/", b"/sys/")
 _CLONE_FS, _RENAME_NOREPLACE = 0x200, 0x1
 _LOCK_POLL_SECONDS, _START_POLL_SECONDS = 0.002, 0.0005
@@ -186,6 +197,8 @@ class ContainedRun:
 
     def _install_filter(self) -> None:
         rules = _RULES + attempts.RULES * bool(self._attempts) + calls.RULES * bool(self._log)
+        if self.namespace.plan.walked is not None:
+            rules += _ENTERING_RULES
         try:
             self._listener = Listener(rules)
         except OSError as error:
@@ -226,13 +239,12 @@ class ContainedRun:
     def _examine(self, call: Call) -> bool:
         """True if the call is to succeed without going on."""
         name = call.name
-        if name in _COPYING:
-            with suppress(OSError):  # utimensat may have no path
-                self._note_copying(path := os.path.realpath(_path_in(call, *_COPYING[name])))
-                if os.path.lexists(path):
-                    self._note_attempt(call, _COPYING[name], path, Action.METADATA)
+        with suppress(OSError):
+            self._note_attributes(call)
         if name in _OPENING:
             self._note_open(call)
+        elif name == "chdir":
+            self._note_entry(call, (None, 0))
         elif name in _REMOVING:
             self._note_removal(path := _path_in(call, *_REMOVING[name]))
             if os.path.lexists(path):
@@ -258,9 +270,32 @@ class ContainedRun:
                 self._log.note_change(call, timed, Action.TOUCH)
         return False
 
+    def _note_attributes(self, call: Call) -> None:
+        """Note the file whose mode, owner, size or times the call sets, if it is such a call."""
+        name, place = call.name, _COPYING.get(call.name)
+        if place and call.arguments[place[1]]:
+            self._note_copying(path := os.path.realpath(_path_in(call, *place)))
+            if os.path.lexists(path):
+                self._note_attempt(call, place, path, Action.METADATA)
+        elif place or name in _COPYING_OPENED:  # With no path, utimensat means its descriptor.
+            link = processes.descriptor_link(call.thread, call.arguments[0])
+            self._note_copying(os.readlink(link))
+        elif name in _COPYING_UNFOLLOWED and not os.path.islink(path := _path_in(call, None, 0)):
+            self._note_copying(path)
+
+    def _note_entry(self, call: Call, place: _Place) -> None:
+        """The run enters or opens a folder, and may then use names that start there."""
+        if self._attempts and self.namespace.plan.layer_of(name := _as_named(call, *place)):
+            folder = os.path.realpath(_path_in(call, *place))
+            if not self.namespace.plan.layer_of(folder):
+                self._attempts.linked_folders[folder] = name
+
     def _note_open(self, call: Call) -> None:
         folder, string = _OPENING[call.name]
-        flags = os.O_WRONLY | os.O_CREAT if call.name == "creat" else call.arguments[string + 1]
+        flags = _flags_of(call)
+        if not flags & _WRITING_FLAGS:
+            self._note_entry(call, (folder, string))
+            return
         text = processes.read_string(call.thread, call.arguments[string])
         if text == b"/dev/null":
             return
@@ -317,8 +352,10 @@ class ContainedRun:
             if self._log:
                 self._log.note_change(call, path, action)
         # No walk has found the links that lead out of the watch.
-        elif plan.walked is not None and plan.layer_of(name := _as_named(call, *place)):
-            self._attempts.note_bypass(path, name)
+        elif plan.walked is not None:
+            name = self._attempts.through_link(_as_named(call, *place))
+            if plan.layer_of(name):
+                self._attempts.note_bypass(path, name)
 
     def _share_special(self, path: bytes) -> None:
         """Bind a socket or FIFO that no walk has found."""
@@ -349,6 +386,16 @@ class ContainedRun:
     def _real_inode(self, path: bytes) -> int | None:
         status = lstat_or_none(self.namespace.real(path))
         return status.st_ino if status else None
+
+
+def _flags_of(call: Call) -> int:
+    """The flags of a call that opens a file."""
+    if call.name == "creat":
+        return os.O_WRONLY | os.O_CREAT
+    argument = call.arguments[_OPENING[call.name][1] + 1]
+    if call.name == "openat2":  # They come first in its struct open_how.
+        return int.from_bytes(processes.read_memory(call.thread, argument, 8), sys.byteorder)
+    return argument
 
 
 def _as_named(call: Call, folder: int | None, string: int) -> bytes:

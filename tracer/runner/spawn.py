@@ -11,7 +11,7 @@ from tracer.runner.output import Output
 from tracer.runner.protocol import SUPERVISOR_NAME, Launch, Setup
 from tracer.system.libc import is_privileged, set_process_name
 from tracer.system.owner import Owner
-from tracer.system.paths import first_line
+from tracer.system.paths import first_line, open_fd
 from tracer.text import plain
 
 _NICE = 10
@@ -36,7 +36,9 @@ def spawn(
 
     # As root: the caller's folder is handed on even if the owner could not have walked to it.
     # By its path if contained, since a descriptor would lead back out of the namespace.
-    os.chdir(os.path.realpath(launch.folder) if is_contained else launch.folder)
+    path = os.path.realpath(launch.folder) if is_contained else launch.folder
+    with open_fd(path, os.O_PATH) as folder:
+        os.fchdir(folder)  # Under the filter, chdir would wait for the supervisor itself.
     with _child_credentials(setup.owner):
         try:
             return start(launch.executable, launch.argv)
