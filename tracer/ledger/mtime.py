@@ -10,7 +10,7 @@ from tracer.store.connection import OBSERVER_LOCK
 LookUp = Callable[[bytes], tuple[int, int] | None]
 
 _SECOND = 10**9
-_STORING = 4 * _SECOND  # A running observer has stored any change that is older than this.
+_STORING = 5 * _SECOND  # A running observer has stored any change that is older than this.
 _BUSY = 2 * _SECOND  # A sign of life this recent is as good as one just now.
 _POLL_SECONDS = 0.01
 
@@ -38,7 +38,7 @@ def signs_of_life(
 
 
 def await_observer(state: bytes, changed: int) -> None:
-    """Wait until a running observer has stored the changes up to that ctime, or 4 s after it."""
+    """Wait until a running observer has stored the changes up to that ctime, or 5 s after it."""
     while 0 <= time.time_ns() - changed < _STORING:
         try:
             # To open its lock wakes the observer, which sets the mtime to how far it has got.

@@ -60,7 +60,7 @@ def observe(options: Options, stop: Stop, seconds: float | None) -> dict[Verdict
         readers = undo.enter_context(closing(Readers(options)))
         with open_observer(settings, policy, tools, server) as seen:
             seen.follow_tools(policy)
-            seen.wake_on.append(readers.descriptor)
+            seen.wake_on += [readers.descriptor, stop.descriptor]
             queue = ResultQueue(store, options)
             store.wait_at_most(_STORE_TIMEOUT_SECONDS)
             watch = ", ".join(map(plain, options.watch))

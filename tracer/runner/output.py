@@ -48,7 +48,8 @@ class Output:
         """Move output along until something happens. Returns those of `also` that are readable."""
         now = time.monotonic()
         sources = [s.source for s in self._streams if not s.unsent and s.rests_until <= now]
-        seconds = min([seconds, *(s.rests_until - now for s in self._streams if s.rests_until > now)])
+        rests = [s.rests_until - now for s in self._streams if s.rests_until > now]
+        seconds = min([seconds, *rests])
         sinks = [s.sink for s in self._streams if s.unsent and s.sink is not None]
         readable, writable, _ = select.select(sources + also, sinks, [], min(max(seconds, 0), 60))
         for stream in list(self._streams):

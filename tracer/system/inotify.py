@@ -3,10 +3,10 @@
 import os
 import struct
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from tracer.system import libc
+from tracer.system.paths import queued_bytes
 
 ACCESS, MODIFY, ATTRIB, CLOSE_WRITE, OPEN = 0x1, 0x2, 0x4, 0x8, 0x20
 MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x40, 0x80, 0x100, 0x200
@@ -15,7 +15,6 @@ ONLY_FOLDER, NOT_THROUGH_LINK, NOT_AFTER_UNLINK = 0x100_0000, 0x200_0000, 0x400_
 _UNMOUNTED, _WATCH_ENDED = 0x2000, 0x8000
 
 _HEAD = struct.Struct("iIII")
-_READ_BYTES = 1 << 22  # more than a full queue of ordinary names
 
 
 class Notice(NamedTuple):
@@ -40,9 +39,8 @@ class Inotify:
 
     def read(self) -> Iterator[Notice]:
         """One batch of what is queued, which may be nothing."""
-        batch, at = b"", 0
-        with suppress(BlockingIOError):
-            batch = os.read(self.descriptor, _READ_BYTES)
+        size = queued_bytes(self.descriptor)
+        batch, at = os.read(self.descriptor, size) if size else b"", 0
         while at < len(batch):
             watch, mask, _, length = _HEAD.unpack_from(batch, at)
             at += _HEAD.size + length

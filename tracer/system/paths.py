@@ -7,6 +7,7 @@ import stat
 import struct
 import subprocess
 import tempfile
+import termios
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
@@ -63,6 +64,11 @@ def open_fd(path: bytes, flags: int) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def queued_bytes(descriptor: int) -> int:
+    """How much is waiting to be read from it."""
+    return int(struct.unpack("i", fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))[0])
 
 
 @contextmanager

@@ -55,8 +55,8 @@ def read(pid: int, name: str, size: int = 4096) -> bytes | None:
 
 def read_memory(pid: int, address: int, size: int) -> bytes:
     """Bytes from its memory. Raises OSError."""
-    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-        return os.pread(memory.fileno(), size, address)
+    with open_fd(b"/proc/%d/mem" % pid, os.O_RDONLY) as memory:
+        return os.pread(memory, size, address)
 
 
 def read_string(pid: int, address: int) -> bytes:

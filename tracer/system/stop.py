@@ -1,5 +1,6 @@
 """The request to end a pass in good order."""
 
+import os
 import select
 import signal
 
@@ -12,6 +13,7 @@ class Stop:
     def __init__(self, lifeline: int | None = None) -> None:
         """End of file on the pipe `lifeline` counts as a signal: its writer has exited."""
         self.signals = 0
+        self.descriptor = os.eventfd(0)  # readable after the first signal
         self._lifeline = lifeline
         signal.signal(signal.SIGINT, self._count)
         signal.signal(signal.SIGTERM, self._count)
@@ -28,3 +30,4 @@ class Stop:
     def _count(self, *_: object) -> None:
         Stop.is_signalled = True
         self.signals += 1
+        os.eventfd_write(self.descriptor, 1)

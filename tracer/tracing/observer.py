@@ -47,7 +47,7 @@ from tracer.watch.fanotify import FILE_CLOCK
 
 log = logging.getLogger(__name__)
 
-_SHORTEST_WAIT, _BUSY_WAIT, _LONGEST_WAIT = 0.02, 0.05, 1.4
+_SHORTEST_WAIT, _BUSY_WAIT, _LONGEST_WAIT = 0.02, 0.05, 3.0
 # With no run under way, the queue is read this share of the time, or once in the longest wait.
 _IDLE_SHARE = 0.002
 _COMPARISON_SHARE, _COMPARISON_SECONDS = 0.2, 1.0  # the second is the longest pause between two
@@ -186,7 +186,7 @@ class Observer:
             self._protected.server.set_words(self._words)
 
     def wait(self) -> Observed:
-        """Wait for a second or so, and return what has been decided."""
+        """Wait for at most a few seconds, and return what has been decided."""
         self._sleep()
         began = time.process_time()
         gone = self._gone() if time.monotonic() >= self._scan_at else None

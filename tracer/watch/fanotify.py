@@ -1,12 +1,10 @@
 """fanotify marks that report file handles. Notification class only: they can block nobody."""
 
 import errno
-import fcntl
 import mmap
 import os
 import select
 import struct
-import termios
 import threading
 import time
 from collections import deque
@@ -16,7 +14,7 @@ from typing import NamedTuple
 
 from tracer.errors import os_errors
 from tracer.system import libc
-from tracer.system.paths import by_descriptor
+from tracer.system.paths import by_descriptor, queued_bytes
 
 MODIFY = 0x2
 ATTRIB = 0x4
@@ -206,7 +204,7 @@ class MarkGroup:
                     self._read()
 
     def _queued_events(self) -> int:
-        return sum(map(_queued_bytes, self._descriptors())) // _METADATA.size
+        return sum(map(queued_bytes, self._descriptors())) // _METADATA.size
 
     def _read(self) -> None:
         self._empty_at = min(map(self._read_from, self._descriptors()))
@@ -225,10 +223,6 @@ class MarkGroup:
             if size < PART_BYTES - _LONGEST_EVENT:
                 return before
         return self._empty_at
-
-
-def _queued_bytes(descriptor: int) -> int:
-    return int(_LENGTH.unpack(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(_LENGTH.size)))[0])
 
 
 def _now() -> tuple[int, int]:
