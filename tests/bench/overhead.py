@@ -61,7 +61,7 @@ def full_pass(box):
     strace = ("strace", "-f", "--seccomp-bpf", "-e", FILE_CALLS, "-o", box.root / "strace.out")
     compare_sizes = f'a=$({SIZES}); {{ "$tool" --test; [[ $a == $({SIZES}) ]]; }}'
     seconds = rounds(
-        5,
+        3,
         strace=lambda: bare_loop(box, wrapper=strace),
         uncontained=lambda: fresh_sweep(box, "--no-contain").seconds,
         bare=lambda: bare_loop(box),
