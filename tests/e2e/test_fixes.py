@@ -59,7 +59,7 @@ SHARED = {
     "diverted": _TOUCH + "[[ ${1-} == --test ]] || date\n",
 }
 # The manual's two ways to mend a line that the real job needs.
-REWRITES = dict(zip(SHARED, code_blocks("explain.md", "bash"), strict=True))
+REWRITES = dict(zip(SHARED, code_blocks("findings.md", "bash"), strict=True))
 
 
 def follow_advice(name, advice, place):

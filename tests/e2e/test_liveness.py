@@ -12,7 +12,7 @@ from tests.support.box import finish, until
 from tests.support.observing import judged, shell, start_observer, stop_observer, stored
 from tests.support.world import CHECKOUT, SLOWNESS, STRANGER, sh
 
-(WATCHDOG,) = re.findall(r"^.*restart_service$", (CHECKOUT / "docs/observer.md").read_text(), re.M)
+(WATCHDOG,) = re.findall(r"^.*restart_service$", (CHECKOUT / "docs/protect.md").read_text(), re.M)
 
 
 def old_log(box, name):

@@ -17,7 +17,7 @@ ONE_COMMAND, EXPLAIN, ONE_SCRIPT, GIT_HOOK, SCRIPTS = code_blocks("ci.md", "sh")
 # The first is pre-commit's config, which test_check.py installs.
 _, WORKFLOW = code_blocks("ci.md", "yaml")
 (CONFIG,) = code_blocks("ci.md", "toml")
-(WATCHDOG,) = (code for code in code_blocks("observer.md", "sh") if "restart_service" in code)
+(WATCHDOG,) = (code for code in code_blocks("protect.md", "sh") if "restart_service" in code)
 
 
 @pytest.fixture

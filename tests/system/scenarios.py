@@ -146,7 +146,7 @@ def test_protected_cron_job_leaves_dead_services_stale(guest):
         chmod +x * ~/hourly
         echo '41 4 * * * ~/hourly' | crontab -"""
     )
-    guest.run(f"set -e\n{code_blocks('protect.md', 'sh')[0]}")
+    guest.run(f"set -e\n{code_blocks('protect.md', 'sh')[1]}")
     guest.run("sync")
     guest.cut_power()
     guest.boot()

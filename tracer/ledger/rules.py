@@ -1,6 +1,6 @@
 """The rules that say whether a change in the ledger is a sign of life. The first that fits decides.
 
-docs/observer.md lists them, and a test holds that list to this table.
+docs/liveness.md lists them, and a test holds that list to this table.
 """
 
 from collections.abc import Callable, Iterable

@@ -12,7 +12,7 @@ from tracer.attribution.history import FileHistory, RunHistory
 from tracer.system.paths import first_line, folders_above, is_within, open_regular
 
 _TAG = b"Signature: 8a477f597d28d172789f06886806bc55"
-# docs/ci.md lists both tables.
+# docs/verdicts.md lists both tables.
 _ANYWHERE = frozenset(
     b"__pycache__ .pytest_cache .mypy_cache .ruff_cache .hypothesis .tox .nox .eslintcache "
     b"node_modules/.cache".split()
