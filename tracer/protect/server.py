@@ -156,7 +156,8 @@ class _Listener:
         """A connection that is closed unanswered makes its client run the test itself."""
         pid, uid, _ = peer_of(connection)
         observer = processes.stat_of(self._observer_pid)
-        if uid != self._service.setup.owner.uid or not observer:
+        # A killed observer keeps its sockets open for a while, as the kernel detaches its probes.
+        if uid != self._service.setup.owner.uid or not observer or observer.is_exiting:
             return
         if observer.state == b"T":
             messages.tell(self._observer, messages.Left(pid, "the service was stopped by a signal"))

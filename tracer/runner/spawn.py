@@ -36,9 +36,7 @@ def spawn(
 
     # As root: the caller's folder is handed on even if the owner could not have walked to it.
     # By its path if contained, since a descriptor would lead back out of the namespace.
-    path = os.path.realpath(launch.folder) if is_contained else launch.folder
-    with open_fd(path, os.O_PATH) as folder:
-        os.fchdir(folder)  # Under the filter, chdir would wait for the supervisor itself.
+    _enter(os.path.realpath(launch.folder) if is_contained else launch.folder)
     with _child_credentials(setup.owner):
         try:
             return start(launch.executable, launch.argv)
@@ -47,6 +45,12 @@ def spawn(
                 raise
         # Shells and cron run a script that has no #! line with sh.
         return start(b"/bin/sh", (b"sh", launch.executable, *launch.argv[1:]))
+
+
+def _enter(path: bytes) -> None:
+    """Change folder without chdir, which under the filter would wait for the supervisor itself."""
+    with open_fd(path, os.O_PATH) as folder:
+        os.fchdir(folder)
 
 
 @contextmanager
@@ -68,7 +72,7 @@ def _child_credentials(owner: Owner) -> Iterator[None]:
     finally:
         os.setresuid(0, 0, 0)
         os.setresgid(0, 0, 0)
-        os.chdir("/")  # or its filesystem would stay busy
+        _enter(b"/")  # or its filesystem would stay busy
         with suppress(PermissionError):
             os.setpriority(os.PRIO_PROCESS, 0, priority)
 
