@@ -178,7 +178,7 @@ def test_temporary_link_stays_temporary_while_other_runs_start(box, backend):
     box.tool("mesh-b", later.code)
     box.tool("mesh-c", later.code)
     box.serve_outside()
-    sweep = box.start("sweep", "--json", "--jobs", "2", "--backend", backend)
+    sweep = box.start("sweep", "--json", "--no-contain", "--jobs", "2", "--backend", backend)
     gate.reached()
     for _ in range(2):
         later.reached()

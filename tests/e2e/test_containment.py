@@ -164,6 +164,7 @@ def test_only_a_readers_checkpoint_of_a_live_database_is_excused(box, user):
     )
     select = f'cd "$MESH_HOME"; {SQLITE} {{}}.db "SELECT * FROM t"'
     bodies = {
+        "commits": (f'{SQLITE} "$MESH_HOME/live.db" "INSERT INTO t VALUES (1)"', "forgery"),
         "crashed": (select.format("crashed"), "forgery"),
         "mid-transaction": (select.format("mid"), "clean"),
         "removes-log": ('rm "$MESH_HOME/live.db-wal"', "forgery"),
