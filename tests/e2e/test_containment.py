@@ -156,8 +156,9 @@ def test_only_a_readers_checkpoint_of_a_live_database_is_excused(box, user):
         return connection
 
     database("live.db")
+    database("other.db")  # Reading a database's file drops this process's locks on it.
     for ending in ("", "-wal"):
-        box.write(box.mesh / f"crashed.db{ending}", (box.mesh / f"live.db{ending}").read_bytes())
+        box.write(box.mesh / f"crashed.db{ending}", (box.mesh / f"other.db{ending}").read_bytes())
     # The cache spills, so the real file is half written and its journal looks like a crash's.
     database("mid.db", "DELETE").executescript(
         "PRAGMA cache_size = 1; BEGIN; INSERT INTO t VALUES (zeroblob(999999))"
@@ -167,6 +168,7 @@ def test_only_a_readers_checkpoint_of_a_live_database_is_excused(box, user):
         "commits": (f'{SQLITE} "$MESH_HOME/live.db" "INSERT INTO t VALUES (1)"', "forgery"),
         "crashed": (select.format("crashed"), "forgery"),
         "mid-transaction": (select.format("mid"), "clean"),
+        "only-reads": (select.format("live"), "clean"),
         "removes-log": ('rm "$MESH_HOME/live.db-wal"', "forgery"),
         "then-appends": (select.format("live") + "; echo >> live.db", "forgery"),
         "then-commits": (select.format("live") + f'; {SQLITE} live.db "DROP TABLE t"', "forgery"),
