@@ -3,11 +3,10 @@
 import os
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from tests.support.box import PATIENCE, finish
+from tests.support.box import PATIENCE, descriptor_info, finish
 from tests.support.cases import OLD
 from tests.support.world import mounted, sh
 
@@ -266,7 +265,7 @@ def test_only_the_filesystems_that_need_it_pay_for_a_hook_on_every_system_call(b
         box.tool("mesh-a", gate.code)
         sweep = box.start("sweep", "--backend", "ebpf", "--timeout", str(PATIENCE))
         gate.reached()
-        links = "".join(info.read_text() for info in Path(f"/proc/{sweep.pid}/fdinfo").iterdir())
+        links = descriptor_info(sweep.pid)
         gate.open()
         finish(sweep)
         return {name for name in ("sys_exit", "ext4_da_write_end") if f"\t{name}\n" in links}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.box import PATIENCE, finish, until
+from tests.support.box import PATIENCE, descriptor_info, finish, until
 from tests.support.observing import judged, start_observer
 from tests.support.world import mounted, sh
 from tracer import limits
@@ -46,15 +46,7 @@ def test_marks_and_memory_stay_flat_as_files_come_and_go(box, backend):
         return marks()
 
     def marks():
-        infos = (
-            info.read_text()
-            for info in Path(f"/proc/{sweep.pid}/fdinfo").glob("[0-9]*")
-            if is_fanotify(info)
-        )
-        return sum(info.count("fanotify ino:") for info in infos)
-
-    def is_fanotify(info):
-        return "fanotify" in os.path.realpath(f"/proc/{sweep.pid}/fd/{info.name}")
+        return descriptor_info(sweep.pid).count("fanotify ino:")
 
     gate = box.gate()
     for name in "abc":

@@ -42,6 +42,15 @@ def until(condition, what, patience=PATIENCE):
     return value
 
 
+def descriptor_info(pid):
+    """The text of its fdinfo files, less those that it closes meanwhile."""
+    text = ""
+    for info in Path(f"/proc/{pid}/fdinfo").iterdir():
+        with suppress(FileNotFoundError):
+            text += info.read_text()
+    return text
+
+
 def is_alive(pid):
     with suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] != b"Z"

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import socket
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bpf import libbpf
@@ -17,12 +17,13 @@ _SOL_NETLINK, _NETLINK_DROP_MEMBERSHIP = 270, 2
 
 @contextmanager
 def _borrowed(pid, is_wanted):
-    def describe(number):
-        return os.readlink(f"/proc/{pid}/fd/{number}"), Path(
-            f"/proc/{pid}/fdinfo/{number}"
-        ).read_text()
+    def fits(number):
+        with suppress(FileNotFoundError):  # It has been closed meanwhile.
+            link = os.readlink(f"/proc/{pid}/fd/{number}")
+            return is_wanted(link, Path(f"/proc/{pid}/fdinfo/{number}").read_text())
+        return False
 
-    number = next(int(n) for n in os.listdir(f"/proc/{pid}/fd") if is_wanted(*describe(n)))
+    number = next(int(n) for n in os.listdir(f"/proc/{pid}/fd") if fits(n))
     with borrowed_descriptor(pid, number) as descriptor:
         yield descriptor
 
