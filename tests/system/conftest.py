@@ -6,7 +6,7 @@ import pytest
 from tests.kernels.qemu import choose_machine
 from tests.support.world import CHECKOUT
 from tests.system.guest import Guest
-from tests.system.image import build_debian, installed_disk
+from tests.system.image import RELEASES, build_debian, installed_disk
 
 # A checkout from stdin, the demo's tools, and a real service, which mesh-guardian's test waits for.
 _MESH = """set -e
@@ -31,11 +31,11 @@ sync
 """
 
 
-@pytest.fixture(scope="session")
-def debian():
+@pytest.fixture(scope="session", params=RELEASES)
+def debian(request):
     # Unwind on TERM as on Ctrl-C, so that no guest outlives us.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    return build_debian()
+    return build_debian(request.param)
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from tests.kernels.packages import as_root, debian_sources, prepare_host
 from tests.support.world import CHECKOUT, sh
 
 BUILD = CHECKOUT / "build" / "system"
+RELEASES = {"debian12": ("bookworm", "3.11"), "debian13": ("trixie", "3.13")}  # suite and Python
 _SCRIPT = Path(__file__).with_name("debian-image")
 
 
@@ -29,9 +30,10 @@ class Debian:
         return self.folder / "disk"
 
 
-def build_debian():
+def build_debian(release):
     """It is kept until its script or the project's dependencies change."""
     prepare_host("mmdebstrap", "openssh-client", "qemu-utils")
+    suite, python = RELEASES[release]
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
     # hatchling asks for editables when `make demo` builds its virtual environment.
     wheels = [
@@ -40,15 +42,15 @@ def build_debian():
         "editables",
     ]
     recipe = hashlib.sha256(_SCRIPT.read_bytes() + " ".join(wheels).encode()).hexdigest()
-    folder = BUILD / f"debian-{recipe[:12]}"
+    folder = BUILD / f"{release}-{recipe[:12]}"
     if not folder.exists():
         BUILD.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=BUILD) as scratch:
             unfinished = Path(scratch, "debian")
             pip = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
-            sh(*pip, "--python-version=3.11", "--dest", unfinished / "wheels", *wheels)
+            sh(*pip, f"--python-version={python}", "--dest", unfinished / "wheels", *wheels)
             sh("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", unfinished / "key")
-            as_root(_SCRIPT, unfinished, *debian_sources())
+            as_root(_SCRIPT, unfinished, suite, *debian_sources("Label: Debian", suite))
             unfinished.rename(folder)
     return Debian(folder)
 
