@@ -95,3 +95,10 @@ def test_kill_and_full_disk_are_gaps(box):
     closed = [gap["cause"] for gap in gaps if gap["to"] and gap["cause"] != "blind"]
     assert closed == ["killed", "store-unwritable"]
     stop_observer(observer)
+
+
+def test_idle_observer_ends_when_its_time_is_up(box):
+    box.tool("mesh-a")
+    never_wakes = "from tracer.tracing import observer; observer._LONGEST_WAIT = 1e6\nmain()"
+    text = box.world.meshtrace.read_text().replace("main()", never_wakes)
+    assert finish(box.spawn(box.write("launcher", text, 0o755), "observe", "--for", "1s")).code == 0

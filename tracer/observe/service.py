@@ -67,7 +67,7 @@ def observe(options: Options, stop: Stop, seconds: float | None) -> dict[Verdict
             say(f"observing {watch} for dry runs of {counted(len(tools.corpus.dry_runs), 'tool')}")
             deadline = time.monotonic() + (math.inf if seconds is None else seconds)
             while not stop.requested and time.monotonic() < deadline:
-                _enqueue(seen.wait(), queue, verdicts)
+                _enqueue(seen.wait(deadline), queue, verdicts)
                 if tools.refresh():
                     seen.follow_tools(policy_for(options, tools.corpus))
                 is_awaited = readers.have_asked()

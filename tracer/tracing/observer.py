@@ -185,9 +185,9 @@ class Observer:
         if self._protected:
             self._protected.server.set_words(self._words)
 
-    def wait(self) -> Observed:
+    def wait(self, deadline: float) -> Observed:
         """Wait for at most a few seconds, and return what has been decided."""
-        self._sleep()
+        self._sleep(min(_LONGEST_WAIT, max(0, deadline - time.monotonic())))
         began = time.process_time()
         gone = self._gone() if time.monotonic() >= self._scan_at else None
         if self._protected:
@@ -253,7 +253,7 @@ class Observer:
         source = self._sources.missing_control(os.getpid(), write)
         return source and f"{source} missed the control"
 
-    def _sleep(self) -> None:
+    def _sleep(self, longest: float) -> None:
         """Until a tree starts. Changes to files end the wait too, when they cost little."""
         time.sleep(max(0, self._drained + _SHORTEST_WAIT - time.monotonic()))
         starts = [*self._tracker.wake_on(), *self.wake_on]
@@ -263,9 +263,9 @@ class Observer:
             is_behind = any(each.is_ready for each in self._followed.values())
             select.select(starts, [], [], 0 if is_behind else _BUSY_WAIT)
             return
-        pause = min(self._cost / _IDLE_SHARE, _LONGEST_WAIT)
+        pause = min(self._cost / _IDLE_SHARE, longest)
         if not select.select(starts, [], [], pause)[0]:
-            select.select([*starts, self._watcher.fileno()], [], [], _LONGEST_WAIT - pause)
+            select.select([*starts, self._watcher.fileno()], [], [], longest - pause)
 
     def _accept(self, start: TreeStart) -> bool:
         started = Started(start.program, start.argv, start.cwd)
