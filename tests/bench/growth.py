@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from bpf import libbpf
@@ -116,7 +117,10 @@ def liveness(box):
 
 
 def holdings(pid):
-    infos = {int(path.name): path.read_text() for path in Path(f"/proc/{pid}/fdinfo").iterdir()}
+    infos = {}
+    for path in Path(f"/proc/{pid}/fdinfo").iterdir():
+        with suppress(FileNotFoundError):  # closed meanwhile
+            infos[int(path.name)] = path.read_text()
     return {
         "descriptors": len(infos),
         "marks": sum(info.count("fanotify ino:") for info in infos.values()),

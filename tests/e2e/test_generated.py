@@ -107,7 +107,10 @@ def check(run, program, mesh, is_exact):
         if write["class"] == "durable":
             name = write["path"].removeprefix(mesh)
             # If only a probe saw the write, it has the name that a later rotation gave the file.
-            if write["evidence"] != "reported-write" and name[:-2] in generator.CHURNED:
+            if (
+                write["evidence"] in ("traced-write", "mapped-store")
+                and name[:-2] in generator.CHURNED
+            ):
                 name = name.removesuffix(".1")
             first_name = name.removesuffix(generator.SECOND_NAME)
             sizes[first_name] += (write["bytes"] or 0) if name == first_name else 0
