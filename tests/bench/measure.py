@@ -8,6 +8,8 @@ import time
 from statistics import median
 from typing import NamedTuple
 
+from tracer.config.options import LOGIN_PATH
+
 
 class Timed(NamedTuple):
     seconds: float
@@ -46,7 +48,9 @@ def fresh_report(box, *words):
 
 
 def bare_loop(box, step='"$tool" --test', wrapper=()):
-    loop = f'for tool in "$MESH_BIN_DIR"/mesh-*; do {step} </dev/null >/dev/null 2>&1; done; true'
+    """The tests get the PATH that a pass gives them, since a longer search costs them time."""
+    path = f"PATH=$MESH_BIN_DIR:{LOGIN_PATH.decode()}"
+    loop = f'{path}; for tool in "$MESH_BIN_DIR"/mesh-*; do {step} </dev/null >/dev/null 2>&1; done; true'
     return timed(box, *wrapper, "bash", "-c", loop, user=box.owner.pw_name).seconds
 
 

@@ -22,7 +22,7 @@ from tracer.system.libc import is_privileged
 from tracer.system.owner import Owner, find_owner
 from tracer.system.paths import absolute_path, is_within
 
-_LOGIN_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+LOGIN_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 Values = Mapping[str, Any]  # by option name
 
@@ -206,7 +206,7 @@ class Options:
         environment = self.owner.variables() | {
             b"SHELL": self.owner.shell,
             b"LANG": os.environb.get(b"LANG") or b"C.UTF-8",
-            b"PATH": self.tools + b":" + _LOGIN_PATH,
+            b"PATH": self.tools + b":" + LOGIN_PATH,
             b"MESH_HOME": self.watch[0],
         }
         if os.path.isdir(runtime := b"/run/user/%d" % self.owner.uid):
