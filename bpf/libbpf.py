@@ -24,6 +24,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "btf__resolve_type": (c_int, [c_void_p, c_uint32]),
     "bpf_map_create": (c_int, [c_int, c_char_p, c_uint32, c_uint32, c_uint32, c_char_p]),
     "bpf_map_lookup_elem": (c_int, [c_int, c_char_p, c_void_p]),
+    "bpf_map_lookup_and_delete_elem": (c_int, [c_int, c_char_p, c_void_p]),
     "bpf_map_update_elem": (c_int, [c_int, c_char_p, c_char_p, c_uint64]),
     "bpf_map_delete_elem": (c_int, [c_int, c_char_p]),
     "bpf_obj_get_info_by_fd": (c_int, [c_int, c_void_p, c_void_p]),
@@ -128,6 +129,12 @@ def _call_failed(cause: str, error: OSError) -> Unavailable:
 def lookup(map_fd: int, key: bytes, layout: type[Value]) -> Value | None:
     value = layout()
     return None if library().bpf_map_lookup_elem(map_fd, key, ctypes.byref(value)) else value
+
+
+def take(map_fd: int, key: bytes, layout: type[Value]) -> Value | None:
+    value = layout()
+    is_missing = library().bpf_map_lookup_and_delete_elem(map_fd, key, ctypes.byref(value))
+    return None if is_missing else value
 
 
 def update(map_fd: int, key: bytes, value: bytes) -> None:

@@ -111,9 +111,7 @@ class Probes:
         return status
 
     def take_tally(self, key: bytes) -> Tally | None:
-        tally = libbpf.lookup(self._maps["tallies"], key, Tally)
-        self.drop_tally(key)
-        return tally
+        return libbpf.take(self._maps["tallies"], key, Tally)
 
     def drop_tally(self, key: bytes) -> None:
         libbpf.delete(self._maps["tallies"], key)

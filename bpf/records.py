@@ -1,6 +1,7 @@
 """The layouts and constants that the probes share with Python. The C header is made from them."""
 
 import ctypes
+import struct
 from collections.abc import Iterator
 from ctypes import Structure, c_char, c_uint8, c_uint32, c_uint64
 from enum import IntEnum, auto
@@ -241,6 +242,15 @@ class SignalRecord(Structure):
 
 
 _C_TYPES = {c_char: "char", c_uint8: "u8", c_uint32: "u32", c_uint64: "u64"}
+
+
+def as_struct(layout: Any) -> struct.Struct:
+    """A layout of numbers and text for `struct`, which reads it several times faster."""
+    codes = (
+        f"{kind._length_}s" if issubclass(kind, ctypes.Array) else kind._type_
+        for _, kind in layout._fields_
+    )
+    return struct.Struct("".join(codes))
 
 
 def header(constants: dict[str, int]) -> str:

@@ -1,5 +1,6 @@
 """What is known of a finished run. The store keeps these, so new fields need defaults."""
 
+from collections import defaultdict
 from enum import StrEnum, auto
 from typing import Literal
 
@@ -421,11 +422,11 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
         def weight(write: Write) -> tuple[bool, ...]:
             return write.landed, write.op is Op.REPLACE, write.op is Op.WRITE
 
-        found: dict[bytes, Write] = {}
+        found: dict[bytes, list[Write]] = defaultdict(list)
         for write in self.writes:
             if write.rule.durable:
-                found[write.path] = max(found.get(write.path, write), write, key=weight)
-        return found
+                found[write.path].append(write)
+        return {path: max(writes, key=weight) for path, writes in found.items()}
 
     def chain(self, write: Write) -> list[Process]:
         """From the tool down to the writer. A very deep chain loses its middle."""

@@ -4,6 +4,8 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from tracer.attribution.history import (
     ADDING,
     CONTENT,
@@ -22,7 +24,7 @@ from tracer.results import Category, Doubt, RuleSet
 _DIFFERENCES = frozenset({Condition.REFUSED, Condition.STALE})
 
 
-class ProvenChange(NamedTuple):
+class ProvenChange(Struct, frozen=True, gc=False):
     """One process's change to a file, under one of its names."""
 
     name: bytes
@@ -83,8 +85,8 @@ class _FileJudge:
                 if proof.op is Action.METADATA and proof.activity in changers:
                     continue
                 for name in proof.names or self._names_for(proof):
-                    category = self._category_of(proof, name)
-                    if category and (key := (proof.activity, proof.op, name)) not in seen:
+                    is_new = (key := (proof.activity, proof.op, name)) not in seen
+                    if is_new and (category := self._category_of(proof, name)):
                         seen.add(key)
                         changers |= {proof.activity} if proof.op in CONTENT else set()
                         yield ProvenChange(
@@ -115,9 +117,10 @@ class _FileJudge:
         """The names that it had at the time; and if none of them is durable, any that is."""
         activity, file = proof.activity, self._file
         names = list(activity.names or activity.names_at_close or file.names_after or file.names)
-        if not any(self._category(name).durable for name in names):
-            names += [n for n in file.names if self._category(n).durable and self._holds_own(n)]
-        return names
+        for name in names:
+            if self._category(name).durable:
+                return names
+        return names + [n for n in file.names if self._category(n).durable and self._holds_own(n)]
 
     def _holds_own(self, name: bytes) -> bool:
         """False for a name that an outsider linked to the file, or gave it with its own content."""

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from tracer import limits
 from tracer.attribution.lineage import PidLifetime, Program
 from tracer.events import (
@@ -60,19 +62,18 @@ class LinkChange(NamedTuple):
         return self.before.is_storage or bool(self.after and self.after.is_storage)
 
 
-@dataclass(slots=True, eq=False)
-class FileActivity:
+class FileActivity(Struct, eq=False):
     """What one member of the tree did to one file."""
 
     program: Program
-    reported: set[Action] = field(default_factory=set)  # by fanotify
-    traced: set[Action] = field(default_factory=set)  # by the probes
+    reported: set[Action] = set()  # by fanotify
+    traced: set[Action] = set()  # by the probes
     names: Names = ()  # the file's names when this process first changed it
     names_at_close: Names = ()  # for changes that fanotify does not report
-    added: dict[bytes, Action] = field(default_factory=dict)  # the names that it gave, and how
-    removed: dict[bytes, Action] = field(default_factory=dict)
+    added: dict[bytes, Action] = {}  # the names that it gave, and how
+    removed: dict[bytes, Action] = {}
     size: int | None = None
-    ranges: list[tuple[int, int]] = field(default_factory=list)
+    ranges: list[tuple[int, int]] = []
     clipped: bool = False
     sample: bytes = b""
     in_copy: bool = False  # it acted on the run's private copy of the file
@@ -85,21 +86,20 @@ class FileActivity:
         return self.on_real_file or not self.in_copy
 
 
-@dataclass(slots=True, eq=False)
-class FileHistory:
+class FileHistory(Struct, eq=False):
     """One file during one run."""
 
     id: FileId
     type: int = 0  # as in st_mode, or 0 if it was gone before anyone looked
-    names: dict[bytes, None] = field(default_factory=dict)  # all that matter to this run, in order
-    own: dict[PidLifetime, FileActivity] = field(default_factory=dict)
-    outside: dict[int, set[Action]] = field(default_factory=dict)  # by pid
-    outside_names: dict[bytes, set[Action]] = field(default_factory=dict)  # the same, by name
-    last_outside_change: dict[int, int] = field(default_factory=dict)  # journal positions, by pid
-    conditions: set[Condition] = field(default_factory=set)
+    names: dict[bytes, None] = {}  # all that matter to this run, in order
+    own: dict[PidLifetime, FileActivity] = {}
+    outside: dict[int, set[Action]] = {}  # by pid
+    outside_names: dict[bytes, set[Action]] = {}  # the same, by name
+    last_outside_change: dict[int, int] = {}  # journal positions, by pid
+    conditions: set[Condition] = set()
     folders: tuple["FileHistory", ...] = ()  # see ConditionFound
     # Where the probes saw it, in order: a watched folder, and the path below that.
-    traced_paths: dict[tuple[FileId, bytes], None] = field(default_factory=dict)
+    traced_paths: dict[tuple[FileId, bytes], None] = {}
     named_pid: int | None = None  # if a pid file: the pid in it before the tree's first change
 
     # Filled in when the run has ended
@@ -113,9 +113,9 @@ class FileHistory:
     folder_removed: bool = False
     folder_moved_in: bool = False
     # By each name of a link that the tree changed.
-    links: dict[bytes, LinkChange] = field(default_factory=dict)
+    links: dict[bytes, LinkChange] = {}
     # By the pid of an outside writer: the daemon that it is, or that started it, for this run.
-    relayed: dict[int, ProcessInfo] = field(default_factory=dict)
+    relayed: dict[int, ProcessInfo] = {}
 
     @property
     def is_relevant(self) -> bool:
@@ -128,11 +128,11 @@ class FileHistory:
 
     @property
     def reported(self) -> set[Action]:
-        return {op for activity in self.own.values() for op in activity.reported}
+        return set().union(*[activity.reported for activity in self.own.values()])
 
     @property
     def traced(self) -> set[Action]:
-        return {op for activity in self.own.values() for op in activity.traced}
+        return set().union(*[activity.traced for activity in self.own.values()])
 
     @property
     def outside_ops(self) -> set[Action]:

@@ -1,15 +1,15 @@
 """Which process had which pid when, and the chain of programs that led to each."""
 
 from collections.abc import Set
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from tracer.system.argv import script_in
 
 UNKNOWN, TMUX = b"?", b"tmux"
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Program:
+class Program(Struct, frozen=True, eq=False, gc=False):
     """One program in one process. Its parent is the program that started it."""
 
     pid: int
@@ -36,8 +36,7 @@ class Program:
         )
 
 
-@dataclass(eq=False, slots=True)
-class PidLifetime:
+class PidLifetime(Struct, eq=False, gc=False):
     """A process, for as long as it had its pid. An outsider has no tree."""
 
     tree: int | None

@@ -237,7 +237,8 @@ class Recorder:
     def _on_exec(self, event: ev.Execed) -> None:
         run, lifetime = self._runs.get(event.tree), self._lineage.lifetimes.get(event.pid)
         if run and lifetime and lifetime.program and lifetime.tree == run.tree:
-            run.argv_bytes += sum(len(word) + _BYTES_PER_WORD for word in event.argv or ())
+            words = event.argv or ()
+            run.argv_bytes += sum(map(len, words)) + _BYTES_PER_WORD * len(words)
             argv = event.argv if run.argv_bytes <= limits.ARGV_BYTES else None
             lifetime.program = lifetime.program.after_exec(event.comm, argv, run.tmux_words)
             if argv and lifetime.program.comm.startswith(TMUX) and not lifetime.program.server:

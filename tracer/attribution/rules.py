@@ -8,6 +8,8 @@ import stat
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from tracer.attribution.history import (
     ADDING,
     CONTENT,
@@ -35,7 +37,7 @@ _OTHER_WRITERS = frozenset(
 _USE_EBPF = "the ebpf backend on ext4 can tell"
 
 
-class Proof(NamedTuple):
+class Proof(Struct, frozen=True, gc=False):
     """A member of the tree changed the file."""
 
     activity: FileActivity

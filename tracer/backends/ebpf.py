@@ -22,6 +22,7 @@ from bpf.records import (
     RangeRecord,
     RecordType,
     TreeStatus,
+    as_struct,
 )
 from tracer import limits
 from tracer.events import (
@@ -88,6 +89,8 @@ RELAY_HOOKS = (
 SKIP_HOOK = Hook("sched_switch", "on_switch")
 _BYTE_COUNTERS = frozenset({"on_write_end", "on_direct_io_end", "on_syscall_exit", "on_uring_done"})
 
+_PROCESS, _EXEC = as_struct(ProcessRecord), as_struct(ExecRecord)
+
 OPS = (None, *Action)
 CONSTANTS = {
     **{f"OP_{op.name}": number for number, op in enumerate(OPS) if op},
@@ -135,6 +138,15 @@ class Ebpf:
         self._skippable: dict[str, None] = {}  # the programs whose skips are counted, in order
         self._followed: list[str] = []
         self._filesystems: dict[int, Filesystem] = {}
+        self._readers: dict[int, Callable[[bytes], list[Event]]] = {
+            RecordType.FORK: self._on_fork,
+            RecordType.EXEC: _on_exec,
+            RecordType.EXIT: self._on_exit,
+            RecordType.REUSE: _on_reuse,
+            RecordType.FILE: self._on_file,
+            RecordType.RANGE: self._on_range,
+            RecordType.CONTACT: _on_contact,
+        }
         with ExitStack() as undo:
             self._probes = Probes(constants)
             undo.callback(self.close)
@@ -247,18 +259,7 @@ class Ebpf:
                 )
 
     def _on_record(self, raw: bytes) -> list[Event]:
-        if raw[0] == RecordType.FILE:
-            return self._on_file(raw)
-        if raw[0] == RecordType.RANGE:
-            self._on_range(RangeRecord.from_buffer_copy(raw))
-            return []
-        if raw[0] == RecordType.CONTACT:
-            return [_contact(ContactRecord.from_buffer_copy(raw))]
-        if raw[0] == RecordType.EXEC:
-            record, packed = ExecRecord.from_buffer_copy(raw), raw[ctypes.sizeof(ExecRecord) :]
-            argv = words_in(packed) or None
-            return [Execed(record.tree, record.pid, record.comm, argv, record.at)]
-        return self._on_process(ProcessRecord.from_buffer_copy(raw))
+        return self._readers[raw[0]](raw)
 
     def _follow_skips(self) -> dict[str, int]:
         """The counts of skips. Once there are any, on_switch says whose they are."""
@@ -280,18 +281,19 @@ class Ebpf:
                 sight &= ~hook.gives
         return sight if filesystem.has_plain_handles else Sight.NONE
 
-    def _on_process(self, record: ProcessRecord) -> list[Event]:
-        tree, pid = self._trees.get(record.tree), record.pid
-        if record.type == RecordType.REUSE:
-            return [Reused(pid, record.at)]
-        if record.type == RecordType.FORK:
-            if tree:
-                tree.members.add(record.key)
-            return [Forked(record.tree, pid, record.parent, record.at, record.vacated)]
-        if tree:
-            tree.members.discard(record.key)
-        tallies = tree.tallies.pop(pid, {}) if tree else {}
-        return [*self._count(tallies), Exited(pid, record.at, record.status)]
+    def _on_fork(self, raw: bytes) -> list[Event]:
+        _, tree, pid, parent, key, at, vacated, _ = _PROCESS.unpack(raw)
+        if state := self._trees.get(tree):
+            state.members.add(key)
+        return [Forked(tree, pid, parent, at, vacated)]
+
+    def _on_exit(self, raw: bytes) -> list[Event]:
+        _, tree, pid, _, key, at, _, status = _PROCESS.unpack(raw)
+        if state := self._trees.get(tree):
+            state.members.discard(key)
+            if pid in state.tallies:
+                return [*self._count(state.tallies.pop(pid)), Exited(pid, at, status)]
+        return [Exited(pid, at, status)]
 
     def _on_file(self, raw: bytes) -> list[Event]:
         record = FileRecord.from_buffer_copy(raw)
@@ -316,12 +318,14 @@ class Ebpf:
             tree.tallies[record.pid].setdefault(key, _OpenTally(traced))
         return [traced]
 
-    def _on_range(self, record: RangeRecord) -> None:
+    def _on_range(self, raw: bytes) -> list[Event]:
+        record = RangeRecord.from_buffer_copy(raw)
         tree = self._trees.get(record.tree)
         tally = tree and tree.tallies.get(record.pid, {}).get(bytes(record.key))
         if tree and tally and tree.ranges < limits.RANGES:
             tree.ranges += 1
             tally.ranges.append((record.start, record.end))
+        return []
 
     def _count(self, tallies: dict[bytes, _OpenTally]) -> list[Event]:
         events: list[Event] = []
@@ -335,18 +339,24 @@ class Ebpf:
         return events
 
 
-def _contact(record: ContactRecord) -> Contacted:
+def _on_exec(raw: bytes) -> list[Event]:
+    _, tree, pid, _, at, comm = _EXEC.unpack_from(raw)
+    return [Execed(tree, pid, comm.partition(b"\0")[0], words_in(raw[_EXEC.size :]) or None, at)]
+
+
+def _on_reuse(raw: bytes) -> list[Event]:
+    record = ProcessRecord.from_buffer_copy(raw)
+    return [Reused(record.pid, record.at)]
+
+
+def _on_contact(raw: bytes) -> list[Event]:
+    record = ContactRecord.from_buffer_copy(raw)
     tree, pid, parent = record.tree, record.pid, record.pipeline_parent
     if not pid:
-        return Contacted(tree, record.at, record.channel, record.queue)
-    return Contacted(
-        tree,
-        record.at,
-        record.channel,
-        process=ProcessInfo(pid, record.comm, argv_of(pid) or ()),
-        program=executable_of(pid),
-        pipeline=Birth(parent, record.pipeline_born) if parent else None,
-    )
+        return [Contacted(tree, record.at, record.channel, record.queue)]
+    process = ProcessInfo(pid, record.comm, argv_of(pid) or ())
+    pipeline = Birth(parent, record.pipeline_born) if parent else None
+    return [Contacted(tree, record.at, record.channel, 0, process, executable_of(pid), pipeline)]
 
 
 def _hooks_for(filesystem: Filesystem) -> tuple[Hook, ...]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import lru_cache
 from itertools import pairwise
 
 SHELL = re.compile(rb"(ba|da|k|z|a)?sh")
@@ -10,6 +11,7 @@ _INLINE_CODE = re.compile(rb"-[a-zA-Z]*[cm]|--eval")
 _SETS_OPTION = re.compile(rb"-[a-zA-Z]*[oO]")
 
 
+@lru_cache(maxsize=32)  # Forks share their parent's argv.
 def script_in(argv: tuple[bytes, ...] | None) -> bytes | None:
     """The file that an interpreter was asked to run."""
     if not argv or not INTERPRETER.fullmatch(program := os.path.basename(argv[0])):
