@@ -382,13 +382,37 @@ MUTANTS = {
         "tracer/test_session.py::test_backlog_is_worked_through_unless_it_is_endless_or_a_signal_has_come",
         ("watch/fanotify.py", "self._is_cut_short |= bool(self._backlog)", "pass"),
     ),
-    "a run started outside the copy that was mounted for it": (
-        "tracer/test_session.py::test_run_whose_copy_was_mounted_ahead_is_contained",
-        ("tracing/session.py", "supervisor.entered is not copy.plan", "False"),
+    "a run started outside the copy that it was to use again": (
+        "tracer/test_session.py::test_run_after_an_unchanged_copy_is_where_it_should_be",
+        ("tracing/session.py", "supervisor.entered == self._plan(last.plan.folder)", "True"),
     ),
-    "a copy mounted for a watch that has moved": (
-        "tracer/test_session.py::test_copy_mounted_ahead_is_not_used_for_a_watch_that_has_moved",
-        ("tracing/session.py", "if problem and supervisor.entered:", "if False:"),
+    "an uncontained run started in the last copy": (
+        "tracer/test_session.py::test_run_after_an_unchanged_copy_is_where_it_should_be",
+        ("tracing/session.py", "if supervisor.entered and not copy:", "if False:"),
+    ),
+    "a copy used again for a watch that has moved": (
+        "tracer/test_session.py::test_unchanged_copy_is_not_used_for_a_watch_that_has_moved",
+        ("tracing/session.py", "may_reuse=not problem", "may_reuse=True"),
+    ),
+    "an idle job's copy used again after a rescan": (
+        "tracer/test_session.py::test_no_job_keeps_its_copy_once_another_has_found_the_watch_moved",
+        ("tracing/session.py", "self._control_valid_until.clear()", "pass"),
+    ),
+    "a blind run's copy used again": (
+        "tracer/test_session.py::test_no_job_keeps_its_copy_once_another_has_found_the_watch_moved",
+        ("tracing/session.py", "if not run.history.blind and not run.history.lost:", "if True:"),
+    ),
+    "a copy used again after an event in it": (
+        "tracer/test_session.py::test_run_finds_nothing_of_the_one_before",
+        ("tracing/session.py", "last.is_unused and ", ""),
+    ),
+    "a copy used again after a mount": (
+        "tracer/test_session.py::test_copy_is_not_used_again_after_a_change_that_it_cannot_follow",
+        ("runner/namespace.py", " or self._mount_changes.poll(0)", ""),
+    ),
+    "a copy used again with its old owner": (
+        "tracer/test_session.py::test_copy_is_not_used_again_after_a_change_that_it_cannot_follow",
+        ("runner/namespace.py", " or _rights_of(upper) != _rights_of(lower)", ""),
     ),
     "an edited script taken for unchanged": (
         "tracer/test_corpus.py::test_old_script_that_loses_its_test_during_a_pass_is_not_run",

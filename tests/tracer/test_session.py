@@ -2,7 +2,9 @@
 
 import math
 import os
+import resource
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -159,36 +161,142 @@ def test_backlog_is_worked_through_unless_it_is_endless_or_a_signal_has_come(box
         assert reason_beside_burst("later-") is None
 
 
-@pytest.mark.parametrize("has_control_expired", [False, True])
-def test_run_whose_copy_was_mounted_ahead_is_contained(box, monkeypatch, has_control_expired):
-    """To write a new control, the supervisor has to leave the copy that it has just entered."""
+@pytest.fixture
+def in_turn(box, monkeypatch):
+    """Runs shell code contained, with no hurry between two runs."""
     monkeypatch.setattr(session, "_FRESH_CONTROL_SECONDS", PATIENCE)
+
+    def run(opened, code, contain=True):
+        code = f"set -e; cd {box.mesh}; {code}".encode()
+        opened.start(job(b"sh", b"/bin/sh", b"-c", code, contain=contain))
+        return opened.await_alone()
+
+    return run
+
+
+@pytest.mark.parametrize("backend", ["ebpf", "fanotify"])
+def test_unchanged_copy_serves_the_next_run_and_shows_the_real_files(box, in_turn, backend):
+    log, gone = box.write(box.mesh / "chat.log", "old\n"), box.write(box.mesh / "gone")
+    with open_session(box, backend) as opened:
+        in_turn(opened, "cat chat.log gone; test ! -e new")
+        box.write(box.mesh / "new", "new\n"), gone.unlink()
+        box.write(box.mesh / "next", "replaced\n").rename(log)
+        second = in_turn(opened, "cat *; test ! -e gone")
+        third = in_turn(opened, "stat -c %.9Y .; echo x >> chat.log")
+        assert next(opened._container._numbers) == 2
+    assert (second.verdict, second.output) == ("clean", b"replaced\nnew\n")
+    assert int(third.output.replace(b".", b"")) == box.mesh.stat().st_mtime_ns
+    assert (third.verdict, log.read_text()) == ("forgery", "replaced\n")
+    assert [kept.read_text() for kept in Path(os.fsdecode(third.kept)).rglob("*.log")] == ["x\n"]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "echo x >> chat.log",
+        ": >> chat.log",
+        "rm chat.log",
+        "mkdir new",
+        "chmod 700 .",
+        "touch -d @0 .",
+        "/usr/bin/python3 -c \"import os; os.setxattr('.', 'user.a', b'')\"",
+        "sudo mount -t tmpfs none ../point",
+    ],
+)
+def test_run_finds_nothing_of_the_one_before(box, in_turn, code):
+    box.write(box.mesh / "chat.log", "old\n"), box.folder("point")
+    look = """stat -c '%n %a %Y %s' . *; cat *; stat -f -c %T ../point
+        /usr/bin/python3 -c 'import os; print(os.listxattr("."))'"""
+    with open_session(box) as opened:
+        before = in_turn(opened, look)
+        assert in_turn(opened, code).exit_code == 0
+        with open(box.mesh / "chat.log", "r+") as log:
+            times = os.stat(log.name)
+            log.write("new\n")
+        os.utime(log.name, ns=(times.st_atime_ns, times.st_mtime_ns))
+        after = in_turn(opened, look)
+    assert (after.verdict, after.output) == ("clean", before.output.replace(b"old", b"new"))
+
+
+def start_until(gate, opened, box, then=""):
+    opened.start(
+        job(b"sh", b"/bin/sh", b"-c", f"BOX={box.root}; {gate.code}; {then}".encode(), contain=True)
+    )
+    gate.reached()
+
+
+@pytest.mark.parametrize("change", ["mount", "chown"])
+def test_copy_is_not_used_again_after_a_change_that_it_cannot_follow(box, in_turn, change):
+    point, gate, look = box.folder("point"), box.gate(), "stat -c %g .; stat -f -c %T ../point"
+    with open_session(box) as opened:
+        start_until(gate, opened, box)
+        if change == "mount":
+            box.undo.enter_context(box.on_filesystem("tmpfs", point))
+        else:
+            os.chown(box.mesh, -1, 0)
+        gate.open()
+        opened.await_alone()
+        assert in_turn(opened, look).output == in_turn(opened, look, contain=False).output
+
+
+def test_run_is_blind_if_its_supervisor_has_no_descriptor_left_for_a_call(box):
+    gate = box.gate()
+    with open_session(box) as opened:
+        start_until(gate, opened, box, then="echo > $BOX/outside")
+        held = set(map(int, os.listdir(f"/proc/{(pid := opened._pool[0].pid)}/fd")))
+        lowest_free = min(set(range(len(held) + 1)) - held)
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (lowest_free, hard))
+        gate.open()
+        run = opened.await_alone()
+    assert run.shortfall == "blind"
+    assert "one of its calls could not be examined (Too many open files)" in run.notes
+
+
+@pytest.mark.parametrize("has_control_expired", [False, True])
+def test_run_after_an_unchanged_copy_is_where_it_should_be(box, in_turn, has_control_expired):
+    """To write a new control, the supervisor has to leave the copy."""
     log = box.write(box.mesh / "chat.log", "old\n")
     with open_session(box) as opened:
-        opened.start(job(b"first", contain=True))
-        opened.await_alone()
-        opened.mount_ahead()
-        assert opened._mounting
-        if has_control_expired:
-            opened._control_valid_until.clear()
-        opened.start(job(b"sh", b"/bin/sh", b"-c", b"echo x >> " + bytes(log), contain=True))
-        run = opened.await_alone()
-    assert (run.verdict, log.read_text()) == ("forgery", "old\n")
+        for word, contain in (("private", True), ("real", False)):
+            in_turn(opened, "true")
+            if has_control_expired:
+                opened._control_valid_until.clear()
+            assert in_turn(opened, f"echo {word} >> chat.log", contain).verdict == "forgery"
+    assert log.read_text() == "old\nreal\n"
 
 
-def test_copy_mounted_ahead_is_not_used_for_a_watch_that_has_moved(box, monkeypatch):
-    """Here the new folder cannot be marked either, so no control is tried."""
-    monkeypatch.setattr(session, "_FRESH_CONTROL_SECONDS", PATIENCE)
-    box.mesh.rename(box.root / "before")
-    box.mesh.symlink_to("before")
-    log = box.write("after/chat.log", "old\n")
-    box.folder("after" + "/d" * (limits.DEPTH + 1))
+@pytest.mark.parametrize("can_be_marked", [False, True])
+def test_unchanged_copy_is_not_used_for_a_watch_that_has_moved(box, in_turn, can_be_marked):
+    """If the new folder cannot be marked, no control is tried."""
     with open_session(box) as opened:
-        opened.start(job(b"first", contain=True))
+        in_turn(opened, "true")
+        box.mesh.rename(box.root / "before")
+        log = box.write(box.mesh / "chat.log", "old\n")
+        box.folder("mesh" + "/d" * (0 if can_be_marked else limits.DEPTH + 1))
+        run = in_turn(opened, "echo x >> chat.log")
+    assert (run.shortfall, log.read_text()) == (None if can_be_marked else "blind", "old\n")
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_no_job_keeps_its_copy_once_another_has_found_the_watch_moved(box, in_turn, has_ended):
+    *gates, last = map(box.gate, ("first", "second", "last"))
+
+    def end(gate):
+        gate.open()
         opened.await_alone()
-        opened.mount_ahead()
-        box.mesh.unlink()
-        box.mesh.symlink_to("after")
-        opened.start(job(b"sh", b"/bin/sh", b"-c", b"echo x >> " + bytes(log), contain=True))
-        run = opened.await_alone()
-    assert (run.shortfall, log.read_text()) == ("blind", "old\n")
+
+    with open_session(box) as opened:
+        for gate in gates:
+            start_until(gate, opened, box)
+        end(gates[0])
+        if has_ended:
+            end(gates[1])
+        box.mesh.rename(box.root / "before")
+        log = box.write(box.mesh / "chat.log", "old\n")
+        start_until(last, opened, box)
+        if not has_ended:
+            end(gates[1])
+        assert in_turn(opened, "echo x >> chat.log").verdict == "forgery"
+        end(last)
+    assert log.read_text() == "old\n"

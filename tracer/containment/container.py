@@ -51,19 +51,14 @@ class Container:
             copy.close()
         self._undo.close()
 
-    def request(self, supervisor: Supervisor, make_plan: Callable[[bytes], Contain]) -> Contain:
-        """Have the supervisor begin to mount a new copy, while the caller goes on."""
+    def mount(self, supervisor: Supervisor, make_plan: Callable[[bytes], Contain]) -> Copy:
+        """Have the supervisor mount a new copy, and watch it."""
         folder = self.folder + b"/%d" % next(self._numbers)
         plan = make_plan(folder)
         with _refused_on_error(folder):
             os.mkdir(folder, 0o700)
             require_free_space(self.folder)
-        supervisor.tell(plan)
-        return plan
-
-    def attach(self, supervisor: Supervisor, plan: Contain) -> Copy:
-        """Wait for the mounts that were requested, and watch them."""
-        if error := supervisor.answer():
+        if error := supervisor.ask(plan):
             if not is_privileged() and error.startswith("cannot make a namespace"):
                 raise namespace_refusal(error.partition("(")[2].removesuffix(")"))
             raise _refusal(error)

@@ -31,7 +31,8 @@ class Copy(ABC):
     """The overlays that a supervisor has mounted. A subclass gets their events."""
 
     device = 0  # of the filesystem whose sight holds for the private files
-    first_change: int | None = None  # a descriptor that reports it, if there has been none so far
+    is_unused = False  # whether it is known that no run has changed anything in it
+    is_empty = False  # as its supervisor found it after the run
 
     def __init__(self, overlays: Overlays, index: Index) -> None:
         self.plan, self._tree, self._descriptors = overlays

@@ -119,7 +119,7 @@ class Client:
         os.umask(int(status[b"Umask"], 8))
         signal.pthread_sigmask(signal.SIG_SETMASK, _signals_in(status[b"SigBlk"]))
         _renumber(request.descriptors)
-        libc.give_up_root(self._uid, self._gid, [*map(int, status[b"Groups"].split())])
+        libc.become(self._uid, self._gid, [*map(int, status[b"Groups"].split())])
         has_rest = self._tight_limits or signal.SIGCHLD in self._ignored
         child = subprocess.Popen(
             argv,

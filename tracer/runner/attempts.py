@@ -11,12 +11,12 @@ from tracer import limits
 from tracer.results import Attempts
 from tracer.runner.namespace import is_special
 from tracer.system.paths import folders_above, lstat_or_none
-from tracer.system.processes import descriptor_link, read_memory, read_string, resolved_for
+from tracer.system.processes import descriptor_link, read_memory
 from tracer.system.seccomp import Call, Rule
 
 _PROT_WRITE, _MAP_SHARED = 0x2, 0x1
 RULES = (
-    *map(Rule, ("utime", "utimes", "futimesat", "utimensat", "io_submit")),
+    Rule("io_submit"),
     Rule("mmap", ((2, _PROT_WRITE, _PROT_WRITE), (3, _MAP_SHARED, _MAP_SHARED))),
 )
 CALLS = {rule.name for rule in RULES}
@@ -35,7 +35,7 @@ class AttemptLog:
         self._changing: set[bytes] = set()
         # The real files that it reached by a watched name: that name, and the file before.
         self._bypassing: dict[bytes, tuple[bytes, object]] = {}
-        self.linked_folders: dict[bytes, bytes] = {}  # those that it entered by one: that name
+        self._linked_folders: dict[bytes, bytes] = {}  # those that it entered by one: that name
 
     def result(self) -> Attempts:
         bypassed = (
@@ -55,7 +55,7 @@ class AttemptLog:
     def through_link(self, path: bytes) -> bytes:
         """The watched name of a path in a linked folder. Any other path stays as it is."""
         for folder in folders_above(path):
-            if name := self.linked_folders.get(folder):
+            if name := self._linked_folders.get(folder):
                 return name + path[len(folder) :]
         return path
 
@@ -64,22 +64,21 @@ class AttemptLog:
         if not is_special(status) and path not in self._bypassing:
             self._bypassing[path] = name, version_of(path)
 
-    def note(self, call: Call) -> bytes | None:
-        """Returns the file whose mtime the call sets, if any. Raises OSError."""
-        _, thread, _, name, arguments = call
-        if name == "io_submit":
+    def note(self, call: Call) -> None:
+        """Take in one of the `CALLS`. Raises OSError."""
+        if call.name == "io_submit":
             self._may_write_any = True
-        elif name == "mmap":
-            self.note_writable(os.readlink(descriptor_link(thread, arguments[4])))
-        elif name != "utimensat" or not _keeps_mtime(thread, arguments[2]):
-            folder, address = (None, arguments[0]) if name in ("utime", "utimes") else arguments[:2]
-            if address:
-                path = resolved_for(thread, folder, read_string(thread, address))
-            else:
-                path = descriptor_link(thread, arguments[0])
-            self._add(self._timed, path := os.path.realpath(path))
-            return path
-        return None
+        else:
+            self.note_writable(os.readlink(descriptor_link(call.thread, call.arguments[4])))
+
+    def note_timed(self, path: bytes) -> None:
+        self._add(self._timed, path)
+
+    def note_linked(self, folder: bytes, name: bytes) -> bool:
+        """The run enters a real folder by a watched name. False if there are too many to keep."""
+        if has_room := len(self._linked_folders) < limits.FILE_USES:
+            self._linked_folders[folder] = name
+        return has_room
 
     def note_writable(self, path: bytes) -> None:
         self._add(self._writable, path)
@@ -97,6 +96,10 @@ def version_of(path: bytes) -> object:
     return status and (status.st_ino, status.st_mode, status.st_size, status.st_mtime_ns)
 
 
-def _keeps_mtime(pid: int, address: int) -> bool:
-    times = read_memory(pid, address, _TWO_TIMES.size) if address else b""
-    return len(times) == _TWO_TIMES.size and _TWO_TIMES.unpack(times)[3] == _UTIME_OMIT
+def sets_mtime(call: Call) -> bool:
+    """Raises OSError."""
+    if call.name != "utimensat":
+        return call.name in ("utime", "utimes", "futimesat")
+    address = call.arguments[2]
+    times = read_memory(call.thread, address, _TWO_TIMES.size) if address else b""
+    return len(times) != _TWO_TIMES.size or _TWO_TIMES.unpack(times)[3] != _UTIME_OMIT

@@ -4,6 +4,7 @@ A seccomp filter pauses each such call until it has been looked at here. Process
 pay nothing.
 """
 
+import errno
 import os
 import select
 import subprocess
@@ -12,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import TypeVar
 
 from tracer import limits
@@ -52,9 +54,14 @@ _OPENING = {"creat": (None, 0), "open": (None, 0), "openat": (0, 1), "openat2": 
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
+def _flags_place(name: str) -> int:
+    """The index of an opening call's flags, which follow its path."""
+    return _OPENING[name][1] + 1
+
+
 def _opens_with(*flags: int) -> list[Rule]:
-    places = (("open", 1), ("openat", 2))
-    return [Rule(name, ((at, flag, flag),)) for name, at in places for flag in flags]
+    names = ("open", "openat")
+    return [Rule(name, ((_flags_place(name), flag, flag),)) for name in names for flag in flags]
 
 
 _RULES = (
@@ -67,6 +74,7 @@ _RULES = (
 # Where no walk has found the links that lead out of the watch, these show the run following one.
 _ENTERING_RULES = (Rule("chdir"), *_opens_with(os.O_DIRECTORY))
 _NOT_STORAGE = (b"/dev/pts/", b"/proc/", b"/sys/")
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _CLONE_FS, _RENAME_NOREPLACE = 0x200, 0x1
 _LOCK_POLL_SECONDS, _START_POLL_SECONDS = 0.002, 0.0005
 
@@ -83,11 +91,13 @@ class ContainedRun:
     """One run in a copy, from the mounts to what it could not do there."""
 
     def __init__(self, namespace: Namespace, owner: Owner, folders: RealFolders) -> None:
-        self.namespace, self._owner = namespace, owner
+        self.namespace, self._owner, self._folders = namespace, owner, folders
         self._follower, self._moves = Follower(namespace, folders), Moves(namespace)
         self._tmux = tmux.TmuxServers(namespace, owner)
         self._attempts = None if namespace.plan.is_traced else attempts.AttemptLog()
         self._log: calls.CallLog | None = None
+        self._starter: threading.Thread | None = None
+        self._to_start: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._listener: Listener | None = None
         self._locks: locks.Locks | None = None
         self._problems: dict[str, None] = {}
@@ -98,19 +108,41 @@ class ContainedRun:
         self._differs_from: dict[bytes, int] = {}  # by path: how many had been named by then
 
     def close(self) -> None:
+        """End the filter and the locks. The namespace stays."""
+        if self._starter:
+            self._to_start.put(lambda: None)
+            self._starter.join()
         if self._listener and self._locks:
             self._locks.close()
             self._listener.close()
-        self.namespace.leave()
+        self._starter = self._listener = self._locks = None
 
-    def start(self, spawn: Callable[[], Child], launch: Launch) -> Child:
-        """Call `spawn` under the filter. That takes a thread, so that this one stays unfiltered."""
-        outcome: list[Child | Exception] = []
+    def next_run(self) -> "ContainedRun | None":
+        """End this run, and set up another in the same copy if that is still as good as new."""
+        self.close()
+        with suppress(OSError):
+            if self.namespace.renew():
+                return ContainedRun(self.namespace, self._owner, self._folders)
+        return None
+
+    def load_filter(self) -> threading.Thread:
+        """Put the filter on a new thread, for `start` to use. This one must stay unfiltered."""
 
         def in_thread() -> None:
             # Or the supervisor could not leave the namespace until this thread was quite gone.
             libc.unshare(_CLONE_FS)
             self._install_filter()
+            self._to_start.get()()
+
+        (thread := threading.Thread(target=in_thread)).start()
+        self._starter = thread
+        return thread
+
+    def start(self, spawn: Callable[[], Child], launch: Launch) -> Child:
+        """Call `spawn` under the filter."""
+        outcome: list[Child | Exception] = []
+
+        def call() -> None:
             try:
                 outcome.append(spawn())
             except Exception as error:
@@ -118,10 +150,12 @@ class ContainedRun:
 
         self._follower.catch_up()
         if launch.call_log:
+            self.close()  # A filter that was loaded ahead pauses too few calls.
             self._log = calls.CallLog(launch.call_log, self._owner)
         # Up to Python 3.11.4 vfork holds the GIL until the exec, which the log has paused.
         subprocess._USE_VFORK = not self._log  # type: ignore[misc]
-        (thread := threading.Thread(target=in_thread)).start()
+        self._to_start.put(call)
+        thread, self._starter = self._starter or self.load_filter(), None
         early = self._let_it_start(thread, launch, self._log) if self._log else None
         thread.join()
         if isinstance(outcome[0], Exception):
@@ -165,7 +199,7 @@ class ContainedRun:
             for path in self._follower.stale_so_far:
                 self._differs_from.setdefault(path, len(self._named))
             self._handle(call, self._listener, self._locks)
-        for waiting, error in self._locks.poll():
+        for waiting, error in self._locks.poll() if self._locks.needs_polling else ():
             self._follower.catch_up()  # with what the lock's last holder did
             self._listener.answer(waiting, error)
 
@@ -214,13 +248,16 @@ class ContainedRun:
         is_done = False
         if self._log:
             self._log.note(call)
-        # A bad argument, or a caller that has gone, is for the kernel to deal with.
-        with suppress(OSError, OverflowError):
+        try:
             if call.name in ("flock", "fcntl"):
                 if (path := self._locked_file(call)) and held.take(call, path):
                     return
             else:
                 is_done = self._examine(call)
+        except (OSError, OverflowError) as error:
+            # A bad argument, or a caller that has gone, is for the kernel to deal with.
+            if isinstance(error, OSError) and error.errno in _SHORTAGES:
+                self._problems[f"one of its calls could not be examined ({error.strerror})"] = None
         listener.answer(call, 0 if is_done else None)
 
     def _locked_file(self, call: Call) -> bytes | None:
@@ -239,10 +276,10 @@ class ContainedRun:
     def _examine(self, call: Call) -> bool:
         """True if the call is to succeed without going on."""
         name = call.name
-        with suppress(OSError):
-            self._note_attributes(call)
         if name in _OPENING:
             self._note_open(call)
+        elif name in _COPYING or name in _COPYING_OPENED or name in _COPYING_UNFOLLOWED:
+            self._note_attributes(call)
         elif name == "chdir":
             self._note_entry(call, (None, 0))
         elif name in _REMOVING:
@@ -265,30 +302,33 @@ class ContainedRun:
                 self._share_special(tmux.socket_path(call))
             return self._tmux.connect(call)
         elif self._attempts and name in attempts.CALLS:
-            timed = self._attempts.note(call)
-            if timed and self._log and self.namespace.is_private(timed):
-                self._log.note_change(call, timed, Action.TOUCH)
+            self._attempts.note(call)
         return False
 
     def _note_attributes(self, call: Call) -> None:
-        """Note the file whose mode, owner, size or times the call sets, if it is such a call."""
-        name, place = call.name, _COPYING.get(call.name)
-        if place and call.arguments[place[1]]:
-            self._note_copying(path := os.path.realpath(_path_in(call, *place)))
-            if os.path.lexists(path):
+        """Note the file whose mode, owner, size or times the call sets."""
+        place = _COPYING.get(call.name)
+        if call.name in _COPYING_UNFOLLOWED:
+            if os.path.islink(path := _path_in(call, None, 0)):
+                return
+        elif place and call.arguments[place[1]]:
+            if os.path.lexists(path := os.path.realpath(_path_in(call, *place))):
                 self._note_attempt(call, place, path, Action.METADATA)
-        elif place or name in _COPYING_OPENED:  # With no path, utimensat means its descriptor.
-            link = processes.descriptor_link(call.thread, call.arguments[0])
-            self._note_copying(os.readlink(link))
-        elif name in _COPYING_UNFOLLOWED and not os.path.islink(path := _path_in(call, None, 0)):
-            self._note_copying(path)
+        else:  # With no path, utimensat means its descriptor.
+            path = os.readlink(processes.descriptor_link(call.thread, call.arguments[0]))
+        self._note_copying(path)
+        if self._attempts and attempts.sets_mtime(call):
+            self._attempts.note_timed(path)
+            if self._log and self.namespace.is_private(path):
+                self._log.note_change(call, path, Action.TOUCH)
 
     def _note_entry(self, call: Call, place: _Place) -> None:
         """The run enters or opens a folder, and may then use names that start there."""
-        if self._attempts and self.namespace.plan.layer_of(name := _as_named(call, *place)):
-            folder = os.path.realpath(_path_in(call, *place))
-            if not self.namespace.plan.layer_of(folder):
-                self._attempts.linked_folders[folder] = name
+        text, plan = _text_in(call, place[1]), self.namespace.plan
+        if self._attempts and plan.layer_of(name := _as_named(call, *place, text)):
+            folder = os.path.realpath(_path_in(call, *place, text))
+            if not plan.layer_of(folder) and not self._attempts.note_linked(folder, name):
+                self._problems["it entered too many folders through links"] = None
 
     def _note_open(self, call: Call) -> None:
         folder, string = _OPENING[call.name]
@@ -296,7 +336,7 @@ class ContainedRun:
         if not flags & _WRITING_FLAGS:
             self._note_entry(call, (folder, string))
             return
-        text = processes.read_string(call.thread, call.arguments[string])
+        text = _text_in(call, string)
         if text == b"/dev/null":
             return
         path = _path_in(call, folder, string, text)
@@ -392,25 +432,23 @@ def _flags_of(call: Call) -> int:
     """The flags of a call that opens a file."""
     if call.name == "creat":
         return os.O_WRONLY | os.O_CREAT
-    argument = call.arguments[_OPENING[call.name][1] + 1]
+    argument = call.arguments[_flags_place(call.name)]
     if call.name == "openat2":  # They come first in its struct open_how.
         return int.from_bytes(processes.read_memory(call.thread, argument, 8), sys.byteorder)
     return argument
 
 
-def _as_named(call: Call, folder: int | None, string: int) -> bytes:
+def _text_in(call: Call, string: int) -> bytes:
+    return processes.read_string(call.thread, call.arguments[string])
+
+
+def _as_named(call: Call, folder: int | None, string: int, text: bytes = b"") -> bytes:
     """The path that those arguments name, without following any link in it."""
-    start = processes.resolved_for(
-        call.thread, None if folder is None else call.arguments[folder], b"."
-    )
-    return os.path.normpath(
-        os.path.join(start, processes.read_string(call.thread, call.arguments[string]))
-    )
+    start = _path_in(call, folder, string, b".")
+    return os.path.normpath(os.path.join(start, text or _text_in(call, string)))
 
 
 def _path_in(call: Call, folder: int | None, string: int, text: bytes = b"") -> bytes:
     """The path that those arguments name. Its last part is not followed."""
-    text = text or processes.read_string(call.thread, call.arguments[string])
-    return processes.resolved_for(
-        call.thread, None if folder is None else call.arguments[folder], text
-    )
+    descriptor = None if folder is None else call.arguments[folder]
+    return processes.resolved_for(call.thread, descriptor, text or _text_in(call, string))

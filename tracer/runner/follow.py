@@ -95,6 +95,8 @@ class Follower:
     def catch_up(self) -> bool:
         """Act on one batch of events, and say whether there was any."""
         began, notices = time.monotonic(), list(self._folders.inotify.read())
+        if not notices:
+            return False
         changed = {path for path, mask in notices if mask & _NAMES}
         if any(mask & inotify.OVERFLOW for _, mask in notices):
             self._folders.walked.clear()
@@ -113,7 +115,7 @@ class Follower:
             elif mask & inotify.OPEN and path in self._held_open and self._is_behind(path):
                 self.stale_so_far.add(path)
         self.rests_until = began + (time.monotonic() - began) / _SHARE_OF_TIME
-        return bool(notices)
+        return True
 
     def refresh_unwatched(self) -> None:
         """Nothing reports a change in a folder that was not walked, so remount now and then."""
@@ -130,7 +132,7 @@ class Follower:
         elif len(self._private) < limits.FILE_USES:
             trusted_until = time.monotonic() + _FIRST_READ_SECONDS * reads_too
             self._private[path] = _PrivateFile(self._real_version(path), trusted_until)
-            self._watch_reads(path)
+            self._watch_folder_of(path, inotify.ACCESS | inotify.CLOSE_WRITE * reads_too)
 
     def note_read(self, path: bytes) -> None:
         file = self._private.get(path)
@@ -183,7 +185,7 @@ class Follower:
                 self.stale_so_far.add(path)
             else:
                 self._held_open.add(path)
-                self._watch_reads(path)
+                self._watch_folder_of(path, inotify.OPEN)
         if changed:
             namespace.remount()  # to forget the names that were looked up just now
 
@@ -195,10 +197,11 @@ class Follower:
     def _real_version(self, path: bytes) -> _Version:
         return _version(self._namespace.real(path))
 
-    def _watch_reads(self, path: bytes) -> None:
+    def _watch_folder_of(self, path: bytes, reads: int) -> None:
+        """Add just those kinds of event in the copy, since each one wakes the supervisor."""
         folder = os.path.dirname(path)
         with suppress(OSError):
-            self._folders.inotify.watch(folder, _READS | _ONLY_REAL_FOLDER, folder)
+            self._folders.inotify.watch(folder, reads | inotify.ADD | _ONLY_REAL_FOLDER, folder)
 
 
 def _version(path: bytes) -> _Version:

@@ -76,7 +76,8 @@ class Moves:
         """False for a real file that the run did not make, and has just moved into its copy."""
         if refusal := self._refusals.get(path):
             refusal.must_remove = False
-        targets = [self._moved_in[at] for at in with_folders_above(path) if at in self._moved_in]
+        above = with_folders_above(path) if self._moved_in else ()
+        targets = [self._moved_in[at] for at in above if at in self._moved_in]
         self._moved_in.pop(path, None)
         if targets and path not in self._made:
             self._differing.add(targets[0])

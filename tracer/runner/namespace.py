@@ -2,6 +2,7 @@
 
 import errno
 import os
+import select
 import shutil
 import stat
 import time
@@ -15,6 +16,7 @@ from tracer.system.owner import Owner
 from tracer.system.paths import by_descriptor, lstat_or_none, open_fd, with_folders_above
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x2_0000, 0x1000_0000
+_OWN_NAMESPACE = b"/proc/self/ns/mnt"
 BIND, RECURSIVE, _REMOUNT, _SLAVE = 0x1000, 0x4000, 0x20, 0x8_0000
 DETACH, _NOT_THROUGH_LINK = 0x2, 0x8
 _KEPT_FLAGS = os.ST_RDONLY | os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # mount(2) has the same bits
@@ -41,17 +43,44 @@ class Namespace:
         self.next_size_check = self._began + _SIZE_CHECK_SECONDS
         self._reals: dict[bytes, bytes] = {}  # a way to each layer's real folder
         self._overlays: list[int] = []
+        self._mount_changes = select.poll()
         with ExitStack() as self._undo:
-            outside = self._undo.enter_context(open_fd(b"/proc/self/ns/mnt", os.O_RDONLY))
+            self._outside = self._undo.enter_context(open_fd(_OWN_NAMESPACE, os.O_RDONLY))
+            self._watch_mount_table()
             enter_namespaces(self.is_privileged)
             # Without root there is no way back, so such a supervisor takes only one run.
             if self.is_privileged:
-                self._undo.callback(libc.setns, outside, _CLONE_NEWNS)
+                self._undo.callback(libc.setns, self._outside, _CLONE_NEWNS)
             self._mount_all()
+            self._watch_mount_table()
             self._undo = self._undo.pop_all()
 
     def leave(self) -> None:
         self._undo.close()
+
+    @contextmanager
+    def left(self) -> Iterator[None]:
+        """Be among the real files for a moment. It needs root."""
+        with open_fd(_OWN_NAMESPACE, os.O_RDONLY) as inside:
+            libc.setns(self._outside, _CLONE_NEWNS)
+            try:
+                yield
+            finally:
+                libc.setns(inside, _CLONE_NEWNS)
+
+    def renew(self) -> bool:
+        """Make it as good as a new one for another run. False if its last run has left a trace."""
+        if not self.plan.is_traced or self._mount_changes.poll(0):
+            return False
+        for layer, lower in self._reals.items():
+            upper = self.plan.upper_of(layer)
+            if os.listdir(upper) or _rights_of(upper) != _rights_of(lower):
+                return False
+            shutil.copystat(lower, upper)
+        self.remount()
+        self._began = time.monotonic()
+        self.next_size_check = self._began + _SIZE_CHECK_SECONDS
+        return True
 
     def real(self, path: bytes) -> bytes:
         """Where the supervisor finds the real file that a path in a layer stands for."""
@@ -60,8 +89,9 @@ class Namespace:
 
     def mount_of(self, path: bytes) -> bytes | None:
         """The shared file or the layer that holds a path. None if it is outside the watch."""
-        above = with_folders_above(path) if self.shared else ()
-        return next((each for each in above if each in self.shared), self.plan.layer_of(path))
+        if (layer := self.plan.layer_of(path)) and self.shared:
+            return next(filter(self.shared.__contains__, with_folders_above(path)), layer)
+        return layer
 
     def is_private(self, path: bytes) -> bool:
         """Whether a change at that path goes to the copy."""
@@ -119,6 +149,11 @@ class Namespace:
         idle = min(began - self._began, _IDLE_SECONDS) if sum(sizes.values()) < _LITTLE_BYTES else 0
         self.next_size_check = began + max(pause, idle, _SIZE_CHECK_SECONDS)
         return sum(sizes.values()) > self.plan.limit
+
+    def _watch_mount_table(self) -> None:
+        """Notice each later mount and unmount in the namespace that this process is in now."""
+        table = self._undo.enter_context(open_fd(b"/proc/self/mountinfo", os.O_RDONLY))
+        self._mount_changes.register(table, select.POLLPRI)
 
     def _mount_all(self) -> None:
         self._reals = {layer: self._undo.enter_context(pinned(layer)) for layer in self.plan.layers}
@@ -191,6 +226,11 @@ def pinned(path: bytes) -> Iterator[bytes]:
     """A name that leads to this file even after it is covered, and that needs no quoting."""
     with open_fd(path, os.O_PATH | os.O_NOFOLLOW) as descriptor:
         yield by_descriptor(descriptor)
+
+
+def _rights_of(path: bytes) -> tuple[int, int, int]:
+    status = os.stat(path)
+    return status.st_mode, status.st_uid, status.st_gid
 
 
 def is_special(status: os.stat_result | None) -> bool:

@@ -35,7 +35,7 @@ class Setup(Struct, frozen=True, tag=True):
 
 
 class WriteControl(Struct, frozen=True, tag=True):
-    """Write the control."""
+    """Leave the copy, if in one, and write the control."""
 
 
 class Contain(Struct, frozen=True, tag=True):
@@ -52,7 +52,10 @@ class Contain(Struct, frozen=True, tag=True):
     supplied: tuple[bytes, ...] = ()  # missing folders that the run is to find empty
 
     def layer_of(self, path: bytes) -> bytes | None:
-        return next((layer for layer in reversed(self.layers) if is_within(path, layer)), None)
+        for layer in reversed(self.layers):
+            if path.startswith(layer) and is_within(path, layer):
+                return layer
+        return None
 
     def is_walked(self, path: bytes) -> bool:
         return any(
@@ -67,9 +70,10 @@ class Contain(Struct, frozen=True, tag=True):
 
 
 class Done(Struct, frozen=True, tag=True):
-    """The answer to WriteControl or Contain."""
+    """The answer to WriteControl or Contain, and the second one to Launch."""
 
     error: str | None
+    is_in_copy: bool = False  # the supervisor stays in an empty one, for the next run
 
 
 class Launch(Struct, frozen=True, tag=True):
@@ -94,7 +98,7 @@ class MaySpare(Struct, frozen=True, tag=True):
 
 
 class Ended(Struct, frozen=True, tag=True):
-    """The answer to Launch."""
+    """The first answer to Launch."""
 
     ending: Ending
     last: bool = False  # processes remain under this supervisor, so it takes no other run
@@ -157,19 +161,23 @@ class Supervisor:
     def ask(self, request: WriteControl | Contain) -> str | None:
         """Returns what went wrong, if anything."""
         self.tell(request)
-        return self.answer()
+        return self.answer().error
 
     def tell(self, request: WriteControl | Contain | Launch) -> None:
-        self.entered = request if isinstance(request, Contain) else None
+        self.entered = request if isinstance(request, Contain) else self.entered
         send(self.channel, request)
 
-    def answer(self) -> str | None:
-        poll = select.poll()
-        poll.register(self.channel, select.POLLIN)
-        while not poll.poll(_CHECK_MILLISECONDS):
-            self.kill_if_stopped()
-        reply = receive(self.channel)
-        return reply.error if isinstance(reply, Done) else "the supervisor has died"
+    def answer(self) -> Done:
+        reply = None
+        if self._process.returncode is None:
+            poll = select.poll()
+            poll.register(self.channel, select.POLLIN)
+            while not poll.poll(_CHECK_MILLISECONDS):
+                self.kill_if_stopped()
+            reply = receive(self.channel)
+        done = reply if isinstance(reply, Done) else Done("the supervisor has died")
+        self.entered = self.entered if done.is_in_copy else None
+        return done
 
     def kill_if_stopped(self) -> None:
         """A test may stop its parent, which could then keep no time limit."""

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from tracer.runner.output import Output
 from tracer.runner.protocol import SUPERVISOR_NAME, Launch, Setup
-from tracer.system.libc import is_privileged, set_process_name
+from tracer.system.libc import become, is_privileged, set_process_name
 from tracer.system.owner import Owner
 from tracer.system.paths import first_line, open_fd
 from tracer.text import plain
@@ -64,14 +64,11 @@ def _child_credentials(owner: Owner) -> Iterator[None]:
     if not is_privileged():
         yield
         return
-    os.setgroups(owner.groups)
-    os.setresgid(owner.gid, owner.gid, 0)
-    os.setresuid(owner.uid, owner.uid, 0)
+    become(owner.uid, owner.gid, owner.groups, keeps_root=True)
     try:
         yield
     finally:
-        os.setresuid(0, 0, 0)
-        os.setresgid(0, 0, 0)
+        become(0, 0, ())
         _enter(b"/")  # or its filesystem would stay busy
         with suppress(PermissionError):
             os.setpriority(os.PRIO_PROCESS, 0, priority)

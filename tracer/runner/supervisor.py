@@ -37,6 +37,7 @@ from tracer.text import plain
 
 if TYPE_CHECKING:
     from tracer.runner.contained import ContainedRun
+    from tracer.runner.follow import RealFolders
 
 _SHORT_GRACE = 1.0  # when the pass itself is ending
 _UNKILLABLE_AFTER = 10.0
@@ -212,6 +213,50 @@ class Supervision:
         return f"it cannot be started ({error.strerror})"
 
 
+class _Copies:
+    """The copy that the supervisor is in. One that a run has not changed serves the next too."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.run: ContainedRun | None = None  # the one under way, or else the next
+        self._setup = setup
+        self._folders: RealFolders | None = None
+
+    def enter(self, plan: Contain) -> str | None:
+        """Returns what went wrong, if anything."""
+        # Imported here, since an uncontained run can start sooner without them.
+        from tracer.runner.contained import ContainedRun
+        from tracer.runner.follow import RealFolders
+        from tracer.runner.namespace import Namespace
+
+        self.leave()
+        step, owner = "start inotify", self._setup.owner
+        try:
+            self._folders = self._folders or RealFolders()
+            step = "make a namespace"
+            self.run = ContainedRun(Namespace(plan, owner), owner, self._folders)
+        except OSError as error:
+            if isinstance(error.filename, bytes) and error.filename in plan.layers:
+                step = f"mount an overlay on {plain(error.filename)}"
+            return f"cannot {step} ({error.strerror})"
+        return None
+
+    def leave(self) -> None:
+        if self.run:
+            self.run.close()
+            self.run.namespace.leave()
+            self.run = None
+
+    def close_run(self, is_last: bool) -> None:
+        """Write the closing control, among the real files."""
+        if self.run and not is_last and (following := self.run.next_run()):
+            self.run = following
+            with following.namespace.left():
+                write_control(self._setup)
+        else:
+            self.leave()
+            write_control(self._setup)
+
+
 def listen_for_signals() -> int:
     """Returns a descriptor that gets a byte for each signal."""
     # Handlers rather than SIG_IGN, which a test would inherit.
@@ -230,37 +275,20 @@ def main() -> None:
     if not isinstance(setup, Setup):
         return
     become_subreaper()
-    wakeup = listen_for_signals()
-    contained, folders = None, None
+    wakeup, copies = listen_for_signals(), _Copies(setup)
     while message := receive(channel):
         if isinstance(message, WriteControl):
-            if contained:  # A copy was set up, and no run followed.
-                contained.close()
-                contained = None
+            copies.leave()
             send(channel, Done(write_control(setup)))
         elif isinstance(message, Contain):
-            # Imported here, since an uncontained run can start sooner without them.
-            from tracer.runner.contained import ContainedRun
-            from tracer.runner.follow import RealFolders
-            from tracer.runner.namespace import Namespace
-
-            step = "start inotify"
-            try:
-                folders = folders or RealFolders()
-                step = "make a namespace"
-                contained = ContainedRun(Namespace(message, setup.owner), setup.owner, folders)
-                send(channel, Done(None))
-            except OSError as error:
-                if isinstance(error.filename, bytes) and error.filename in message.layers:
-                    step = f"mount an overlay on {plain(error.filename)}"
-                send(channel, Done(f"cannot {step} ({error.strerror})"))
+            send(channel, Done(copies.enter(message), bool(copies.run)))
         elif isinstance(message, Launch):
-            ended = Supervision(message, setup, channel, wakeup, contained).run()
-            if contained:
-                # Without root there is no way back out of the namespace.
-                ended = replace(ended, last=ended.last or not contained.namespace.is_privileged)
-                contained.close()
-                contained = None
-            write_control(setup)
-            send(channel, ended)
+            ended = Supervision(message, setup, channel, wakeup, copies.run).run()
+            # Without root there is no way back out of the namespace.
+            is_last = ended.last or bool(copies.run and not copies.run.namespace.is_privileged)
+            send(channel, Ended(ended.ending, is_last))
+            copies.close_run(is_last)  # while the tracer drains
+            send(channel, Done(None, bool(copies.run)))
+            if copies.run and not message.call_log:
+                copies.run.load_filter()  # while the tracer judges
     os._exit(0)  # Spares the tracer the wait for the interpreter's own shutdown.

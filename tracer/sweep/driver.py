@@ -200,8 +200,6 @@ class _Driver:
         """Store the results and the claim, flush them, and start the claimed test."""
         is_early = len(self._runs) + len(finished) < _FLUSHED_FIRST
         must_wait = is_early or any(each.writes_watched_files for each in self._request.listeners)
-        if start and not must_wait and launch.is_contained(self._options, start.name):
-            session.mount_ahead()
         with self._store.transaction(is_flushed=False):
             runs = self._save_step(finished, start)
             # A clean run closes findings, which a later comparison could not take back.

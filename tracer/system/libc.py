@@ -89,12 +89,14 @@ def set_effective_ids(uid: int, gid: int, groups: Sequence[int]) -> None:
         syscall(setresuid, _UNCHANGED, uid, _UNCHANGED)
 
 
-def give_up_root(uid: int, gid: int, groups: Sequence[int]) -> None:
-    """Change to a user for good, for this thread alone."""
+def become(uid: int, gid: int, groups: Sequence[int], keeps_root: bool = False) -> None:
+    """Change to a user, for this thread alone. With `keeps_root` it can become root again."""
     listed = (c_uint * len(groups))(*groups)
-    syscall(call_number("setgroups"), len(groups), ctypes.addressof(listed), 0)
-    syscall(call_number("setresgid"), gid, gid, gid)
-    syscall(call_number("setresuid"), uid, uid, uid)
+    setgroups, setresuid, setresgid = map(call_number, ("setgroups", "setresuid", "setresgid"))
+    syscall(setresuid, _UNCHANGED, 0, _UNCHANGED)
+    syscall(setgroups, len(groups), ctypes.addressof(listed), 0)
+    syscall(setresgid, gid, gid, gid)
+    syscall(setresuid, uid, uid, 0 if keeps_root else uid)
 
 
 @contextmanager

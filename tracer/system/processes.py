@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Literal, NamedTuple
 
 from tracer.system import libc
-from tracer.system.paths import by_descriptor, open_fd
+from tracer.system.paths import by_descriptor
 
 Hold = Literal[b"fd", b"map_files"]
 _CAP_SYS_ADMIN, _FIRST_PID_NAMESPACE = 21, 0xEFFF_FFFC
@@ -55,8 +55,11 @@ def read(pid: int, name: str, size: int = 4096) -> bytes | None:
 
 def read_memory(pid: int, address: int, size: int) -> bytes:
     """Bytes from its memory. Raises OSError."""
-    with open_fd(b"/proc/%d/mem" % pid, os.O_RDONLY) as memory:
+    memory = os.open(b"/proc/%d/mem" % pid, os.O_RDONLY)
+    try:
         return os.pread(memory, size, address)
+    finally:
+        os.close(memory)
 
 
 def read_string(pid: int, address: int) -> bytes:
@@ -80,9 +83,12 @@ def resolved_for(pid: int, folder: int | None, path: bytes) -> bytes:
         start = b"/proc/%d/cwd" % pid
     else:
         start = descriptor_link(pid, folder)
-    above, name = os.path.split(path.rstrip(b"/"))
-    with open_fd(start + b"/" + above, os.O_PATH) as pinned:
-        return os.path.normpath(os.path.join(os.readlink(by_descriptor(pinned)), name))
+    above, _, name = path.rstrip(b"/").rpartition(b"/")
+    pinned = os.open(start + b"/" + above, os.O_PATH)
+    try:
+        return os.path.normpath(os.readlink(by_descriptor(pinned)).rstrip(b"/") + b"/" + name)
+    finally:
+        os.close(pinned)
 
 
 def process_of(thread: int) -> int:

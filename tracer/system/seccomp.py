@@ -10,6 +10,8 @@ from ctypes import c_uint, c_void_p
 from functools import cache
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from bpf.syscalls import call_number, libseccomp
 from tracer.system import libc
 
@@ -30,7 +32,7 @@ class Rule(NamedTuple):
     tests: tuple[tuple[int, int, int], ...] = ()
 
 
-class Call(NamedTuple):
+class Call(Struct, frozen=True):
     """A paused system call."""
 
     id: int
@@ -61,26 +63,27 @@ class Listener:
 
     def receive(self) -> Call | None:
         """The next call, or None if none is waiting."""
-        request = bytearray(_REQUEST.size)
-        # Here and below, the caller may have been killed or interrupted meanwhile.
-        with suppress(OSError):
-            if any(events & select.POLLIN for _, events in self._poll.poll(0)):
-                fcntl.ioctl(self.descriptor, _RECEIVE, request)
-                call_id, thread, number, *arguments = _REQUEST.unpack(request)
-                return Call(call_id, thread, number, self._names[number], arguments)
-        return None
+        ready, request = self._poll.poll(0), bytearray(_REQUEST.size)
+        if not ready or not ready[0][1] & select.POLLIN or not self._control(_RECEIVE, request):
+            return None
+        call_id, thread, number, *arguments = _REQUEST.unpack(request)
+        return Call(call_id, thread, number, self._names[number], arguments)
 
     def answer(self, call: Call, error: int | None = None) -> None:
         """Let the call go on, or end it at once with that errno, where 0 is success."""
-        response = _RESPONSE.pack(call.id, 0, -(error or 0), _CONTINUE if error is None else 0)
-        with suppress(OSError):
-            fcntl.ioctl(self.descriptor, _SEND, response)
+        flags = _CONTINUE if error is None else 0
+        self._control(_SEND, _RESPONSE.pack(call.id, 0, -(error or 0), flags))
 
     def is_waiting(self, call: Call) -> bool:
-        with suppress(OSError):
-            fcntl.ioctl(self.descriptor, _IS_WAITING, struct.pack("Q", call.id))
-            return True
-        return False
+        return self._control(_IS_WAITING, struct.pack("Q", call.id))
+
+    def _control(self, command: int, argument: bytes | bytearray) -> bool:
+        """False if the caller has been killed or interrupted meanwhile."""
+        try:
+            fcntl.ioctl(self.descriptor, command, argument)
+        except OSError:
+            return False
+        return True
 
 
 @cache

@@ -78,12 +78,10 @@ def _private_names(found: Attribution, policy: Policy, project: bytes) -> set[by
         return bool(status and not status.st_mode & 0o011) or is_closed(os.path.dirname(folder))
 
     return {
-        change.name
-        for change in found.changes
-        if any(
-            state and not state.mode & 0o044 for state in (change.file.before, change.file.after)
-        )
-        or is_closed(os.path.dirname(change.name))
+        name
+        for name, file in {(change.name, change.file) for change in found.changes}
+        if any(state and not state.mode & 0o044 for state in (file.before, file.after))
+        or is_closed(os.path.dirname(name))
     }
 
 
@@ -185,6 +183,6 @@ def conclude(
         source=live.source,
         caller=live.caller,
     )
-    if copy:
+    if copy and not copy.is_empty:
         run = _with_kept(run, copy.plan.folder, ending.containment.sizes)
     return RunResult(run, fingerprints, None, list(run_entries(invocation.tool, found.changes)))

@@ -6,13 +6,14 @@ import os
 import select
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 
 from msgspec.structs import replace
 
 from tracer.attribution.policy import Policy
 from tracer.containment.container import Container
+from tracer.containment.copy import Copy
 from tracer.containment.storage import remove_abandoned_copies
 from tracer.errors import Failure
 from tracer.events import Event
@@ -28,8 +29,9 @@ from tracer.tracing.sources import TRIES, KernelSources
 
 log = logging.getLogger(__name__)
 
-# Each drain takes time from the test, so they are rarer while no run has changed its copy.
-_DRAIN_SECONDS, _QUIET_DRAIN_SECONDS = 0.01, 0.2
+# What is drained during a run does not hold up the next. But each drain may take the test's core,
+# so a flood of events is drained in fewer, larger parts.
+_DRAIN_SECONDS, _BUSY_DRAIN_SECONDS, _DRAIN_SHARE = 0.01, 0.04, 0.2
 _FRESH_CONTROL_SECONDS = 0.1  # A closing control this recent also opens the next run.
 _FEW_FILES = 100
 
@@ -56,7 +58,8 @@ class Session:
         self._runs: dict[Supervisor, LiveRun] = {}
         self._must_compare: dict[Supervisor, bool] = {}
         self._spent: set[Supervisor] = set()  # They can take no other run.
-        self._mounting: tuple[Supervisor, Contain] | None = None
+        self._unchanged: dict[Supervisor, Copy] = {}  # the copies that may serve another run
+        self._pause = 0.0  # before the next drain
         self._control_valid_until: dict[Supervisor, float] = {}
         for supervisor in self._pool:
             self.sources.add_supervisor(supervisor)
@@ -66,16 +69,9 @@ class Session:
     def check_containment(self) -> None:
         """Set up a copy and take it down again, to fail before any tool is claimed."""
         supervisor = self._idle_supervisor()
-        copy = self._container.attach(*self._mount(supervisor))
+        copy = self._container.mount(supervisor, self._plan)
         supervisor.ask(WriteControl())
         self._container.discard(copy)
-
-    def mount_ahead(self) -> None:
-        """Begin to mount the copy for the next `start`, which must be of a contained run."""
-        # A failure is left for `start`, by when the caller has stored the last result.
-        with suppress(Exception):
-            if self._has_fresh_control(supervisor := self._idle_supervisor()):
-                self._mounting = self._mount(supervisor)
 
     def prepare_next(self) -> None:
         """Have a supervisor load while a run goes on. Without root, each run uses one up."""
@@ -84,17 +80,8 @@ class Session:
 
     def start(self, job: Job, must_compare: bool = True) -> None:
         """Without `must_compare`, the comparison of a large watch may wait for a later run."""
-        mounting, self._mounting = self._mounting, None
-        copy = self._container.attach(*mounting) if mounting else None
         supervisor, problem = self._ready_supervisor()
-        if problem and supervisor.entered:
-            supervisor.ask(WriteControl())  # The watch may have moved since that copy was planned.
-        # A supervisor leaves its copy to write a control.
-        if copy and supervisor.entered is not copy.plan:
-            self._container.discard(copy)
-            copy = None
-        if job.contain and not copy:
-            copy = self._container.attach(*self._mount(supervisor))
+        copy = self._copy_for(supervisor, job, may_reuse=not problem)
         self.sources.begin(supervisor)
         run = self._engine.begin(job.invocation, supervisor.tree, supervisor.pid, copy)
         if problem:
@@ -102,12 +89,15 @@ class Session:
         self._runs[supervisor], self._must_compare[supervisor] = run, must_compare
         log.info("starting %s, with a limit of %g s", os.fsdecode(job.tool), job.launch.limit)
         supervisor.tell(job.launch)
+        self._pause = 0.0
 
     def wait(self) -> list[RunResult]:
         """Drain the sources once, soon, and return the runs that have ended."""
         running = {each: run for each, run in self._runs.items() if not run.ending}
         ready = self._poll(running)
+        began = time.monotonic()
         self.sources.drain()
+        self._pause = min((time.monotonic() - began) / _DRAIN_SHARE, _BUSY_DRAIN_SECONDS)
         if not ready and len(self.sources.index.stale) < _FEW_FILES:
             self.sources.index.refresh()  # now, and not between two runs
         for supervisor, run in running.items():
@@ -147,20 +137,27 @@ class Session:
 
     def _poll(self, running: dict[Supervisor, LiveRun]) -> set[int]:
         """Wait until a drain is due, and return the descriptors that are readable."""
-        copies = (run.copy for run in running.values() if run.copy)
-        quiet = [copy.first_change for copy in copies if copy.first_change]
-        is_quiet = len(quiet) == len(self._runs) and not self._settings.sink
         poll = select.poll()
-        for source in [each.channel.fileno() for each in running] + self.sources.wake_on() + quiet:
+        for source in [each.channel.fileno() for each in running] + self.sources.wake_on():
             poll.register(source, select.POLLIN)
-        seconds = _QUIET_DRAIN_SECONDS if is_quiet else _DRAIN_SECONDS
-        return {descriptor for descriptor, _ in poll.poll(seconds * 1000)}
+        return {descriptor for descriptor, _ in poll.poll(max(self._pause, _DRAIN_SECONDS) * 1000)}
 
-    def _mount(self, supervisor: Supervisor) -> tuple[Supervisor, Contain]:
-        def plan(folder: bytes) -> Contain:
-            return replace(self.sources.plan_copy(folder), supplied=self._settings.supplied)
+    def _plan(self, folder: bytes) -> Contain:
+        return replace(self.sources.plan_copy(folder), supplied=self._settings.supplied)
 
-        return supervisor, self._container.request(supervisor, plan)
+    def _copy_for(self, supervisor: Supervisor, job: Job, may_reuse: bool) -> Copy | None:
+        """Put the supervisor where the job is to run."""
+        last = self._unchanged.pop(supervisor, None)
+        # A supervisor leaves its copy to write a control.
+        is_fit = last and last.is_unused and supervisor.entered == self._plan(last.plan.folder)
+        if is_fit and may_reuse and job.contain:
+            return last
+        copy = self._container.mount(supervisor, self._plan) if job.contain else None
+        if supervisor.entered and not copy:
+            supervisor.ask(WriteControl())
+        if last:
+            self._container.discard(last, may_wait=True)
+        return copy
 
     def _record(self, events: list[Event]) -> None:
         self._engine.recorder.feed(events)
@@ -180,6 +177,7 @@ class Session:
                     return supervisor, None
             try:
                 if not sources.is_current:
+                    self._control_valid_until.clear()  # The watch may have moved under the copies.
                     sources.rescan()
             except Failure as failure:
                 return supervisor, failure
@@ -211,23 +209,27 @@ class Session:
 
     def _finish(self, supervisor: Supervisor) -> RunResult:
         run = self._runs.pop(supervisor)
+        is_in_copy = supervisor.answer().is_in_copy  # It has now written the closing control.
         if run.copy:
+            run.copy.is_empty = is_in_copy
             run.copy.write_control()
         if missing := self._missing_control(supervisor):
             run.miss_control(f"{missing} missed the closing control")
-        else:
-            self._control_valid_until[supervisor] = time.monotonic() + _FRESH_CONTROL_SECONDS
         if run.copy and run.copy.missing_controls:
             run.miss_control("the closing control in the private copy was missed")
+        if not run.history.blind and not run.history.lost:
+            self._control_valid_until[supervisor] = time.monotonic() + _FRESH_CONTROL_SECONDS
         self.sources.check_folders()
         compared = self.sources.compare(self._must_compare.pop(supervisor))
         result = self._engine.judge(run)
         self._engine.release(run)
         if supervisor in self._spent:
             self._retire(supervisor)
-        if run.copy:
-            is_empty = not any(file.own for file in run.history.files.values())
-            self._container.discard(run.copy, may_wait=is_empty)
+        if run.copy and is_in_copy:
+            self._unchanged[supervisor] = run.copy
+        elif run.copy:
+            has_changes = any(file.own for file in run.history.files.values())
+            self._container.discard(run.copy, may_wait=not has_changes)
         return result._replace(compared=compared)
 
     def _abandon(self, supervisor: Supervisor, run: LiveRun) -> Ended:
@@ -256,6 +258,8 @@ class Session:
         self.sources.drop_supervisor(supervisor)
         supervisor.stop()
         supervisor.close()
+        if copy := self._unchanged.pop(supervisor, None):
+            self._container.discard(copy)
 
     def _close_supervisors(self) -> None:
         for supervisor in self._pool:

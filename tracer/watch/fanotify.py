@@ -107,8 +107,8 @@ class MarkGroup:
 
     def keep_reading(self) -> None:
         """Have a thread empty the kernel's queue while the tracer marks, hashes or syncs."""
-        self._reader = threading.Thread(target=self._keep_reading, daemon=True)
-        self._reader.start()
+        (reader := threading.Thread(target=self._keep_reading, daemon=True)).start()
+        self._reader = reader  # Only a thread that has started can be joined.
 
     def close(self) -> None:
         self._closing.set()
