@@ -337,7 +337,7 @@ class ContainedRun:
             self._note_entry(call, (folder, string))
             return
         text = _text_in(call, string)
-        if text == b"/dev/null":
+        if text in (b"/dev/null", b"/dev/tty"):  # bash tries the second whenever it starts
             return
         path = _path_in(call, folder, string, text)
         path = os.path.realpath(path) if os.path.islink(path) else path

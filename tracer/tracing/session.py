@@ -30,8 +30,8 @@ from tracer.tracing.sources import TRIES, KernelSources
 log = logging.getLogger(__name__)
 
 # What is drained during a run does not hold up the next. But each drain may take the test's core,
-# so a flood of events is drained in fewer, larger parts.
-_DRAIN_SECONDS, _BUSY_DRAIN_SECONDS, _DRAIN_SHARE = 0.01, 0.04, 0.2
+# so drains are rarer in a flood of events, and while no run has changed its copy.
+_DRAIN_SECONDS, _RARE_DRAIN_SECONDS, _DRAIN_SHARE = 0.01, 0.04, 0.2
 _FRESH_CONTROL_SECONDS = 0.1  # A closing control this recent also opens the next run.
 _FEW_FILES = 100
 
@@ -59,7 +59,7 @@ class Session:
         self._must_compare: dict[Supervisor, bool] = {}
         self._spent: set[Supervisor] = set()  # They can take no other run.
         self._unchanged: dict[Supervisor, Copy] = {}  # the copies that may serve another run
-        self._pause = 0.0  # before the next drain
+        self._drain_cost = 0.0  # in seconds, of the last one during a run
         self._control_valid_until: dict[Supervisor, float] = {}
         for supervisor in self._pool:
             self.sources.add_supervisor(supervisor)
@@ -89,7 +89,7 @@ class Session:
         self._runs[supervisor], self._must_compare[supervisor] = run, must_compare
         log.info("starting %s, with a limit of %g s", os.fsdecode(job.tool), job.launch.limit)
         supervisor.tell(job.launch)
-        self._pause = 0.0
+        self._drain_cost = 0.0
 
     def wait(self) -> list[RunResult]:
         """Drain the sources once, soon, and return the runs that have ended."""
@@ -97,7 +97,7 @@ class Session:
         ready = self._poll(running)
         began = time.monotonic()
         self.sources.drain()
-        self._pause = min((time.monotonic() - began) / _DRAIN_SHARE, _BUSY_DRAIN_SECONDS)
+        self._drain_cost = time.monotonic() - began
         if not ready and len(self.sources.index.stale) < _FEW_FILES:
             self.sources.index.refresh()  # now, and not between two runs
         for supervisor, run in running.items():
@@ -137,10 +137,14 @@ class Session:
 
     def _poll(self, running: dict[Supervisor, LiveRun]) -> set[int]:
         """Wait until a drain is due, and return the descriptors that are readable."""
+        is_quiet = all(run.copy and run.copy.is_unused for run in self._runs.values())
+        seconds = min(max(self._drain_cost / _DRAIN_SHARE, _DRAIN_SECONDS), _RARE_DRAIN_SECONDS)
+        if is_quiet and not self._settings.sink:
+            seconds = _RARE_DRAIN_SECONDS
         poll = select.poll()
         for source in [each.channel.fileno() for each in running] + self.sources.wake_on():
             poll.register(source, select.POLLIN)
-        return {descriptor for descriptor, _ in poll.poll(max(self._pause, _DRAIN_SECONDS) * 1000)}
+        return {descriptor for descriptor, _ in poll.poll(seconds * 1000)}
 
     def _plan(self, folder: bytes) -> Contain:
         return replace(self.sources.plan_copy(folder), supplied=self._settings.supplied)
