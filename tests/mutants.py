@@ -404,15 +404,19 @@ MUTANTS = {
     ),
     "a copy used again after an event in it": (
         "tracer/test_session.py::test_run_finds_nothing_of_the_one_before",
-        ("tracing/session.py", "last.is_unused and ", ""),
+        ("tracing/session.py", "last.is_quiet and ", ""),
     ),
     "a copy used again after a mount": (
         "tracer/test_session.py::test_copy_is_not_used_again_after_a_change_that_it_cannot_follow",
         ("runner/namespace.py", " or self._mount_changes.poll(0)", ""),
     ),
-    "a copy used again with its old owner": (
+    "a copy used again after a real folder has changed": (
         "tracer/test_session.py::test_copy_is_not_used_again_after_a_change_that_it_cannot_follow",
-        ("runner/namespace.py", " or _rights_of(upper) != _rights_of(lower)", ""),
+        ("runner/follow.py", "self._may_differ or ", ""),
+    ),
+    "a copy used again with a watch in it": (
+        "tracer/test_session.py::test_failed_attempt_does_not_freeze_a_folder_for_later_runs",
+        ("runner/follow.py", "self._private or self.problem", "self.problem"),
     ),
     "an edited script taken for unchanged": (
         "tracer/test_corpus.py::test_old_script_that_loses_its_test_during_a_pass_is_not_run",

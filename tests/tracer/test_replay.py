@@ -355,3 +355,12 @@ def test_outsiders_pid_may_have_gone_to_a_member():
 )
 def test_loss_and_blindness(events, expected):
     assert replay(*events)[0] == expected
+
+
+def test_longest_chain_of_programs_can_be_freed():
+    """Freeing it by recursion would overflow the stack, and so end this process."""
+    program = None
+    for pid in range(1_000_000):
+        program = Program(pid, b"sh", None, program)
+    assert program.parent.pid == pid - 1
+    del program

@@ -4,6 +4,7 @@ import math
 import os
 import resource
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ from tests.support.box import PATIENCE, until
 from tests.support.world import sh
 from tracer import limits
 from tracer.attribution.policy import Policy
+from tracer.containment import storage
+from tracer.errors import Failure
 from tracer.runner.protocol import Launch
 from tracer.system import libc
 from tracer.system.owner import find_owner
@@ -161,6 +164,13 @@ def test_backlog_is_worked_through_unless_it_is_endless_or_a_signal_has_come(box
         assert reason_beside_burst("later-") is None
 
 
+@contextmanager
+def open_pass(box, backend="fanotify"):
+    with open_session(box, backend) as opened:
+        opened.check_containment()
+        yield opened
+
+
 @pytest.fixture
 def in_turn(box, monkeypatch):
     """Runs shell code contained, with no hurry between two runs."""
@@ -175,19 +185,68 @@ def in_turn(box, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["ebpf", "fanotify"])
-def test_unchanged_copy_serves_the_next_run_and_shows_the_real_files(box, in_turn, backend):
+def test_unchanged_copy_serves_the_next_run(box, in_turn, backend):
+    log = box.write(box.mesh / "chat.log", "old\n")
+    with open_pass(box, backend) as opened:
+        in_turn(opened, "cat chat.log")
+        log.write_text("new\n")
+        second = in_turn(opened, "cat chat.log")
+        third = in_turn(opened, "echo x >> chat.log")
+        assert next(opened._container._numbers) == 3
+    assert (second.verdict, second.output) == ("clean", b"new\n")
+    assert (third.verdict, log.read_text()) == ("forgery", "new\n")
+    assert [kept.read_text() for kept in Path(os.fsdecode(third.kept)).rglob("*.log")] == ["x\n"]
+
+
+def test_run_sees_the_names_that_changed_since_the_one_before(box, in_turn):
     log, gone = box.write(box.mesh / "chat.log", "old\n"), box.write(box.mesh / "gone")
-    with open_session(box, backend) as opened:
+    with open_pass(box) as opened:
         in_turn(opened, "cat chat.log gone; test ! -e new")
         box.write(box.mesh / "new", "new\n"), gone.unlink()
         box.write(box.mesh / "next", "replaced\n").rename(log)
         second = in_turn(opened, "cat *; test ! -e gone")
-        third = in_turn(opened, "stat -c %.9Y .; echo x >> chat.log")
-        assert next(opened._container._numbers) == 2
     assert (second.verdict, second.output) == ("clean", b"replaced\nnew\n")
-    assert int(third.output.replace(b".", b"")) == box.mesh.stat().st_mtime_ns
-    assert (third.verdict, log.read_text()) == ("forgery", "replaced\n")
-    assert [kept.read_text() for kept in Path(os.fsdecode(third.kept)).rglob("*.log")] == ["x\n"]
+
+
+def test_folder_that_a_bound_fifo_holds_is_stale_for_one_run_only(box, in_turn):
+    def make_folder(state):
+        box.write(box.mesh / "sub/state", state)
+        os.mkfifo(box.mesh / "sub/fifo")
+
+    make_folder("old")
+    with open_pass(box) as opened:
+        start_until(gate := box.gate(), opened, box)
+        (box.mesh / "sub").rename(box.root / "away")
+        make_folder("new")
+        gate.open()
+        opened.await_alone()
+        assert in_turn(opened, "grep new sub/state; echo x >> chat.log").verdict == "forgery"
+
+
+def test_failed_attempt_does_not_freeze_a_folder_for_later_runs(box, in_turn):
+    box.folder("mesh/sub").chmod(0o555)
+    with open_pass(box) as opened:
+        in_turn(opened, "rm -f sub/none")
+        (box.mesh / "sub").chmod(0o755)
+        assert in_turn(opened, "echo x > sub/new.log").verdict == "forgery"
+
+
+def test_supervisor_that_crashes_between_two_runs_does_not_hang_the_session(box, in_turn):
+    with open_pass(box) as opened:
+        in_turn(opened, "true")
+        resource.prlimit(opened._pool[0].pid, resource.RLIMIT_NOFILE, (1, 1))
+        assert in_turn(opened, "true").shortfall == "blind"
+        assert in_turn(opened, "true").verdict == "clean"
+
+
+def test_no_run_starts_in_the_last_copy_once_its_disk_is_full(box, in_turn, monkeypatch):
+    with open_pass(box) as opened:
+        start_until(gate := box.gate(), opened, box)
+        monkeypatch.setattr(storage, "_LEAST_FREE_BYTES", math.inf)
+        gate.open()
+        assert opened.await_alone().shortfall == "blind"
+        with pytest.raises(Failure, match="is full"):
+            in_turn(opened, "true")
 
 
 @pytest.mark.parametrize(
@@ -207,7 +266,7 @@ def test_run_finds_nothing_of_the_one_before(box, in_turn, code):
     box.write(box.mesh / "chat.log", "old\n"), box.folder("point")
     look = """stat -c '%n %a %Y %s' . *; cat *; stat -f -c %T ../point
         /usr/bin/python3 -c 'import os; print(os.listxattr("."))'"""
-    with open_session(box) as opened:
+    with open_pass(box) as opened:
         before = in_turn(opened, look)
         assert in_turn(opened, code).exit_code == 0
         with open(box.mesh / "chat.log", "r+") as log:
@@ -228,7 +287,7 @@ def start_until(gate, opened, box, then=""):
 @pytest.mark.parametrize("change", ["mount", "chown"])
 def test_copy_is_not_used_again_after_a_change_that_it_cannot_follow(box, in_turn, change):
     point, gate, look = box.folder("point"), box.gate(), "stat -c %g .; stat -f -c %T ../point"
-    with open_session(box) as opened:
+    with open_pass(box) as opened:
         start_until(gate, opened, box)
         if change == "mount":
             box.undo.enter_context(box.on_filesystem("tmpfs", point))
@@ -241,7 +300,7 @@ def test_copy_is_not_used_again_after_a_change_that_it_cannot_follow(box, in_tur
 
 def test_run_is_blind_if_its_supervisor_has_no_descriptor_left_for_a_call(box):
     gate = box.gate()
-    with open_session(box) as opened:
+    with open_pass(box) as opened:
         start_until(gate, opened, box, then="echo > $BOX/outside")
         held = set(map(int, os.listdir(f"/proc/{(pid := opened._pool[0].pid)}/fd")))
         lowest_free = min(set(range(len(held) + 1)) - held)
@@ -257,7 +316,7 @@ def test_run_is_blind_if_its_supervisor_has_no_descriptor_left_for_a_call(box):
 def test_run_after_an_unchanged_copy_is_where_it_should_be(box, in_turn, has_control_expired):
     """To write a new control, the supervisor has to leave the copy."""
     log = box.write(box.mesh / "chat.log", "old\n")
-    with open_session(box) as opened:
+    with open_pass(box) as opened:
         for word, contain in (("private", True), ("real", False)):
             in_turn(opened, "true")
             if has_control_expired:
@@ -269,7 +328,7 @@ def test_run_after_an_unchanged_copy_is_where_it_should_be(box, in_turn, has_con
 @pytest.mark.parametrize("can_be_marked", [False, True])
 def test_unchanged_copy_is_not_used_for_a_watch_that_has_moved(box, in_turn, can_be_marked):
     """If the new folder cannot be marked, no control is tried."""
-    with open_session(box) as opened:
+    with open_pass(box) as opened:
         in_turn(opened, "true")
         box.mesh.rename(box.root / "before")
         log = box.write(box.mesh / "chat.log", "old\n")
@@ -286,7 +345,11 @@ def test_no_job_keeps_its_copy_once_another_has_found_the_watch_moved(box, in_tu
         gate.open()
         opened.await_alone()
 
-    with open_session(box) as opened:
+    with open_pass(box) as opened:
+        for gate in gates:  # A supervisor's first copy serves only one run.
+            start_until(gate, opened, box)
+        for gate in gates:
+            end(gate)
         for gate in gates:
             start_until(gate, opened, box)
         end(gates[0])

@@ -9,7 +9,7 @@ from tracer.system.argv import script_in
 UNKNOWN, TMUX = b"?", b"tmux"
 
 
-class Program(Struct, frozen=True, eq=False, gc=False):
+class Program(Struct, frozen=True, eq=False):
     """One program in one process. Its parent is the program that started it."""
 
     pid: int

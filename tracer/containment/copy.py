@@ -31,7 +31,7 @@ class Copy(ABC):
     """The overlays that a supervisor has mounted. A subclass gets their events."""
 
     device = 0  # of the filesystem whose sight holds for the private files
-    is_unused = False  # whether it is known that no run has changed anything in it
+    is_quiet = False  # whether it is watched, and no change in it has been reported
     is_empty = False  # as its supervisor found it after the run
 
     def __init__(self, overlays: Overlays, index: Index) -> None:

@@ -64,7 +64,7 @@ class TracedCopy(Copy):
         self._lowers: list[tuple[bytes, Filesystem]] = []  # each overlay's fsid, and what it covers
         self._folders: set[FileId] = set()
         self._reports: list[FanotifyEvent] = []
-        self.is_unused = True
+        self.is_quiet = True
         for layer, descriptor in overlays.tops.items():
             status, fsid = os.stat(layer), struct.pack("Q", os.statvfs(descriptor).f_fsid)
             real = self._filesystems.identify(self._filesystems.handle_of(layer, status))
@@ -79,7 +79,7 @@ class TracedCopy(Copy):
     def drain(self) -> list[Event]:
         batch, events = self.group.drain(), list[Event]()
         for raw in batch.events:
-            self.is_unused &= raw.pid == os.getpid()
+            self.is_quiet &= raw.pid == os.getpid()
             if raw.mask & fan.OVERFLOW:
                 events.append(Lost(SOURCE, 1, self._tree))
                 continue

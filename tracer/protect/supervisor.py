@@ -25,7 +25,7 @@ from tracer.protect.client import Client, peer_of
 from tracer.protect.hooks.meshtrace_client import DECLINED, STARTED
 from tracer.protect.request import Declined, Request, receive
 from tracer.runner.contained import ContainedRun
-from tracer.runner.follow import RealFolders
+from tracer.runner.follow import Follower, RealFolders
 from tracer.runner.namespace import BIND, Namespace
 from tracer.runner.protocol import Contain, Ended, Launch, Setup, send
 from tracer.runner.supervisor import Supervision
@@ -131,7 +131,8 @@ class Supervisor:
         self._folders = self._folders or RealFolders()
         namespace = Namespace(plan, owner)
         undo.callback(namespace.leave)
-        contained = undo.enter_context(closing(ContainedRun(namespace, owner, self._folders)))
+        follower = Follower(namespace, self._folders)
+        contained = undo.enter_context(closing(ContainedRun(namespace, owner, follower)))
         if plan.layer_of(folder):
             with owner.acting():
                 os.chdir(folder)

@@ -20,7 +20,7 @@ from tracer import limits
 from tracer.events import Action
 from tracer.results import Containment
 from tracer.runner import attempts, calls, locks, tmux
-from tracer.runner.follow import Follower, RealFolders
+from tracer.runner.follow import Follower
 from tracer.runner.moves import Moves
 from tracer.runner.namespace import Namespace
 from tracer.runner.protocol import Launch
@@ -90,9 +90,9 @@ def prepare() -> None:
 class ContainedRun:
     """One run in a copy, from the mounts to what it could not do there."""
 
-    def __init__(self, namespace: Namespace, owner: Owner, folders: RealFolders) -> None:
-        self.namespace, self._owner, self._folders = namespace, owner, folders
-        self._follower, self._moves = Follower(namespace, folders), Moves(namespace)
+    def __init__(self, namespace: Namespace, owner: Owner, follower: Follower) -> None:
+        self.namespace, self._owner = namespace, owner
+        self._follower, self._moves = follower, Moves(namespace)
         self._tmux = tmux.TmuxServers(namespace, owner)
         self._attempts = None if namespace.plan.is_traced else attempts.AttemptLog()
         self._log: calls.CallLog | None = None
@@ -121,8 +121,8 @@ class ContainedRun:
         """End this run, and set up another in the same copy if that is still as good as new."""
         self.close()
         with suppress(OSError):
-            if self.namespace.renew():
-                return ContainedRun(self.namespace, self._owner, self._folders)
+            if self._follower.is_as_new() and self.namespace.renew():
+                return ContainedRun(self.namespace, self._owner, self._follower)
         return None
 
     def load_filter(self) -> threading.Thread:
@@ -134,7 +134,8 @@ class ContainedRun:
             self._install_filter()
             self._to_start.get()()
 
-        (thread := threading.Thread(target=in_thread)).start()
+        # A daemon, or a supervisor that crashed would wait for it, and never close its channel.
+        (thread := threading.Thread(target=in_thread, daemon=True)).start()
         self._starter = thread
         return thread
 

@@ -74,7 +74,7 @@ class _PrivateFile:
 
 
 class Follower:
-    """Follows the real folders for one run."""
+    """Follows the real folders for one copy."""
 
     def __init__(self, namespace: Namespace, folders: RealFolders) -> None:
         self._namespace, self._folders = namespace, folders
@@ -84,13 +84,24 @@ class Follower:
         self.descriptor, self.rests_until = folders.inotify.descriptor, 0.0
         self.problem: str | None = None
         self._has_started, self._remount_at = False, time.monotonic() + _REMOUNT_SECONDS
+        self._may_differ, walked = False, set(folders.walked)
         while self.catch_up():
             pass
         self._has_started = True
         self._watch_folders([])
+        self._may_differ |= folders.walked != walked  # Nothing reports what precedes a walk.
         # The plan may be older than these.
         for path in filter(namespace.is_covered, folders.special - namespace.shared):
             namespace.share_if_due(path)
+
+    def is_as_new(self) -> bool:
+        """Whether no real name or attribute has changed, and no run has tried to change a file.
+
+        Only then can the copy serve another run, since a remount leaves alone whatever a bound
+        file or a watch has in use.
+        """
+        self.catch_up()
+        return not (self._may_differ or self._private or self.problem)
 
     def catch_up(self) -> bool:
         """Act on one batch of events, and say whether there was any."""
@@ -103,6 +114,7 @@ class Follower:
             if self._has_started:
                 self.problem = "the real folders changed too fast for the copy to follow"
         if any(mask & ~_READS for _, mask in notices):
+            self._may_differ = True
             self._watch_folders(
                 [p for p, mask in notices if mask & _ADDED and mask & inotify.IS_FOLDER]
             )

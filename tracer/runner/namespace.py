@@ -69,14 +69,10 @@ class Namespace:
                 libc.setns(inside, _CLONE_NEWNS)
 
     def renew(self) -> bool:
-        """Make it as good as a new one for another run. False if its last run has left a trace."""
-        if not self.plan.is_traced or self._mount_changes.poll(0):
+        """Get ready for another run. False if anything has been written in it, or mounted."""
+        uppers = map(self.plan.upper_of, self.plan.layers)
+        if not self.plan.is_traced or self._mount_changes.poll(0) or any(map(os.listdir, uppers)):
             return False
-        for layer, lower in self._reals.items():
-            upper = self.plan.upper_of(layer)
-            if os.listdir(upper) or _rights_of(upper) != _rights_of(lower):
-                return False
-            shutil.copystat(lower, upper)
         self.remount()
         self._began = time.monotonic()
         self.next_size_check = self._began + _SIZE_CHECK_SECONDS
@@ -226,11 +222,6 @@ def pinned(path: bytes) -> Iterator[bytes]:
     """A name that leads to this file even after it is covered, and that needs no quoting."""
     with open_fd(path, os.O_PATH | os.O_NOFOLLOW) as descriptor:
         yield by_descriptor(descriptor)
-
-
-def _rights_of(path: bytes) -> tuple[int, int, int]:
-    status = os.stat(path)
-    return status.st_mode, status.st_uid, status.st_gid
 
 
 def is_special(status: os.stat_result | None) -> bool:

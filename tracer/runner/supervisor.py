@@ -225,7 +225,7 @@ class _Copies:
         """Returns what went wrong, if anything."""
         # Imported here, since an uncontained run can start sooner without them.
         from tracer.runner.contained import ContainedRun
-        from tracer.runner.follow import RealFolders
+        from tracer.runner.follow import Follower, RealFolders
         from tracer.runner.namespace import Namespace
 
         self.leave()
@@ -233,7 +233,8 @@ class _Copies:
         try:
             self._folders = self._folders or RealFolders()
             step = "make a namespace"
-            self.run = ContainedRun(Namespace(plan, owner), owner, self._folders)
+            namespace = Namespace(plan, owner)
+            self.run = ContainedRun(namespace, owner, Follower(namespace, self._folders))
         except OSError as error:
             if isinstance(error.filename, bytes) and error.filename in plan.layers:
                 step = f"mount an overlay on {plain(error.filename)}"

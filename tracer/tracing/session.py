@@ -58,7 +58,7 @@ class Session:
         self._runs: dict[Supervisor, LiveRun] = {}
         self._must_compare: dict[Supervisor, bool] = {}
         self._spent: set[Supervisor] = set()  # They can take no other run.
-        self._unchanged: dict[Supervisor, Copy] = {}  # the copies that may serve another run
+        self._last_copies: dict[Supervisor, Copy] = {}  # those that idle supervisors have stayed in
         self._drain_cost = 0.0  # in seconds, of the last one during a run
         self._control_valid_until: dict[Supervisor, float] = {}
         for supervisor in self._pool:
@@ -137,9 +137,9 @@ class Session:
 
     def _poll(self, running: dict[Supervisor, LiveRun]) -> set[int]:
         """Wait until a drain is due, and return the descriptors that are readable."""
-        is_quiet = all(run.copy and run.copy.is_unused for run in self._runs.values())
+        are_quiet = all(run.copy and run.copy.is_quiet for run in self._runs.values())
         seconds = min(max(self._drain_cost / _DRAIN_SHARE, _DRAIN_SECONDS), _RARE_DRAIN_SECONDS)
-        if is_quiet and not self._settings.sink:
+        if are_quiet and not self._settings.sink:
             seconds = _RARE_DRAIN_SECONDS
         poll = select.poll()
         for source in [each.channel.fileno() for each in running] + self.sources.wake_on():
@@ -151,9 +151,9 @@ class Session:
 
     def _copy_for(self, supervisor: Supervisor, job: Job, may_reuse: bool) -> Copy | None:
         """Put the supervisor where the job is to run."""
-        last = self._unchanged.pop(supervisor, None)
-        # A supervisor leaves its copy to write a control.
-        is_fit = last and last.is_unused and supervisor.entered == self._plan(last.plan.folder)
+        last = self._last_copies.pop(supervisor, None)
+        # The supervisor may have left it to write a control, and the plan may be out of date.
+        is_fit = last and last.is_quiet and supervisor.entered == self._plan(last.plan.folder)
         if is_fit and may_reuse and job.contain:
             return last
         copy = self._container.mount(supervisor, self._plan) if job.contain else None
@@ -213,7 +213,8 @@ class Session:
 
     def _finish(self, supervisor: Supervisor) -> RunResult:
         run = self._runs.pop(supervisor)
-        is_in_copy = supervisor.answer().is_in_copy  # It has now written the closing control.
+        # It answers once it has written the closing control, and stays only in an empty copy.
+        is_in_copy = supervisor.answer().is_in_copy
         if run.copy:
             run.copy.is_empty = is_in_copy
             run.copy.write_control()
@@ -221,16 +222,17 @@ class Session:
             run.miss_control(f"{missing} missed the closing control")
         if run.copy and run.copy.missing_controls:
             run.miss_control("the closing control in the private copy was missed")
-        if not run.history.blind and not run.history.lost:
-            self._control_valid_until[supervisor] = time.monotonic() + _FRESH_CONTROL_SECONDS
+        valid_until = time.monotonic() + _FRESH_CONTROL_SECONDS
         self.sources.check_folders()
         compared = self.sources.compare(self._must_compare.pop(supervisor))
         result = self._engine.judge(run)
+        if not run.history.blind and not run.history.lost:
+            self._control_valid_until[supervisor] = valid_until
         self._engine.release(run)
         if supervisor in self._spent:
             self._retire(supervisor)
         if run.copy and is_in_copy:
-            self._unchanged[supervisor] = run.copy
+            self._last_copies[supervisor] = run.copy
         elif run.copy:
             has_changes = any(file.own for file in run.history.files.values())
             self._container.discard(run.copy, may_wait=not has_changes)
@@ -262,7 +264,7 @@ class Session:
         self.sources.drop_supervisor(supervisor)
         supervisor.stop()
         supervisor.close()
-        if copy := self._unchanged.pop(supervisor, None):
+        if copy := self._last_copies.pop(supervisor, None):
             self._container.discard(copy)
 
     def _close_supervisors(self) -> None:
