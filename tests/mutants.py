@@ -264,8 +264,8 @@ MUTANTS = {
         "e2e/test_blindness.py::test_detached_connector_clears_nobody",
         (
             "runner/supervisor.py",
-            '            step = "start inotify"',
-            '            step = ""; from tracer.system import libc; libc.set_process_name(b"meshtrace-super")',
+            "        step, owner =",
+            '        from tracer.system import libc; libc.set_process_name(b"meshtrace-super"); step, owner =',
         ),
     ),
     "protect: a confined caller served": (
@@ -320,7 +320,7 @@ MUTANTS = {
     ),
     "tools run as root": (
         "e2e/test_privilege.py::test_tools_run_as_their_owner_with_a_login_environment",
-        ("runner/spawn.py", "os.setresuid(owner.uid, owner.uid, 0)", "pass"),
+        ("runner/spawn.py", "become(owner.uid, owner.gid, owner.groups, keeps_root=True)", "pass"),
     ),
     "the tape written as root": (
         "e2e/test_dropin.py::test_planted_links_never_make_root_write_elsewhere",
