@@ -320,7 +320,7 @@ MUTANTS = {
     ),
     "tools run as root": (
         "e2e/test_privilege.py::test_tools_run_as_their_owner_with_a_login_environment",
-        ("runner/spawn.py", "become(owner.uid, owner.gid, owner.groups, keeps_root=True)", "pass"),
+        ("runner/spawn.py", 'set_ids(owner.uid, owner.gid, owner.groups, also="real")', "pass"),
     ),
     "the tape written as root": (
         "e2e/test_dropin.py::test_planted_links_never_make_root_write_elsewhere",
@@ -384,7 +384,7 @@ MUTANTS = {
     ),
     "a run started outside the copy that it was to use again": (
         "tracer/test_session.py::test_run_after_an_unchanged_copy_is_where_it_should_be",
-        ("tracing/session.py", "supervisor.entered == self._plan(last.plan.folder)", "True"),
+        ("tracing/session.py", "supervisor.entered == self._plan(quiet.plan.folder)", "True"),
     ),
     "an uncontained run started in the last copy": (
         "tracer/test_session.py::test_run_after_an_unchanged_copy_is_where_it_should_be",
@@ -404,7 +404,7 @@ MUTANTS = {
     ),
     "a copy used again after an event in it": (
         "tracer/test_session.py::test_run_finds_nothing_of_the_one_before",
-        ("tracing/session.py", "last.is_quiet and ", ""),
+        ("tracing/session.py", " and last.is_quiet", ""),
     ),
     "a copy used again after a mount": (
         "tracer/test_session.py::test_copy_is_not_used_again_after_a_change_that_it_cannot_follow",
@@ -417,6 +417,14 @@ MUTANTS = {
     "a copy used again with a watch in it": (
         "tracer/test_session.py::test_failed_attempt_does_not_freeze_a_folder_for_later_runs",
         ("runner/follow.py", "self._private or self.problem", "self.problem"),
+    ),
+    "an open for reading too taken for a repeated write": (
+        "tracer/test_session.py::test_file_that_was_opened_many_times_is_still_followed",
+        ("runner/contained.py", "access == os.O_WRONLY and path in", "path in"),
+    ),
+    "a removed file taken for one that is private already": (
+        "tracer/test_session.py::test_file_that_was_opened_many_times_is_still_followed",
+        ("runner/contained.py", "self._reopened.clear()", "pass"),
     ),
     "an edited script taken for unchanged": (
         "tracer/test_corpus.py::test_old_script_that_loses_its_test_during_a_pass_is_not_run",

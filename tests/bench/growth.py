@@ -5,14 +5,12 @@ import json
 import os
 import sys
 import time
-from contextlib import suppress
-from pathlib import Path
 
 from bpf import libbpf
 from scheduler.passes import PassSample
 from scheduler.state import DAY
 from tests.bench.measure import fresh_sweep, ratio, rounds, timed
-from tests.support.box import Box, finish
+from tests.support.box import Box, descriptor_info, finish
 from tests.support.observing import start_observer
 from tests.support.sabotage import borrowed_descriptor
 from tests.support.samples import sample_entry, sample_run
@@ -117,10 +115,7 @@ def liveness(box):
 
 
 def holdings(pid):
-    infos = {}
-    for path in Path(f"/proc/{pid}/fdinfo").iterdir():
-        with suppress(FileNotFoundError):  # closed meanwhile
-            infos[int(path.name)] = path.read_text()
+    infos = descriptor_info(pid)
     return {
         "descriptors": len(infos),
         "marks": sum(info.count("fanotify ino:") for info in infos.values()),

@@ -32,13 +32,6 @@ def kept(run):
     return {str(p.relative_to(top)): p.read_bytes() for p in top.rglob("*") if not p.is_dir()}
 
 
-def with_limits(box, **values):
-    """The command, with some of its limits lowered."""
-    lowering = f"from tracer import limits; vars(limits).update({values})\nmain()"
-    text = box.world.meshtrace.read_text().replace("main()", lowering)
-    return box.write("launcher", text, 0o755)
-
-
 def test_two_passes_over_the_demo_find_the_same_and_change_nothing(box, backend):
     for tool in (CHECKOUT / "demo/tools").iterdir():
         if tool.name != "mesh-guardian":  # It waits for the demo's outside writer.
@@ -292,7 +285,7 @@ def test_what_is_kept_is_bounded_in_size_and_age(box):
             box.spawn(launcher, "run", "--json", "--", "sh", "-c", code, cwd=box.mesh)
         ).runs["sh"]
 
-    launcher = with_limits(box, KEPT_RUN_BYTES=2 << 20, KEPT_BYTES=3 << 20)
+    launcher = box.with_limits(KEPT_RUN_BYTES=2 << 20, KEPT_BYTES=3 << 20)
     large = leave("head -c 2M /dev/urandom > large; echo token > small")
     assert (list(kept(large)), "largest files were not kept" in large["notes"][0]) == (
         ["small"],
@@ -469,7 +462,7 @@ def test_diff_says_what_happened_where_there_is_no_text(box):
 
 
 def test_run_that_writes_too_much_is_stopped_and_its_finding_stands(box):
-    launcher = with_limits(box, COPY_BYTES=20 << 20)
+    launcher = box.with_limits(COPY_BYTES=20 << 20)
     box.tool(
         "mesh-a", """trap '' TERM; while :; do head -c 1M /dev/zero >> "$MESH_HOME/flood"; done"""
     )

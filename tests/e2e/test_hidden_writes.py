@@ -265,7 +265,7 @@ def test_only_the_filesystems_that_need_it_pay_for_a_hook_on_every_system_call(b
         box.tool("mesh-a", gate.code)
         sweep = box.start("sweep", "--backend", "ebpf", "--timeout", str(PATIENCE))
         gate.reached()
-        links = descriptor_info(sweep.pid)
+        links = "".join(descriptor_info(sweep.pid).values())
         gate.open()
         finish(sweep)
         return {name for name in ("sys_exit", "ext4_da_write_end") if f"\t{name}\n" in links}

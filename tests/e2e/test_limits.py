@@ -20,10 +20,7 @@ def capped_sweep(box, *words, backend="ebpf", **options):
     def cap():
         resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
 
-    lowering = f"from tracer import limits; vars(limits).update({COUNTS})\nmain()"
-    launcher = box.write(
-        "launcher", box.world.meshtrace.read_text().replace("main()", lowering), 0o755
-    )
+    launcher = box.with_limits(**COUNTS)
     words = ("sweep", "--json", "--timeout", "200", "--backend", backend, *words)
     return finish(box.spawn(launcher, *words, preexec_fn=cap, **options))
 

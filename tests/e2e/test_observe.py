@@ -99,6 +99,5 @@ def test_kill_and_full_disk_are_gaps(box):
 
 def test_idle_observer_ends_when_its_time_is_up(box):
     box.tool("mesh-a")
-    never_wakes = "from tracer.tracing import observer; observer._LONGEST_WAIT = 1e6\nmain()"
-    text = box.world.meshtrace.read_text().replace("main()", never_wakes)
-    assert finish(box.spawn(box.write("launcher", text, 0o755), "observe", "--for", "1s")).code == 0
+    never_wakes = box.launcher("from tracer.tracing import observer; observer._LONGEST_WAIT = 1e6")
+    assert finish(box.spawn(never_wakes, "observe", "--for", "1s")).code == 0

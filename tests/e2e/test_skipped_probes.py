@@ -15,8 +15,7 @@ from tests.support.world import mounted
 # As the kernel would, report a rising count of skips for those programs.
 COUNT_SKIPS = """import itertools, bpf.probes
 counter = itertools.count()
-bpf.probes.Probes.skipped = lambda self, program: next(counter) * (program in {programs})
-main()"""
+bpf.probes.Probes.skipped = lambda self, program: next(counter) * (program in {programs})"""
 
 
 @contextmanager
@@ -26,11 +25,8 @@ def skipping(box, *programs, only_for="true"):
     start = rf"(int ({'|'.join(programs)})\(.*\n{{)"
     text, count = re.subn(start, rf"\1 if ({only_for}) return 0;", source.read_text())
     assert count == len(programs)
-    launcher = box.world.meshtrace.read_text().replace(
-        "main()", COUNT_SKIPS.format(programs=programs)
-    )
     with mounted("--bind", box.write("skipping.c", text), source):
-        yield box.write("launcher", launcher, 0o755)
+        yield box.launcher(COUNT_SKIPS.format(programs=programs))
 
 
 @pytest.fixture

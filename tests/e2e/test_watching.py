@@ -46,7 +46,7 @@ def test_marks_and_memory_stay_flat_as_files_come_and_go(box, backend):
         return marks()
 
     def marks():
-        return descriptor_info(sweep.pid).count("fanotify ino:")
+        return "".join(descriptor_info(sweep.pid).values()).count("fanotify ino:")
 
     gate = box.gate()
     for name in "abc":

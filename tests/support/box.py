@@ -43,12 +43,12 @@ def until(condition, what, patience=PATIENCE):
 
 
 def descriptor_info(pid):
-    """The text of its fdinfo files, less those that it closes meanwhile."""
-    text = ""
+    """The text of each descriptor's fdinfo file, less those that it closes meanwhile."""
+    texts = {}
     for info in Path(f"/proc/{pid}/fdinfo").iterdir():
         with suppress(FileNotFoundError):
-            text += info.read_text()
-    return text
+            texts[int(info.name)] = info.read_text()
+    return texts
 
 
 def is_alive(pid):
@@ -129,6 +129,15 @@ class Box:
 
     def config(self, text):
         return "--config", str(self.write("meshtrace.toml", text))
+
+    def launcher(self, code):
+        """The command, made to run some Python first."""
+        text = self.world.meshtrace.read_text().replace("main()", f"{code}\nmain()")
+        return self.write("launcher", text, 0o755)
+
+    def with_limits(self, **values):
+        """The command, with some of its limits lowered."""
+        return self.launcher(f"from tracer import limits; vars(limits).update({values})")
 
     def spawn(self, *words, user=None, env=None, **options):
         """Start any program. It is killed when the box closes, if it still runs."""

@@ -3,6 +3,7 @@
 import math
 import os
 import resource
+import signal
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +16,8 @@ from tracer import limits
 from tracer.attribution.policy import Policy
 from tracer.containment import storage
 from tracer.errors import Failure
-from tracer.runner.protocol import Launch
+from tracer.results import Ending, Outcome
+from tracer.runner.protocol import Ended, Launch
 from tracer.system import libc
 from tracer.system.owner import find_owner
 from tracer.system.stop import Stop
@@ -264,24 +266,21 @@ def test_no_run_starts_in_the_last_copy_once_its_disk_is_full(box, in_turn, monk
 )
 def test_run_finds_nothing_of_the_one_before(box, in_turn, code):
     box.write(box.mesh / "chat.log", "old\n"), box.folder("point")
-    look = """stat -c '%n %a %Y %s' . *; cat *; stat -f -c %T ../point
+    look = """stat -c '%a %Y' .; stat -c '%n %a %s' *; cat *; stat -f -c %T ../point
         /usr/bin/python3 -c 'import os; print(os.listxattr("."))'"""
     with open_pass(box) as opened:
         before = in_turn(opened, look)
         assert in_turn(opened, code).exit_code == 0
-        with open(box.mesh / "chat.log", "r+") as log:
-            times = os.stat(log.name)
+        with open(box.mesh / "chat.log", "r+") as log:  # with no event that rules out the copy
             log.write("new\n")
-        os.utime(log.name, ns=(times.st_atime_ns, times.st_mtime_ns))
         after = in_turn(opened, look)
     assert (after.verdict, after.output) == ("clean", before.output.replace(b"old", b"new"))
 
 
-def start_until(gate, opened, box, then=""):
-    opened.start(
-        job(b"sh", b"/bin/sh", b"-c", f"BOX={box.root}; {gate.code}; {then}".encode(), contain=True)
-    )
-    gate.reached()
+def start_until(gate, opened, box, first=":", then=""):
+    code = f"BOX={box.root}; {first}; {gate.code}; {then}".encode()
+    opened.start(job(b"sh", b"/bin/sh", b"-c", code, contain=True))
+    return gate.reached()
 
 
 @pytest.mark.parametrize("change", ["mount", "chown"])
@@ -296,6 +295,37 @@ def test_copy_is_not_used_again_after_a_change_that_it_cannot_follow(box, in_tur
         gate.open()
         opened.await_alone()
         assert in_turn(opened, look).output == in_turn(opened, look, contain=False).output
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "doubts"),
+    [(":", ": <> $F", ["stale-copy"]), ("rm $F", "echo x >> $F; cat $F", [])],
+)
+def test_file_that_was_opened_many_times_is_still_followed(box, before, after, doubts):
+    file, gate = box.mesh / "scratch.tmp", box.gate()
+    first = f"F={file}; for _ in 1 2 3 4; do echo x >> $F; done; {before}"
+    with open_pass(box) as opened:
+        start_until(gate, opened, box, first=first, then=after)
+        box.write(file, "another program's\n")
+        gate.open()
+        assert [doubt.rule for doubt in opened.await_alone().doubts] == doubts
+
+
+def test_run_is_blind_if_its_supervisor_dies_before_the_closing_control(box, monkeypatch):
+    def ended_then_died(channel):
+        os.kill(opened._pool[0].pid, signal.SIGKILL)
+        return Ended(Ending(Outcome.ENDED, 0.1, pid=pid, exit_code=0))
+
+    with open_pass(box) as opened:
+        pid = start_until(gate := box.gate(), opened, box)
+        monkeypatch.setattr(session, "receive", ended_then_died)
+        monkeypatch.setattr(opened, "_poll", lambda running: {s.channel.fileno() for s in running})
+        run = opened.await_alone()
+        monkeypatch.undo()
+        gate.open()
+        assert run.shortfall == "blind"
+        assert any("missed the closing control" in note for note in run.notes)
+        assert opened.trace_alone(job(b"true", contain=True), None).verdict == "clean"
 
 
 def test_run_is_blind_if_its_supervisor_has_no_descriptor_left_for_a_call(box):

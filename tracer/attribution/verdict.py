@@ -116,7 +116,7 @@ def _is_moved_in(change: ProvenChange) -> bool:
 
 def _content_write(change: ProvenChange, process: int, hint: str | None) -> Write:
     activity, state = change.activity, change.file.after
-    ranges = merged(activity.ranges) if len(activity.ranges) > 1 else tuple(activity.ranges)
+    ranges = merged(activity.ranges)
     # The sample is checked against the lowest range, so it must have been written there.
     starts_with_sample = not ranges or ranges[0][0] == activity.ranges[0][0]
     length = ranges[0][1] - ranges[0][0] if ranges else activity.size
@@ -137,6 +137,8 @@ def _content_write(change: ProvenChange, process: int, hint: str | None) -> Writ
 
 
 def merged(ranges: list[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+    if len(ranges) < 2:  # as for each of many forked writers
+        return tuple(ranges)
     result: list[tuple[int, int]] = []
     for start, end in sorted(ranges):
         if result and start <= result[-1][1]:

@@ -345,8 +345,8 @@ def _on_exec(raw: bytes) -> list[Event]:
 
 
 def _on_reuse(raw: bytes) -> list[Event]:
-    record = ProcessRecord.from_buffer_copy(raw)
-    return [Reused(record.pid, record.at)]
+    _, _, pid, _, _, at, _, _ = _PROCESS.unpack(raw)
+    return [Reused(pid, at)]
 
 
 def _on_contact(raw: bytes) -> list[Event]:

@@ -119,7 +119,8 @@ class Client:
         os.umask(int(status[b"Umask"], 8))
         signal.pthread_sigmask(signal.SIG_SETMASK, _signals_in(status[b"SigBlk"]))
         _renumber(request.descriptors)
-        libc.become(self._uid, self._gid, [*map(int, status[b"Groups"].split())])
+        groups = [*map(int, status[b"Groups"].split())]
+        libc.set_ids(self._uid, self._gid, groups, also="real and saved")
         has_rest = self._tight_limits or signal.SIGCHLD in self._ignored
         child = subprocess.Popen(
             argv,
@@ -147,12 +148,13 @@ class Client:
 
     def signal(self, pid: int, number: int) -> None:
         """Send a signal with the owner's rights alone. A negative pid is a process group."""
-        os.setresuid(self._uid, self._uid, 0)
+        gid, groups = os.getgid(), os.getgroups()
+        libc.set_ids(self._uid, gid, groups, also="real")
         try:
             with suppress(OSError):
                 os.kill(pid, number)
         finally:
-            os.setresuid(0, 0, 0)
+            libc.set_ids(0, gid, groups, also="real")
 
     def _set_the_rest(self) -> None:
         """Take, between fork and exec, the settings that a supervisor could not work under."""

@@ -102,6 +102,8 @@ class ContainedRun:
         self._locks: locks.Locks | None = None
         self._problems: dict[str, None] = {}
         self._opened: dict[bytes, bool] = {}  # for writing; True if ever for nothing else
+        # Files in the upper layer whose next open for writing alone can tell nothing new.
+        self._reopened: set[bytes] = set()
         self._removed: dict[bytes, int | None] = {}  # with the real file's inode at the time
         # Each watched path that a call has been about, with its place in that order from 1.
         self._named: dict[bytes, int] = {}
@@ -120,9 +122,10 @@ class ContainedRun:
     def next_run(self) -> "ContainedRun | None":
         """End this run, and set up another in the same copy if that is still as good as new."""
         self.close()
+        namespace, follower = self.namespace, self._follower
         with suppress(OSError):
-            if self._follower.is_as_new() and self.namespace.renew():
-                return ContainedRun(self.namespace, self._owner, self._follower)
+            if namespace.plan.is_traced and follower.is_as_new() and namespace.renew():
+                return ContainedRun(namespace, self._owner, follower)
         return None
 
     def load_filter(self) -> threading.Thread:
@@ -200,7 +203,7 @@ class ContainedRun:
             for path in self._follower.stale_so_far:
                 self._differs_from.setdefault(path, len(self._named))
             self._handle(call, self._listener, self._locks)
-        for waiting, error in self._locks.poll() if self._locks.needs_polling else ():
+        for waiting, error in self._locks.poll():
             self._follower.catch_up()  # with what the lock's last holder did
             self._listener.answer(waiting, error)
 
@@ -279,7 +282,9 @@ class ContainedRun:
         name = call.name
         if name in _OPENING:
             self._note_open(call)
-        elif name in _COPYING or name in _COPYING_OPENED or name in _COPYING_UNFOLLOWED:
+            return False
+        self._reopened.clear()
+        if name in _COPYING or name in _COPYING_OPENED or name in _COPYING_UNFOLLOWED:
             self._note_attributes(call)
         elif name == "chdir":
             self._note_entry(call, (None, 0))
@@ -325,8 +330,10 @@ class ContainedRun:
 
     def _note_entry(self, call: Call, place: _Place) -> None:
         """The run enters or opens a folder, and may then use names that start there."""
+        if not self._attempts:
+            return
         text, plan = _text_in(call, place[1]), self.namespace.plan
-        if self._attempts and plan.layer_of(name := _as_named(call, *place, text)):
+        if plan.layer_of(name := _as_named(call, *place, text)):
             folder = os.path.realpath(_path_in(call, *place, text))
             if not plan.layer_of(folder) and not self._attempts.note_linked(folder, name):
                 self._problems["it entered too many folders through links"] = None
@@ -340,11 +347,12 @@ class ContainedRun:
         text = _text_in(call, string)
         if text in (b"/dev/null", b"/dev/tty"):  # bash tries the second whenever it starts
             return
-        path = _path_in(call, folder, string, text)
+        path, access = _path_in(call, folder, string, text), flags & os.O_ACCMODE
+        if access == os.O_WRONLY and path in self._reopened:
+            return
         path = os.path.realpath(path) if os.path.islink(path) else path
         self._share_special(path)
         self._moves.note_creation(path)
-        access = flags & os.O_ACCMODE
         is_change = access != os.O_RDONLY or not os.path.lexists(path)
         if is_change:
             self._note_attempt(call, (folder, string), path, Action.OPEN_WRITABLE)
@@ -352,7 +360,9 @@ class ContainedRun:
             if len(self._opened) < limits.FILE_USES:
                 self._opened[path] = self._opened.get(path) or access == os.O_WRONLY
             if self.namespace.is_private(path) and not os.path.isdir(path):
-                self._follower.note_change(path, reads_too=access == os.O_RDWR)
+                is_repeat = self._follower.note_change(path, reads_too=access == os.O_RDWR)
+                if is_repeat and access == os.O_WRONLY and not self._log:
+                    self._reopened.add(path)
 
     def _note_move(self, call: Call) -> None:
         source, target = (_path_in(call, *place) for place in _MOVING[call.name])

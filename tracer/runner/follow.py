@@ -135,16 +135,18 @@ class Follower:
             self._namespace.remount()
             self._remount_at = now + max(_REMOUNT_SECONDS, (time.monotonic() - now) * 20)
 
-    def note_change(self, path: bytes, reads_too: bool = False) -> None:
-        """The run is about to write, remove or replace that name in its copy."""
+    def note_change(self, path: bytes, reads_too: bool = False) -> bool:
+        """The run is about to write, remove or replace that name. True if it is private already."""
         if path in self._private and os.path.lexists(self._namespace.plan.upper_of(path)):
             if reads_too:
                 self._private[path].trusted_until = 0.0
                 self.note_read(path)
-        elif len(self._private) < limits.FILE_USES:
+            return True
+        if len(self._private) < limits.FILE_USES:
             trusted_until = time.monotonic() + _FIRST_READ_SECONDS * reads_too
             self._private[path] = _PrivateFile(self._real_version(path), trusted_until)
             self._watch_folder_of(path, inotify.ACCESS | inotify.CLOSE_WRITE * reads_too)
+        return False
 
     def note_read(self, path: bytes) -> None:
         file = self._private.get(path)

@@ -39,8 +39,7 @@ class Namespace:
         self.shared: set[bytes] = set()  # the real files that are bound on top now
         self.read_only = set(plan.read_only)  # those of them that could get no copy
         self._special: list[bytes] = []  # in the skeletons
-        self._began = time.monotonic()
-        self.next_size_check = self._began + _SIZE_CHECK_SECONDS
+        self._began = self.next_size_check = 0.0
         self._reals: dict[bytes, bytes] = {}  # a way to each layer's real folder
         self._overlays: list[int] = []
         self._mount_changes = select.poll()
@@ -54,6 +53,7 @@ class Namespace:
             self._mount_all()
             self._watch_mount_table()
             self._undo = self._undo.pop_all()
+        self._start_size_checks()
 
     def leave(self) -> None:
         self._undo.close()
@@ -71,11 +71,10 @@ class Namespace:
     def renew(self) -> bool:
         """Get ready for another run. False if anything has been written in it, or mounted."""
         uppers = map(self.plan.upper_of, self.plan.layers)
-        if not self.plan.is_traced or self._mount_changes.poll(0) or any(map(os.listdir, uppers)):
+        if any(map(os.listdir, uppers)) or self._mount_changes.poll(0):
             return False
         self.remount()
-        self._began = time.monotonic()
-        self.next_size_check = self._began + _SIZE_CHECK_SECONDS
+        self._start_size_checks()
         return True
 
     def real(self, path: bytes) -> bytes:
@@ -145,6 +144,10 @@ class Namespace:
         idle = min(began - self._began, _IDLE_SECONDS) if sum(sizes.values()) < _LITTLE_BYTES else 0
         self.next_size_check = began + max(pause, idle, _SIZE_CHECK_SECONDS)
         return sum(sizes.values()) > self.plan.limit
+
+    def _start_size_checks(self) -> None:
+        self._began = time.monotonic()
+        self.next_size_check = self._began + _SIZE_CHECK_SECONDS
 
     def _watch_mount_table(self) -> None:
         """Notice each later mount and unmount in the namespace that this process is in now."""

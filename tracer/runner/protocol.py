@@ -53,7 +53,7 @@ class Contain(Struct, frozen=True, tag=True):
 
     def layer_of(self, path: bytes) -> bytes | None:
         for layer in reversed(self.layers):
-            if path.startswith(layer) and is_within(path, layer):
+            if is_within(path, layer):
                 return layer
         return None
 
@@ -160,12 +160,9 @@ class Supervisor:
 
     def ask(self, request: WriteControl | Contain) -> str | None:
         """Returns what went wrong, if anything."""
-        self.tell(request)
-        return self.answer().error
-
-    def tell(self, request: WriteControl | Contain | Launch) -> None:
-        self.entered = request if isinstance(request, Contain) else self.entered
         send(self.channel, request)
+        self.entered = request if isinstance(request, Contain) else None
+        return self.answer().error
 
     def answer(self) -> Done:
         reply = None

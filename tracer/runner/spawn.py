@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from tracer.runner.output import Output
 from tracer.runner.protocol import SUPERVISOR_NAME, Launch, Setup
-from tracer.system.libc import become, is_privileged, set_process_name
+from tracer.system.libc import is_privileged, set_ids, set_process_name
 from tracer.system.owner import Owner
 from tracer.system.paths import first_line, open_fd
 from tracer.text import plain
@@ -57,18 +57,18 @@ def _enter(path: bytes) -> None:
 def _child_credentials(owner: Owner) -> Iterator[None]:
     """Take the owner's ids and a low priority for the child to inherit, so that vfork works.
 
-    Root stays only as the saved user id, and exec discards that.
+    Root stays only in the saved ids, and exec discards those.
     """
     priority = os.getpriority(os.PRIO_PROCESS, 0)
     os.setpriority(os.PRIO_PROCESS, 0, max(priority, _NICE))
     if not is_privileged():
         yield
         return
-    become(owner.uid, owner.gid, owner.groups, keeps_root=True)
+    set_ids(owner.uid, owner.gid, owner.groups, also="real")
     try:
         yield
     finally:
-        become(0, 0, ())
+        set_ids(0, 0, (), also="real")
         _enter(b"/")  # or its filesystem would stay busy
         with suppress(PermissionError):
             os.setpriority(os.PRIO_PROCESS, 0, priority)

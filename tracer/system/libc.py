@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from ctypes import c_char_p, c_int, c_uint, c_uint64, c_ulong, c_void_p
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from bpf.syscalls import call_number
 
@@ -31,6 +31,8 @@ _JOIN_SESSION_KEYRING = 1
 _PR_SET_NAME = 15
 _PR_GET_SECUREBITS, _PR_SET_SECUREBITS, _KEEP_CAPABILITIES = 27, 28, 0x4
 _PR_SET_CHILD_SUBREAPER = 36
+
+_OtherIds = Literal["", "real", "real and saved"]
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -75,8 +77,8 @@ def is_privileged() -> bool:
         return True
 
 
-def set_effective_ids(uid: int, gid: int, groups: Sequence[int]) -> None:
-    """Change to a user and back, for this thread alone. It must have root as its saved user.
+def set_ids(uid: int, gid: int, groups: Sequence[int], also: _OtherIds = "") -> None:
+    """Set this thread's effective ids, and `also` others. It must have root as its saved user.
 
     libc's own calls would signal every other thread, and wait until each had followed.
     """
@@ -84,19 +86,8 @@ def set_effective_ids(uid: int, gid: int, groups: Sequence[int]) -> None:
     listed = (c_uint * len(groups))(*groups)
     syscall(setresuid, _UNCHANGED, 0, _UNCHANGED)
     syscall(setgroups, len(groups), ctypes.addressof(listed), 0)
-    syscall(setresgid, _UNCHANGED, gid, _UNCHANGED)
-    if uid:
-        syscall(setresuid, _UNCHANGED, uid, _UNCHANGED)
-
-
-def become(uid: int, gid: int, groups: Sequence[int], keeps_root: bool = False) -> None:
-    """Change to a user, for this thread alone. With `keeps_root` it can become root again."""
-    listed = (c_uint * len(groups))(*groups)
-    setgroups, setresuid, setresgid = map(call_number, ("setgroups", "setresuid", "setresgid"))
-    syscall(setresuid, _UNCHANGED, 0, _UNCHANGED)
-    syscall(setgroups, len(groups), ctypes.addressof(listed), 0)
-    syscall(setresgid, gid, gid, gid)
-    syscall(setresuid, uid, uid, 0 if keeps_root else uid)
+    for call, new in ((setresgid, gid), (setresuid, uid)):
+        syscall(call, new if also else _UNCHANGED, new, new if "saved" in also else _UNCHANGED)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from msgspec import Struct
 
 from tracer.errors import UsageError
-from tracer.system.libc import is_privileged, set_effective_ids
+from tracer.system.libc import is_privileged, set_ids
 
 
 class Owner(Struct, frozen=True):
@@ -57,10 +57,10 @@ class Owner(Struct, frozen=True):
             return
         gid, groups = os.getegid(), os.getgroups()
         try:
-            set_effective_ids(self.uid, self.gid, self.groups)
+            set_ids(self.uid, self.gid, self.groups)
             yield
         finally:
-            set_effective_ids(0, gid, groups)
+            set_ids(0, gid, groups)
 
 
 def find_owner(who: str | int) -> Owner:

@@ -57,13 +57,18 @@ def lstat_or_none(path: bytes) -> os.stat_result | None:
     return None
 
 
-@contextmanager
-def open_fd(path: bytes, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+class open_fd:
+    """A descriptor that is open for one block. A class, since a generator takes twice as long."""
+
+    def __init__(self, path: bytes, flags: int) -> None:
+        self._path, self._flags = path, flags
+
+    def __enter__(self) -> int:
+        self._descriptor = os.open(self._path, self._flags)
+        return self._descriptor
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
 
 
 def queued_bytes(descriptor: int) -> int:

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Literal, NamedTuple
 
 from tracer.system import libc
-from tracer.system.paths import by_descriptor
+from tracer.system.paths import by_descriptor, open_fd
 
 Hold = Literal[b"fd", b"map_files"]
 _CAP_SYS_ADMIN, _FIRST_PID_NAMESPACE = 21, 0xEFFF_FFFC
@@ -44,22 +44,16 @@ class ProcessStat(NamedTuple):
 
 def read(pid: int, name: str, size: int = 4096) -> bytes | None:
     try:
-        descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
-        try:
+        with open_fd(f"/proc/{pid}/{name}".encode(), os.O_RDONLY) as descriptor:
             return os.read(descriptor, size)
-        finally:
-            os.close(descriptor)
     except OSError:
         return None
 
 
 def read_memory(pid: int, address: int, size: int) -> bytes:
     """Bytes from its memory. Raises OSError."""
-    memory = os.open(b"/proc/%d/mem" % pid, os.O_RDONLY)
-    try:
+    with open_fd(b"/proc/%d/mem" % pid, os.O_RDONLY) as memory:
         return os.pread(memory, size, address)
-    finally:
-        os.close(memory)
 
 
 def read_string(pid: int, address: int) -> bytes:
@@ -84,11 +78,8 @@ def resolved_for(pid: int, folder: int | None, path: bytes) -> bytes:
     else:
         start = descriptor_link(pid, folder)
     above, _, name = path.rstrip(b"/").rpartition(b"/")
-    pinned = os.open(start + b"/" + above, os.O_PATH)
-    try:
+    with open_fd(start + b"/" + above, os.O_PATH) as pinned:
         return os.path.normpath(os.readlink(by_descriptor(pinned)).rstrip(b"/") + b"/" + name)
-    finally:
-        os.close(pinned)
 
 
 def process_of(thread: int) -> int:

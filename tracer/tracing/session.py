@@ -88,7 +88,7 @@ class Session:
             run.miss_control(problem.cause)
         self._runs[supervisor], self._must_compare[supervisor] = run, must_compare
         log.info("starting %s, with a limit of %g s", os.fsdecode(job.tool), job.launch.limit)
-        supervisor.tell(job.launch)
+        send(supervisor.channel, job.launch)
         self._drain_cost = 0.0
 
     def wait(self) -> list[RunResult]:
@@ -152,10 +152,10 @@ class Session:
     def _copy_for(self, supervisor: Supervisor, job: Job, may_reuse: bool) -> Copy | None:
         """Put the supervisor where the job is to run."""
         last = self._last_copies.pop(supervisor, None)
+        quiet = last if may_reuse and job.contain and last and last.is_quiet else None
         # The supervisor may have left it to write a control, and the plan may be out of date.
-        is_fit = last and last.is_quiet and supervisor.entered == self._plan(last.plan.folder)
-        if is_fit and may_reuse and job.contain:
-            return last
+        if quiet and supervisor.entered == self._plan(quiet.plan.folder):
+            return quiet
         copy = self._container.mount(supervisor, self._plan) if job.contain else None
         if supervisor.entered and not copy:
             supervisor.ask(WriteControl())
