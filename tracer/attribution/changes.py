@@ -77,21 +77,24 @@ class _FileJudge:
     def changes(self) -> Iterator[ProvenChange]:
         seen: set[tuple[FileActivity, Action, bytes]] = set()
         changers: set[FileActivity] = set()
+        listed: dict[object, list[tuple[bytes, Category]]] = {}  # shared by proofs that are alike
         for rule in RULES:
             if not rule.prove:
                 continue
             for proof in rule.prove(self._file):
+                activity, op = proof.activity, proof.op
                 # Most other changes set some attribute along the way.
-                if proof.op is Action.METADATA and proof.activity in changers:
+                if activity in changers and op is Action.METADATA:
                     continue
-                for name in proof.names or self._names_for(proof):
-                    is_new = (key := (proof.activity, proof.op, name)) not in seen
-                    if is_new and (category := self._category_of(proof, name)):
+                names = activity.names or activity.names_at_close
+                if (kind := (op, proof.names, names, activity.is_checkpoint)) not in listed:
+                    listed[kind] = self._listed_names(proof)
+                for name, category in listed[kind]:
+                    if (key := (activity, op, name)) not in seen:
                         seen.add(key)
-                        changers |= {proof.activity} if proof.op in CONTENT else set()
-                        yield ProvenChange(
-                            name, proof.op, category, rule.name, proof.activity, self._file
-                        )
+                        if op in CONTENT:
+                            changers.add(activity)
+                        yield ProvenChange(name, op, category, rule.name, activity, self._file)
 
     def doubts(self) -> Iterator[Doubt]:
         file = self._file
@@ -112,6 +115,10 @@ class _FileJudge:
             if rule.doubt and (text := rule.doubt(file)):
                 yield from (Doubt(name, rule.name, text, relaying_daemon(file)) for name in names)
                 return
+
+    def _listed_names(self, proof: Proof) -> list[tuple[bytes, Category]]:
+        names = proof.names or self._names_for(proof)
+        return [(name, category) for name in names if (category := self._category_of(proof, name))]
 
     def _names_for(self, proof: Proof) -> list[bytes]:
         """The names that it had at the time; and if none of them is durable, any that is."""

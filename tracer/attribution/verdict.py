@@ -1,5 +1,6 @@
 """The verdict, and the proven changes and outside writers as a result lists them."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from functools import cache
 from itertools import islice
@@ -73,21 +74,21 @@ def list_writes(changes: list[ProvenChange]) -> tuple[tuple[Process, ...], tuple
     processes: list[Process] = []
     places: dict[Program, int] = {}
     writes: dict[tuple[int, bytes, Action], Write] = {}
+    by_op: dict[Action, list[ProvenChange]] = defaultdict(list)
+    for change in changes:
+        by_op[change.op].append(change)
     # To move a file onto a name that another file loses is one change: it replaces that file.
-    lost = {
-        _pid_and_name(c)
-        for c in changes
-        if c.op in (Action.DELETE, Action.REPLACE) and c.category.durable
-    }
-    replaced = {_pid_and_name(c) for c in changes if _is_moved_in(c) and _pid_and_name(c) in lost}
-    wal_writers = {change.name for change in changes if change.op is Action.WRITE}
-    wal_removers = {_pid_and_name(change) for change in changes if change.op is Action.DELETE}
+    removals = by_op[Action.DELETE] + by_op[Action.REPLACE]
+    lost = {_pid_and_name(change) for change in removals if change.category.durable}
+    replaced = lost.intersection(map(_pid_and_name, filter(_is_moved_in, by_op[Action.CREATE])))
+    wal_writers = {change.name for change in by_op[Action.WRITE]}
+    wal_removers = set(map(_pid_and_name, by_op[Action.DELETE]))
     for change in sorted(changes, key=lambda change: (change.category.rank, change.name)):
         activity, name, op = change.activity, change.name, change.op
         process = _index_of(activity.program, places, processes)
-        if op in (Action.CREATE, Action.DELETE) and _pid_and_name(change) in replaced:
-            op = Action.REPLACE
         if op is not Action.WRITE:
+            if op in (Action.CREATE, Action.DELETE) and _pid_and_name(change) in replaced:
+                op = Action.REPLACE
             size = None if op in (Action.REPLACE, Action.OUTPUT) or _is_moved_in(change) else 0
             how = {"evidence": change.evidence, "landed": activity.landed}
             shown = Op.WRITE if op is Action.OUTPUT else Op(op)

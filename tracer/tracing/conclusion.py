@@ -95,9 +95,10 @@ def _has_opted_out(invocation: Invocation, ending: Ending, policy: Policy, owner
 def _with_kept(run: Run, copy: bytes, sizes: dict[bytes, int]) -> Run:
     """Keep what the run left in its copy. `sizes` are the real files' when they were copied."""
     offsets: dict[bytes, list[int]] = defaultdict(list)
+    real = cache(os.path.realpath)
     for write in run.writes:
         if write.rule is not Category.CHECKPOINT:
-            offsets[os.path.realpath(write.path)] += [start for start, _ in write.ranges]
+            offsets[real(write.path)] += [start for start, _ in write.ranges]
     is_complete = not (run.doubts or run.lost or run.shortfall is Reason.BLIND)
     starts = {
         path: None
@@ -105,7 +106,7 @@ def _with_kept(run: Run, copy: bytes, sizes: dict[bytes, int]) -> Run:
         else max(size, min(offsets.get(path, ()), default=0))
         for path, size in sizes.items()
     }
-    starts |= {os.path.realpath(w.path): None for w in run.writes if w.rule is Category.CACHE}
+    starts |= {real(w.path): None for w in run.writes if w.rule is Category.CACHE}
     folder, notes = keep(copy, run.tool, starts)
     return replace(run, kept=folder, notes=(*run.notes, *notes))
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from msgspec.structs import replace
 
@@ -50,15 +50,15 @@ def examine_writes(
     allowance = limits.HASHED_BYTES
     for (path, landed), group in places.items():
         source = path if landed else locate(os.path.realpath(path))
-        with suppress(OSError), open(open_regular(source), "rb", buffering=0) as file:
+        with suppress(OSError), open(open_regular(source), "rb") as file:
             descriptor, inode = file.fileno(), os.fstat(file.fileno()).st_ino
-            intact = [place for place in group if _is_intact(descriptor, inode, writes[place])]
+            intact = [place for place in group if _is_intact(file, inode, writes[place])]
             for place in intact[: limits.SAMPLED_WRITES]:
                 examined[place] = _with_first_lines(descriptor, writes[place])
             if not landed:
                 continue
             if path in rewritten:
-                spans = _own_spans(descriptor, inode, rewritten[path])
+                spans = _own_spans(file, inode, rewritten[path])
             else:
                 spans = _certain_spans(span for place in intact for span in writes[place].ranges)
             handle = file_handle(descriptor)
@@ -93,10 +93,10 @@ def examine_scripts(
     return tuple(replace(each, script=found.get(each.script)) for each in processes), digests
 
 
-def _is_intact(descriptor: int, inode: int, write: Write | _Sequence) -> bool:
+def _is_intact(file: BinaryIO, inode: int, write: Write | _Sequence) -> bool:
     """Whether the file still has the first bytes that the kernel copied from the writer."""
-    start = write.ranges[0][0]
-    return write.inode == inode and os.pread(descriptor, len(write.sample), start) == write.sample
+    file.seek(write.ranges[0][0])
+    return write.inode == inode and file.read(len(write.sample)) == write.sample
 
 
 def _rewritten_logs(changes: Collection[ProvenChange]) -> dict[bytes, list[_Sequence]]:
@@ -116,18 +116,19 @@ def _rewritten_logs(changes: Collection[ProvenChange]) -> dict[bytes, list[_Sequ
     return found
 
 
-def _own_spans(descriptor: int, inode: int, writes: list[_Sequence]) -> tuple[Range, ...]:
+def _own_spans(file: BinaryIO, inode: int, writes: list[_Sequence]) -> tuple[Range, ...]:
     """The run's own text in a file that it has rewritten.
 
     A trim writes other programs' lines again, and nothing shows which. So only what the run had
     appended counts, and single lines that it wrote on their own.
     """
-    intact = [write for write in writes if _is_intact(descriptor, inode, write)]
+    descriptor = file.fileno()
+    intact = [write for write in writes if _is_intact(file, inode, write)]
     copied = max((write.ranges[0][1] for write in intact if not write.ranges[0][0]), default=0)
     appends, current = [], []
     for write in writes:
         start = write.ranges[0][0]
-        if _is_intact(descriptor, inode, write) and not 0 < start < copied:
+        if _is_intact(file, inode, write) and not 0 < start < copied:
             current += write.ranges if write.sample else []
         elif start:
             appends.append(write)
