@@ -13,7 +13,7 @@ from bpf import Unavailable
 
 INSTALL_BCC = "sudo apt-get install python3-bpfcc"
 REPORT_BUG = "this is a bug in meshtrace, so report the output of `sudo meshtrace doctor`"
-RING_CALLBACK = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, ctypes.c_size_t)
+RING_CALLBACK = ctypes.CFUNCTYPE(c_int, c_void_p, ctypes.POINTER(ctypes.c_char), ctypes.c_size_t)
 
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "btf__parse_raw": (c_void_p, [c_char_p]),

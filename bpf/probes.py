@@ -6,6 +6,7 @@ import struct
 import threading
 import time
 from contextlib import ExitStack
+from typing import Any
 
 from bpf import Unavailable, libbpf, records
 from bpf.compiler import compiled
@@ -159,8 +160,8 @@ class Probes:
         self._undo.callback(reader.join)
         self._undo.callback(closing.set)
 
-    def _receive(self, _context: int, address: int, size: int) -> int:
-        self._received.append(ctypes.string_at(address, size))
+    def _receive(self, _context: int, record: Any, size: int) -> int:
+        self._received.append(record[:size])
         # A tree that fills the ring as fast as we empty it must not hold us here.
         return -1 if len(self._received) >= _RECORDS_PER_DRAIN else 0
 

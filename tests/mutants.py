@@ -426,6 +426,22 @@ MUTANTS = {
         "tracer/test_session.py::test_file_that_was_opened_many_times_is_still_followed",
         ("runner/contained.py", "self._reopened.clear()", "pass"),
     ),
+    "no test waiting for its claim": (
+        "e2e/test_passes.py::test_tool_that_kills_the_pass_before_its_claim_is_stored_still_reaches_quarantine",
+        ("sweep/driver.py", "_FLUSHED_FIRST = 3, 8", "_FLUSHED_FIRST = 3, 0"),
+    ),
+    "a result lost with a failed start": (
+        "e2e/test_passes.py::test_result_is_stored_although_the_next_test_cannot_start",
+        (
+            "sweep/driver.py",
+            "finally:\n",
+            "except EOFError:\n                raise\n            else:\n",
+        ),
+    ),
+    "a finding closed ahead of the comparison": (
+        "e2e/test_hidden_writes.py::test_finding_is_not_closed_ahead_of_the_comparison",
+        ("sweep/driver.py", "may_compare_later=self._without_findings", "self._corpus.scripts"),
+    ),
     "an edited script taken for unchanged": (
         "tracer/test_corpus.py::test_old_script_that_loses_its_test_during_a_pass_is_not_run",
         (

@@ -149,6 +149,17 @@ def test_late_comparison_takes_back_the_clean_verdicts_since_the_last(box):
     }
 
 
+@needs_overlay_handles
+def test_finding_is_not_closed_ahead_of_the_comparison(box):
+    upper = hide_layer(box)
+    sh(box.world.deeds, "files", box.mesh / "many", "20000")
+    box.tool("mesh-a"), box.forger("mesh-b")
+    box.sweep()
+    box.tool("mesh-b", f"echo alive >> {upper}/chat.log")
+    box.sweep("mesh-a", "mesh-b")
+    assert [finding["tool"] for finding in box.read("status")["findings"]] == ["mesh-b"]
+
+
 def test_filesystem_mounted_during_the_pass(box, backend):
     point = box.folder("mesh/disk")
     box.undo.callback(subprocess.run, ["umount", "--lazy", point])

@@ -157,6 +157,27 @@ def test_tool_that_kills_the_pass_costs_three_passes(box):
     assert "In quarantine: mesh-b" in box.meshtrace("plan").out
 
 
+def test_tool_that_kills_the_pass_before_its_claim_is_stored_still_reaches_quarantine(box):
+    tools(box, *"abcdefghij", "z")
+    killed_at_start = """import os, tracer.tracing.session as module
+start = module.Session.start
+module.Session.start = lambda s, job: os._exit(9) if job.tool == b"mesh-z" else start(s, job)"""
+    launcher = box.launcher(killed_at_start)
+    assert [finish(box.spawn(launcher, "sweep")).code for _ in range(5)] == [9, 9, 9, 9, 0]
+    status = box.read("status")
+    assert status["quarantined"] == status["never_swept"] == ["mesh-z"]
+
+
+def test_result_is_stored_although_the_next_test_cannot_start(box):
+    tools(box, *"abcdefghij", "z")
+    refused = """import tracer.errors, tracer.tracing.session as module
+def refuse(): raise tracer.errors.Failure("no room", "make some")
+start = module.Session.start
+module.Session.start = lambda s, job: refuse() if job.tool == b"mesh-z" else start(s, job)"""
+    assert finish(box.spawn(box.launcher(refused), "sweep")).code == 2
+    assert box.read("status")["never_swept"] == ["mesh-z"]
+
+
 def test_jobs_charge_each_write_to_its_own_run(box, backend):
     gates = {name: box.gate(name) for name in "abcd"}
     for name, gate in gates.items():

@@ -42,8 +42,8 @@ def job(name, program=b"/bin/true", *words, contain=False):
 
 
 def compared_after_a_run(opened):
-    opened.start(job(b"true"), must_compare=False)
-    while not (finished := opened.wait()):
+    opened.start(job(b"true"))
+    while not (finished := opened.wait(may_compare_later=[b"true"])):
         pass
     (result,) = finished
     assert result.run.verdict == "clean"

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from enum import Enum
+from functools import lru_cache
 from typing import Any, NamedTuple, get_args
 
 from msgspec import Struct
@@ -95,7 +96,7 @@ class ToolOptions:
     talks_to: tuple[bytes, ...] = option(GLOB, [])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Options:
     """The value of every option, once flags, the environment and the file are combined."""
 
@@ -373,6 +374,7 @@ def pinned_flags(options: Options, keys: Iterable[str]) -> list[bytes]:
     return _as_flags(options, ["user", "watch", "tools", "state", "config", *flagged]) + guard
 
 
+@lru_cache(maxsize=1)  # Most tools of a pass have the same limit.
 def repeat_command(options: Options, command: bytes, timeout: float) -> tuple[bytes, ...]:
     """The start of a command that traces one run again, as it was traced."""
     optional = [*(["match", "state", "cwd"] if command == b"sweep" else []), *keys_in(TRACING)]

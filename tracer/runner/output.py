@@ -13,8 +13,8 @@ from tracer.system.owner import Owner
 _PIPE_BYTES = 1 << 20
 _BUFFER = memoryview(bytearray(_PIPE_BYTES))  # os.read would map and unmap this much on each call
 # Waking for each line would slow a test by more than tracing does. So output that nobody is shown
-# is left in its pipe for longer and longer, while it comes too slowly to fill that.
-_FIRST_REST, _LONGEST_REST, _SLOW_BYTES = 0.002, 0.1, 4096
+# is left in its pipe for a while, as long as it comes too slowly to fill that.
+_SHORTEST_REST, _FIRST_REST, _LONGEST_REST, _SLOW_BYTES = 0.002, 0.05, 0.1, 4096
 
 
 @dataclass
@@ -22,7 +22,7 @@ class _Stream:
     source: int
     sink: int | None
     unsent: bytes = b""
-    rest: float = 0.0
+    rest: float = _FIRST_REST
     rests_until: float = 0.0
 
 
@@ -93,9 +93,11 @@ class Output:
         elif stream.sink is not None:
             stream.unsent += chunk
         else:
-            longer = min(max(stream.rest * 8, _FIRST_REST), _LONGEST_REST)
-            stream.rest = longer if len(chunk) < _SLOW_BYTES else 0.0
-            stream.rests_until = time.monotonic() + stream.rest
+            if len(chunk) < _SLOW_BYTES:
+                stream.rests_until = time.monotonic() + stream.rest
+                stream.rest = min(stream.rest * 8, _LONGEST_REST)
+            else:
+                stream.rest = _SHORTEST_REST
 
     def _show(self, stream: _Stream, most: int) -> None:
         assert stream.sink is not None

@@ -31,7 +31,6 @@ from tracer.sweep.state import UNSEEN, Listener, Progress, SweepResult
 from tracer.system.stop import Stop
 from tracer.text import counted
 from tracer.tracing.conclusion import RunResult
-from tracer.tracing.jobs import Job
 from tracer.tracing.session import Session, open_session
 
 log = logging.getLogger(__name__)
@@ -40,9 +39,10 @@ log = logging.getLogger(__name__)
 # grown by this share, but within these bounds, since each time costs a flush.
 _HEARTBEAT_SHARE = 0.01
 _HEARTBEAT_MIN_SECONDS, _HEARTBEAT_MAX_SECONDS = 1.0, 30.0
-# A commit is flushed while the next test runs, and its results are reported after that. If that
-# test crashes the machine at once, the record that it started is lost, and it comes early in the
-# next pass. So the first tests of a pass wait for the flush, and it still reaches quarantine.
+# A claim is committed while its test loads and flushed while that runs, and the results that go
+# with it are reported after that. If the test ends the pass or the machine at once, its claim may
+# be lost, and it comes early in the next pass. So the first tests of a pass wait for the flush, and
+# it still reaches quarantine.
 _MOST_UNFLUSHED, _FLUSHED_FIRST = 3, 8
 
 
@@ -134,6 +134,7 @@ class _Driver:
         # The runs since the files were last compared with the disk: each one's place in `_runs`,
         # and its tool's status before it.
         self._uncompared: list[tuple[int, ToolStatus]] = []
+        self._without_findings: set[bytes] = set()  # among the tools that have been started
         self._unreported: deque[tuple[Future[None], Progress, list[Run]]] = deque()
         self._pass: Pass | None = None  # stays None for named tools, and with a budget of 0
         before = store.snapshot()
@@ -186,7 +187,7 @@ class _Driver:
                 self._report(most=_MOST_UNFLUSHED)
                 for listener in listeners:
                     listener.waiting(self._progress())
-                finished = session.wait()
+                finished = session.wait(may_compare_later=self._without_findings)
                 for traced in finished:
                     self._apply_ending(traced.run)
 
@@ -197,28 +198,37 @@ class _Driver:
         finished: Sequence[RunResult],
         start: Start | None,
     ) -> None:
-        """Store the results and the claim, flush them, and start the claimed test."""
+        """Store the results and the claim, and start the claimed test as soon as is safe."""
         is_early = len(self._runs) + len(finished) < _FLUSHED_FIRST
         must_wait = is_early or any(each.writes_watched_files for each in self._request.listeners)
+        # A result that lists changes may take long to store.
+        if start and not must_wait and not any(each.run.writes for each in finished):
+            try:
+                self._start(session, start)
+            finally:
+                self._commit(finished, start, flusher)
+            return
+        self._commit(finished, start, flusher)
+        if must_wait or not start:
+            self._report(most=0)
+        if start:
+            self._start(session, start)
+
+    def _start(self, session: Session, start: Start) -> None:
+        for listener in self._request.listeners:
+            listener.starting(self._progress(), start)
+        script = self._corpus.scripts[start.name]
+        session.start(launch.tool_job(self._options, self._request.context, script, start.limit))
+
+    def _commit(
+        self, finished: Sequence[RunResult], start: Start | None, flusher: ThreadPoolExecutor
+    ) -> None:
         with self._store.transaction(is_flushed=False):
             runs = self._save_step(finished, start)
             # A clean run closes findings, which a later comparison could not take back.
-            closes = bool(start and any(f.is_open for f in self._store.findings(start.name)))
-        progress = self._progress()
-
-        def flush() -> None:
-            self._unreported.append((flusher.submit(self._store.flush), progress, runs))
-
-        if must_wait or not start:
-            flush()
-            self._report(most=0)
-        if start:
-            for listener in self._request.listeners:
-                listener.starting(progress, start)
-            session.start(self._job(start), must_compare=closes)
-            # Not sooner, since the thread would compete with the start for the GIL.
-            if not must_wait:
-                flush()
+            if start and not any(each.is_open for each in self._store.findings(start.name)):
+                self._without_findings.add(start.name)
+        self._unreported.append((flusher.submit(self._store.flush), self._progress(), runs))
 
     def _report(self, most: int) -> None:
         """Tell the listeners of the runs that are on disk, and wait while more commits are not."""
@@ -244,10 +254,6 @@ class _Driver:
             return open_pass(tools, before.ledger, before.records, settings, self._now())
         named = [self._corpus.scripts[name] for name in dict.fromkeys(request.names)]
         return open_named(named, before.ledger, before.records, settings)
-
-    def _job(self, start: Start) -> Job:
-        script = self._corpus.scripts[start.name]
-        return launch.tool_job(self._options, self._request.context, script, start.limit)
 
     def _apply_ending(self, run: Run) -> None:
         now = self._now()

@@ -55,7 +55,7 @@ class SweepResult(Progress):
 
 
 class Listener:
-    """Gets each step of a pass, after that step is stored."""
+    """Gets each step of a pass. A result comes only once it is on disk."""
 
     # If set, it hears of a result before the next test starts, which would see it write.
     writes_watched_files = False

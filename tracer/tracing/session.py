@@ -5,7 +5,7 @@ import logging
 import os
 import select
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 # What is drained during a run does not hold up the next. But each drain may take the test's core,
 # so drains are rarer in a flood of events, and while no run has changed its copy.
-_DRAIN_SECONDS, _RARE_DRAIN_SECONDS, _DRAIN_SHARE = 0.01, 0.04, 0.2
+_DRAIN_SECONDS, _RARE_DRAIN_SECONDS, _DRAIN_SHARE = 0.01, 0.1, 0.2
 _FRESH_CONTROL_SECONDS = 0.1  # A closing control this recent also opens the next run.
 _FEW_FILES = 100
 
@@ -56,7 +56,6 @@ class Session:
         self.sources = undo.enter_context(closing(kind(settings, policy)))
         self._engine = Engine(settings, self.sources, self._record)
         self._runs: dict[Supervisor, LiveRun] = {}
-        self._must_compare: dict[Supervisor, bool] = {}
         self._spent: set[Supervisor] = set()  # They can take no other run.
         self._last_copies: dict[Supervisor, Copy] = {}  # those that idle supervisors have stayed in
         self._drain_cost = 0.0  # in seconds, of the last one during a run
@@ -78,21 +77,23 @@ class Session:
         if not self._settings.is_traced:
             self._idle_supervisor()
 
-    def start(self, job: Job, must_compare: bool = True) -> None:
-        """Without `must_compare`, the comparison of a large watch may wait for a later run."""
+    def start(self, job: Job) -> None:
         supervisor, problem = self._ready_supervisor()
         copy = self._copy_for(supervisor, job, may_reuse=not problem)
         self.sources.begin(supervisor)
         run = self._engine.begin(job.invocation, supervisor.tree, supervisor.pid, copy)
         if problem:
             run.miss_control(problem.cause)
-        self._runs[supervisor], self._must_compare[supervisor] = run, must_compare
+        self._runs[supervisor] = run
         log.info("starting %s, with a limit of %g s", os.fsdecode(job.tool), job.launch.limit)
         send(supervisor.channel, job.launch)
         self._drain_cost = 0.0
 
-    def wait(self) -> list[RunResult]:
-        """Drain the sources once, soon, and return the runs that have ended."""
+    def wait(self, may_compare_later: Collection[bytes] = ()) -> list[RunResult]:
+        """Drain the sources once, soon, and return the runs that have ended.
+
+        After a run of one of those tools, the comparison of a large watch may be put off.
+        """
         running = {each: run for each, run in self._runs.items() if not run.ending}
         ready = self._poll(running)
         began = time.monotonic()
@@ -109,7 +110,11 @@ class Session:
                 ended = message if isinstance(message, Ended) else self._abandon(supervisor, run)
                 self._spent |= {supervisor} if ended.last else set()
                 run.end(ended.ending)
-        return [self._finish(each) for each, run in list(self._runs.items()) if run.is_ready]
+        return [
+            self._finish(each, must_compare=run.invocation.tool not in may_compare_later)
+            for each, run in list(self._runs.items())
+            if run.is_ready
+        ]
 
     def interrupt(self) -> None:
         for supervisor in self._runs:
@@ -211,7 +216,7 @@ class Session:
     def _missing_control(self, supervisor: Supervisor) -> str | None:
         return self.sources.missing_control(supervisor.pid, lambda: supervisor.ask(WriteControl()))
 
-    def _finish(self, supervisor: Supervisor) -> RunResult:
+    def _finish(self, supervisor: Supervisor, must_compare: bool) -> RunResult:
         run = self._runs.pop(supervisor)
         # It answers once it has written the closing control, and stays only in an empty copy.
         is_in_copy = supervisor.answer().is_in_copy
@@ -224,7 +229,7 @@ class Session:
             run.miss_control("the closing control in the private copy was missed")
         valid_until = time.monotonic() + _FRESH_CONTROL_SECONDS
         self.sources.check_folders()
-        compared = self.sources.compare(self._must_compare.pop(supervisor))
+        compared = self.sources.compare(must_compare)
         result = self._engine.judge(run)
         if not run.history.blind and not run.history.lost:
             self._control_valid_until[supervisor] = valid_until
@@ -234,8 +239,7 @@ class Session:
         if run.copy and is_in_copy:
             self._last_copies[supervisor] = run.copy
         elif run.copy:
-            has_changes = any(file.own for file in run.history.files.values())
-            self._container.discard(run.copy, may_wait=not has_changes)
+            self._container.discard(run.copy, may_wait=True)
         return result._replace(compared=compared)
 
     def _abandon(self, supervisor: Supervisor, run: LiveRun) -> Ended:
