@@ -2,7 +2,8 @@
 
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from scheduler.state import (
     Agenda,

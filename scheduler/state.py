@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Final, Literal, NamedTuple
 
+from msgspec import Struct
+
 DAY: Final = 86400.0
 # Near the square root of a large corpus, which balances the two copies in `records_with`.
 _MERGE_AT = 96
@@ -44,8 +46,7 @@ class Moment(NamedTuple):
     elapsed: float  # monotonic seconds since the pass opened
 
 
-@dataclass(frozen=True, slots=True)
-class ToolRecord:
+class ToolRecord(Struct, frozen=True):
     """What is stored for each tool."""
 
     digest: str = ""
@@ -69,8 +70,7 @@ class ToolRecord:
         return self.interruptions >= QUARANTINE_AFTER
 
 
-@dataclass(frozen=True, slots=True)
-class Ledger:
+class Ledger(Struct, frozen=True):
     """The stored position of the rotation: its cursor and its lap."""
 
     cursor: bytes | None = None
@@ -92,8 +92,7 @@ class Slot(NamedTuple):
     turn: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Agenda:
+class Agenda(Struct, frozen=True):
     """The queue and the settings of a pass, which are fixed when it opens."""
 
     settings: PassSettings
@@ -153,8 +152,7 @@ class Reruns(NamedTuple):
     log_ratio: float = 0.0  # the weighted mean of log(time on `day` / time on `earlier_day`)
 
 
-@dataclass(frozen=True, slots=True)
-class PassState:
+class PassState(Struct, frozen=True):
     """A pass in progress. Only `ledger` and `records` outlive it."""
 
     agenda: Agenda

@@ -6,8 +6,10 @@ and a pass that is killed at any moment can reopen from them.
 """
 
 import math
-from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from scheduler.state import (
     ALONE_AFTER,
@@ -34,15 +36,14 @@ BLAME_UNTIL_SECONDS = 1800.0
 
 
 class Start(NamedTuple):
-    """Run this tool: apply `Claimed`, store the outcome, and only then spawn it."""
+    """Run this tool: apply `Claimed`, store the outcome, and spawn it."""
 
     name: bytes
     limit: float
     lane: Lane
 
 
-@dataclass(frozen=True, slots=True)
-class Wait:
+class Wait(Struct, frozen=True):
     """Ask again when a run has ended."""
 
 
@@ -53,7 +54,7 @@ class Close(NamedTuple):
 
 
 class Claimed(NamedTuple):
-    """A tool is about to start. Stored first, so that a kill can be traced to it."""
+    """A tool is about to start. This is stored, so that a kill can be traced to it."""
 
     start: Start
     now: Moment

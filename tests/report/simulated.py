@@ -77,7 +77,7 @@ def history(days, names=NAMES):
     """Most passes are killed after 45 minutes, tests slowly get dearer, and some days have none."""
     dice, snapshot, tools = random.Random(3), Snapshot(), corpus(names).scripts.values()
     costs = {name: dice.lognormvariate(4.5, 0.5) for name in names}
-    snapshot.ledger = replace(snapshot.ledger, cursor=names[len(names) * 5 // 8])
+    snapshot.ledger = msgspec.structs.replace(snapshot.ledger, cursor=names[len(names) * 5 // 8])
     for ago in reversed(range(days)):
         if ago % 30 not in (8, 9, 10, 21):
             dearer = 1 + 0.5 * (1 - ago / days)

@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from scheduler.state import DAY
 from tests.report.simulated import overview
@@ -34,7 +35,7 @@ def killed():
 
 def told(box, days_later=0, **flags):
     passes = [Pass(sample=sample, pid=1, backend="ebpf") for sample in box.samples]
-    records = {name: replace(record, digest="0") for name, record in box.records.items()}
+    records = {name: structs.replace(record, digest="0") for name, record in box.records.items()}
     view = overview(box.tools, Snapshot(box.ledger, records, passes=passes))
     options = replace(view.options, flagged=flags, **flags)
     return forecast_view(replace(view, now=box.wall + days_later * DAY, options=options))

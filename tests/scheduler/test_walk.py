@@ -1,9 +1,8 @@
 """The rotation, the cursor, windows and laps."""
 
-from dataclasses import replace
-
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from scheduler.opening import open_named
 from scheduler.state import DAY, Ledger, Moment, PassSettings, ToolRecord

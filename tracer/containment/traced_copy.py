@@ -192,7 +192,7 @@ class TracedCopy(Copy):
 
     def note_blind_spots(self, run: RunHistory, ending: Ending, began: float) -> None:
         super().note_blind_spots(run, ending, began)
-        if not run.lost:
+        if not (run.lost or self.is_empty):
             for path in self._unreported():
                 run.add_condition(Condition.UNREPORTED, self._index.names_at(path))
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from msgspec import structs
+
 from scheduler.state import Ledger
 from scheduler.steps import Start
 from tracer.config.options import Options
@@ -172,7 +174,7 @@ class CursorFile(Listener):
         known = [name for name in names if name in corpus.scripts] or names
         with store.transaction():
             if known:
-                store.save_ledger(replace(store.snapshot().ledger, cursor=known[-1][:255]))
+                store.save_ledger(structs.replace(store.snapshot().ledger, cursor=known[-1][:255]))
             store.save_fact(_TAKEN_OVER, True)
 
     def starting(self, sweep: Progress, start: Start) -> None:

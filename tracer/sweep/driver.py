@@ -167,7 +167,7 @@ class _Driver:
         while True:
             if stop.requested and not self._state.stopping:
                 session.interrupt()
-                self._state = replace(self._state, stopping=True)
+                self._state = structs.replace(self._state, stopping=True)
             now = self._now()
             step = next_step(self._state, now)
             start = step if isinstance(step, Start) else None
@@ -349,7 +349,7 @@ class _Driver:
         """A named run's record, with whatever a pass has stored for the tool since we read it."""
         stored = self._store.tool_record(name) or record
         is_claimed = stored.claimed and folder.lock_holder(self._options.state) is not None
-        return replace(
+        return structs.replace(
             record,
             claimed=is_claimed,
             late=is_claimed and stored.late,

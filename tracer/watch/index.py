@@ -258,10 +258,12 @@ class Index:
     def state_now(self, node: Node) -> FileState | None:
         """None if it is no longer where the index has it."""
         for path in node.paths:
-            with suppress(OSError):
+            try:
                 state = self.read_state(path, status := self.stat(node, path))
                 if self._filesystems.handle_of(path, status) == node.handle:
                     return state
+            except OSError:
+                continue
         return None
 
     def now(self, file: FileId) -> tuple[FileState | None, Names]:
