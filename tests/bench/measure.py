@@ -15,6 +15,7 @@ class Timed(NamedTuple):
     seconds: float
     peak_mb: float
     out: bytes
+    cpu_seconds: float  # with that of its descendants
 
 
 def timed(box, *words, user=None, ok=(0, 1)):
@@ -25,7 +26,7 @@ def timed(box, *words, user=None, ok=(0, 1)):
     seconds = time.perf_counter() - began
     process.returncode = os.waitstatus_to_exitcode(status)
     assert process.returncode in ok, words
-    return Timed(seconds, usage.ru_maxrss / 1024, out)
+    return Timed(seconds, usage.ru_maxrss / 1024, out, usage.ru_utime + usage.ru_stime)
 
 
 def fresh_sweep(box, *words, **options):
@@ -47,11 +48,15 @@ def fresh_report(box, *words):
     return json.loads(fresh_sweep(box, "--json", *words).out)
 
 
-def bare_loop(box, step='"$tool" --test', wrapper=()):
+def bare_loop(box, *words, **options):
+    return timed_loop(box, *words, **options).seconds
+
+
+def timed_loop(box, step='"$tool" --test', wrapper=()):
     """The tests get the PATH that a pass gives them, since a longer search costs them time."""
     path = f"PATH=$MESH_BIN_DIR:{LOGIN_PATH.decode()}"
     loop = f'{path}; for tool in "$MESH_BIN_DIR"/mesh-*; do {step} </dev/null >/dev/null 2>&1; done; true'
-    return timed(box, *wrapper, "bash", "-c", loop, user=box.owner.pw_name).seconds
+    return timed(box, *wrapper, "bash", "-c", loop, user=box.owner.pw_name)
 
 
 def rounds(count, **contenders):

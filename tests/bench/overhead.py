@@ -5,7 +5,7 @@ import shutil
 import sys
 from functools import partial
 
-from tests.bench.measure import bare_loop, fresh_sweep, ratio, rounds, spread, timed
+from tests.bench.measure import bare_loop, fresh_sweep, ratio, rounds, spread, timed, timed_loop
 from tests.support.box import finish
 from tests.support.world import CHECKOUT, sh
 
@@ -53,11 +53,20 @@ def under_fatrace(box):
     return seconds
 
 
+def default_pass(box):
+    """Single pairs differ by more than the target allows, so it takes many, and CPU time too."""
+    runs = rounds(9, contained=lambda: fresh_sweep(box), bare=lambda: timed_loop(box))
+    for figure in ("seconds", "cpu_seconds"):
+        ours, bare = ([getattr(each, figure) for each in taken] for taken in runs.values())
+        yield f"contained / bare loop, {figure}: {ratio(ours, bare)} s"
+
+
 def full_pass(box):
     """700 bash tools of 70 ms, 5% forgers, 150 busy logs; start-up included (target 1.10x contained)"""
     box.undo.enter_context(box.on_filesystem("ext4"))
     box.noise(*(f"{number}.log" for number in range(150)))
     shell_corpus(box, 700, work_of_70_ms(box))
+    yield from default_pass(box)
     strace = ("strace", "-f", "--seccomp-bpf", "-e", FILE_CALLS, "-o", box.root / "strace.out")
     compare_sizes = f'a=$({SIZES}); {{ "$tool" --test; [[ $a == $({SIZES}) ]]; }}'
     seconds = rounds(
@@ -65,11 +74,10 @@ def full_pass(box):
         strace=lambda: bare_loop(box, wrapper=strace),
         uncontained=lambda: fresh_sweep(box, "--no-contain").seconds,
         bare=lambda: bare_loop(box),
-        contained=lambda: fresh_sweep(box).seconds,
         fatrace=lambda: under_fatrace(box),
         sizes=lambda: bare_loop(box, compare_sizes),
     )
-    for name in ("contained", "uncontained", "sizes", "strace", "fatrace"):
+    for name in ("uncontained", "sizes", "strace", "fatrace"):
         yield f"{name} / bare loop: {ratio(seconds[name], seconds['bare'])} s"
 
 
@@ -79,14 +87,9 @@ def forking_pass(box):
     box.noise(*(f"{number}.log" for number in range(150)))
     count = int(os.environ.get("MESHTRACE_BENCH_TOOLS", "700"))
     shell_corpus(box, count, "for i in {1..32}; do date | tr a b; done\n")
-    seconds = rounds(
-        3,
-        contained=lambda: fresh_sweep(box).seconds,
-        bare=lambda: bare_loop(box),
-        fatrace=lambda: under_fatrace(box),
-    )
-    for name in ("contained", "fatrace"):
-        yield f"{name} / bare loop, {count} tools: {ratio(seconds[name], seconds['bare'])} s"
+    yield from default_pass(box)
+    seconds = rounds(3, fatrace=lambda: under_fatrace(box), bare=lambda: bare_loop(box))
+    yield f"fatrace / bare loop: {ratio(seconds['fatrace'], seconds['bare'])} s"
 
 
 def empty_tools(box):
