@@ -27,7 +27,7 @@ MUTANTS = {
             "        if not request.names:\n            return open_pass(",
             "        if before.ledger.cursor:\n"
             "            index = sorted(before.records).index(before.ledger.cursor)\n"
-            "            object.__setattr__(before.ledger, 'cursor', [*tools][index].name)\n"
+            "            before.ledger = structs.replace(before.ledger, cursor=[*tools][index].name)\n"
             "        if not request.names:\n            return open_pass(",
         ),
     ),
@@ -441,6 +441,10 @@ MUTANTS = {
     "a finding closed ahead of the comparison": (
         "e2e/test_hidden_writes.py::test_finding_is_not_closed_ahead_of_the_comparison",
         ("sweep/driver.py", "may_compare_later=self._without_findings", "self._corpus.scripts"),
+    ),
+    "a full copy unmounted beside the next run": (
+        "e2e/test_containment.py::test_space_that_a_test_filled_is_free_for_the_next",
+        ("tracing/session.py", "may_wait=not has_changes", "may_wait=True"),
     ),
     "an edited script taken for unchanged": (
         "tracer/test_corpus.py::test_old_script_that_loses_its_test_during_a_pass_is_not_run",

@@ -490,6 +490,20 @@ def test_full_disk_under_the_copy_is_not_clean(box):
     assert "filled up" in result["notes"][0]
 
 
+def test_space_that_a_test_filled_is_free_for_the_next(box):
+    box.tool("mesh-a", 'cat /dev/zero > "$MESH_HOME/flood.log"')
+    box.tool("mesh-b")
+    slow_unmount = """import time, tracer.containment.copy as module
+close = module.Copy.close
+module.Copy.close = lambda copy: (time.sleep(0.2), close(copy))"""
+    launcher = box.launcher(
+        f"import tracer.limits; tracer.limits.KEPT_RUN_BYTES = 1\n{slow_unmount}"
+    )
+    with box.on_filesystem("ext4", box.folder("disk")) as disk:
+        runs = finish(box.spawn(launcher, "sweep", "--json", "--copy-dir", disk)).runs
+    assert [run["verdict"] for run in runs.values()] == ["forgery", "clean"]
+
+
 def test_next_pass_keeps_what_a_killed_one_wrote_and_removes_its_copy(box):
     gate = box.gate()
     box.tool("mesh-a", f'echo alive > "$MESH_HOME/a.log"; {gate.code}')

@@ -8,6 +8,8 @@ import pytest
 from tests.support.box import finish, is_alive, until
 
 ONE_TOOL = ("--budget", "1ms")
+# However slow the machine is, the next test is started ahead of the commit.
+NO_HURRY = "import tracer.tracing.session as module; module._FRESH_CONTROL_SECONDS = 600"
 
 
 def tools(box, *names):
@@ -159,10 +161,10 @@ def test_tool_that_kills_the_pass_costs_three_passes(box):
 
 def test_tool_that_kills_the_pass_before_its_claim_is_stored_still_reaches_quarantine(box):
     tools(box, *"abcdefghij", "z")
-    killed_at_start = """import os, tracer.tracing.session as module
+    killed_at_start = """import os
 start = module.Session.start
 module.Session.start = lambda s, job: os._exit(9) if job.tool == b"mesh-z" else start(s, job)"""
-    launcher = box.launcher(killed_at_start)
+    launcher = box.launcher(f"{NO_HURRY}\n{killed_at_start}")
     assert [finish(box.spawn(launcher, "sweep")).code for _ in range(5)] == [9, 9, 9, 9, 0]
     status = box.read("status")
     assert status["quarantined"] == status["never_swept"] == ["mesh-z"]
@@ -170,11 +172,11 @@ module.Session.start = lambda s, job: os._exit(9) if job.tool == b"mesh-z" else 
 
 def test_result_is_stored_although_the_next_test_cannot_start(box):
     tools(box, *"abcdefghij", "z")
-    refused = """import tracer.errors, tracer.tracing.session as module
+    refused = """import tracer.errors
 def refuse(): raise tracer.errors.Failure("no room", "make some")
 start = module.Session.start
 module.Session.start = lambda s, job: refuse() if job.tool == b"mesh-z" else start(s, job)"""
-    assert finish(box.spawn(box.launcher(refused), "sweep")).code == 2
+    assert finish(box.spawn(box.launcher(f"{NO_HURRY}\n{refused}"), "sweep")).code == 2
     assert box.read("status")["never_swept"] == ["mesh-z"]
 
 

@@ -200,6 +200,16 @@ def test_unchanged_copy_serves_the_next_run(box, in_turn, backend):
     assert [kept.read_text() for kept in Path(os.fsdecode(third.kept)).rglob("*.log")] == ["x\n"]
 
 
+@pytest.mark.parametrize("backend", ["ebpf", "fanotify"])
+def test_session_is_at_rest_only_if_a_start_is_quick_and_its_events_can_wait(box, in_turn, backend):
+    with open_pass(box, backend) as opened:
+        assert not opened.is_at_rest
+        in_turn(opened, "true")
+        assert opened.is_at_rest == (backend == "ebpf")
+        opened.sources.distrust("as after an overflow")
+        assert not opened.is_at_rest
+
+
 def test_run_sees_the_names_that_changed_since_the_one_before(box, in_turn):
     log, gone = box.write(box.mesh / "chat.log", "old\n"), box.write(box.mesh / "gone")
     with open_pass(box) as opened:

@@ -348,9 +348,9 @@ class ContainedRun:
         if text in (b"/dev/null", b"/dev/tty"):  # bash tries the second whenever it starts
             return
         path, access = _path_in(call, folder, string, text), flags & os.O_ACCMODE
+        path = os.path.realpath(path) if os.path.islink(path) else path
         if access == os.O_WRONLY and path in self._reopened:
             return
-        path = os.path.realpath(path) if os.path.islink(path) else path
         self._share_special(path)
         self._moves.note_creation(path)
         is_change = access != os.O_RDONLY or not os.path.lexists(path)

@@ -39,10 +39,10 @@ log = logging.getLogger(__name__)
 # grown by this share, but within these bounds, since each time costs a flush.
 _HEARTBEAT_SHARE = 0.01
 _HEARTBEAT_MIN_SECONDS, _HEARTBEAT_MAX_SECONDS = 1.0, 30.0
-# A claim is committed while its test loads and flushed while that runs, and the results that go
-# with it are reported after that. If the test ends the pass or the machine at once, its claim may
-# be lost, and it comes early in the next pass. So the first tests of a pass wait for the flush, and
-# it still reaches quarantine.
+# A commit is flushed while the next test runs, and its results are reported after that. It may even
+# be made while that test loads. If the test ends the pass or the machine at once, the commit is
+# lost, and the next pass begins with the tool before. So the first tests of a pass wait for the
+# flush, and such a test still reaches quarantine.
 _MOST_UNFLUSHED, _FLUSHED_FIRST = 3, 8
 
 
@@ -201,8 +201,9 @@ class _Driver:
         """Store the results and the claim, and start the claimed test as soon as is safe."""
         is_early = len(self._runs) + len(finished) < _FLUSHED_FIRST
         must_wait = is_early or any(each.writes_watched_files for each in self._request.listeners)
-        # A result that lists changes may take long to store.
-        if start and not must_wait and not any(each.run.writes for each in finished):
+        may_lead = not must_wait and session.is_at_rest and all(map(self._is_routine, finished))
+        # No drain happens during a commit, and among the real files new folders need marks at once.
+        if start and may_lead and launch.is_contained(self._options, start.name):
             try:
                 self._start(session, start)
             finally:
@@ -213,6 +214,11 @@ class _Driver:
             self._report(most=0)
         if start:
             self._start(session, start)
+
+    def _is_routine(self, result: RunResult) -> bool:
+        """Whether it is quick to store, and changes no finding and no earlier verdict."""
+        run = result.run
+        return run.tool in self._without_findings and not (run.writes or result.compared)
 
     def _start(self, session: Session, start: Start) -> None:
         for listener in self._request.listeners:

@@ -77,6 +77,12 @@ class Session:
         if not self._settings.is_traced:
             self._idle_supervisor()
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether a start needs no scan or control, and its first events can wait for a drain."""
+        idle = [each for each in self._pool if each not in self._runs]
+        return bool(idle) and self._has_fresh_control(idle[0]) and not self.sources.wake_on()
+
     def start(self, job: Job) -> None:
         supervisor, problem = self._ready_supervisor()
         copy = self._copy_for(supervisor, job, may_reuse=not problem)
@@ -142,7 +148,10 @@ class Session:
 
     def _poll(self, running: dict[Supervisor, LiveRun]) -> set[int]:
         """Wait until a drain is due, and return the descriptors that are readable."""
-        are_quiet = all(run.copy and run.copy.is_quiet for run in self._runs.values())
+        # A run that has ended is waiting a set time for its daemons.
+        are_quiet = all(
+            run.copy and run.copy.is_quiet and not run.ending for run in self._runs.values()
+        )
         seconds = min(max(self._drain_cost / _DRAIN_SHARE, _DRAIN_SECONDS), _RARE_DRAIN_SECONDS)
         if are_quiet and not self._settings.sink:
             seconds = _RARE_DRAIN_SECONDS
@@ -239,7 +248,9 @@ class Session:
         if run.copy and is_in_copy:
             self._last_copies[supervisor] = run.copy
         elif run.copy:
-            self._container.discard(run.copy, may_wait=True)
+            # The files of a changed copy hold their disk space until it is unmounted.
+            has_changes = any(file.own for file in run.history.files.values())
+            self._container.discard(run.copy, may_wait=not has_changes)
         return result._replace(compared=compared)
 
     def _abandon(self, supervisor: Supervisor, run: LiveRun) -> Ended:
