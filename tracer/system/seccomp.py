@@ -5,7 +5,6 @@ import fcntl
 import os
 import select
 import struct
-from contextlib import suppress
 from ctypes import c_uint, c_void_p
 from functools import cache
 from typing import NamedTuple
@@ -19,7 +18,6 @@ _ALLOW, _NOTIFY = 0x7FFF_0000, 0x7FC0_0000
 _OTHER_ARCHITECTURES, _MASKED_EQUAL = 2, 7
 _SET_FILTER, _KEEP_SPECULATION, _NEW_LISTENER = 1, 0x4, 0x8
 _RECEIVE, _SEND, _IS_WAITING, _CONTINUE = 0xC050_2100, 0xC018_2101, 0x4008_2102, 1
-_SET_FLAGS, _WAKE_ON_SAME_CPU = 0x4008_2104, 1
 _REQUEST, _RESPONSE = struct.Struct("QI4xi12x6Q"), struct.Struct("QqiI")
 _COMPARISON = struct.Struct("IIQQ")
 _INSTRUCTION_BYTES = 8
@@ -45,7 +43,8 @@ class Call(Struct, frozen=True):
 class Listener:
     """Filters the calling thread and all that it starts. Raises OSError.
 
-    Another thread must answer, or this one would wait for itself.
+    Another thread must answer, or this one would wait for itself. The flag that wakes both sides on
+    one CPU is left off, since it makes a test's pipelines run there too.
     """
 
     def __init__(self, rules: tuple[Rule, ...]) -> None:
@@ -55,8 +54,6 @@ class Listener:
         self.descriptor: int = libc.syscall(call_number("seccomp"), _SET_FILTER, flags, program)
         self._poll = select.poll()
         self._poll.register(self.descriptor, select.POLLIN)
-        with suppress(OSError):  # It only saves time, and needs Linux 6.6.
-            fcntl.ioctl(self.descriptor, _SET_FLAGS, _WAKE_ON_SAME_CPU)
 
     def close(self) -> None:
         os.close(self.descriptor)

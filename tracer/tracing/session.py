@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 # What is drained during a run does not hold up the next. But each drain may take the test's core,
 # so drains are rarer in a flood of events, and while no run has changed its copy.
-_DRAIN_SECONDS, _RARE_DRAIN_SECONDS, _DRAIN_SHARE = 0.01, 0.1, 0.2
+_DRAIN_SECONDS, _RARE_DRAIN_SECONDS, _DRAIN_SHARE = 0.01, 0.05, 0.2
 _FRESH_CONTROL_SECONDS = 0.1  # A closing control this recent also opens the next run.
 _FEW_FILES = 100
 
