@@ -8,8 +8,6 @@ import pytest
 from tests.support.box import finish, is_alive, until
 
 ONE_TOOL = ("--budget", "1ms")
-# However slow the machine is, the next test is started ahead of the commit.
-NO_HURRY = "import tracer.tracing.session as module; module._FRESH_CONTROL_SECONDS = 600"
 
 
 def tools(box, *names):
@@ -159,24 +157,31 @@ def test_tool_that_kills_the_pass_costs_three_passes(box):
     assert "In quarantine: mesh-b" in box.meshtrace("plan").out
 
 
-def test_tool_that_kills_the_pass_before_its_claim_is_stored_still_reaches_quarantine(box):
+def failing_start(box, failure):
+    """The command, made to run that code instead of starting mesh-z, after ten other tools.
+
+    However slow the machine is, that start comes ahead of the commit.
+    """
     tools(box, *"abcdefghij", "z")
-    killed_at_start = """import os
-start = module.Session.start
-module.Session.start = lambda s, job: os._exit(9) if job.tool == b"mesh-z" else start(s, job)"""
-    launcher = box.launcher(f"{NO_HURRY}\n{killed_at_start}")
+    return box.launcher(f"""import os, tracer.errors, tracer.tracing.session as module
+module._FRESH_CONTROL_SECONDS, start = 600, module.Session.start
+def start_or_fail(session, job):
+    if job.tool == b"mesh-z":
+        {failure}
+    start(session, job)
+module.Session.start = start_or_fail""")
+
+
+def test_tool_that_kills_the_pass_before_its_claim_is_stored_still_reaches_quarantine(box):
+    launcher = failing_start(box, "os._exit(9)")
     assert [finish(box.spawn(launcher, "sweep")).code for _ in range(5)] == [9, 9, 9, 9, 0]
     status = box.read("status")
     assert status["quarantined"] == status["never_swept"] == ["mesh-z"]
 
 
 def test_result_is_stored_although_the_next_test_cannot_start(box):
-    tools(box, *"abcdefghij", "z")
-    refused = """import tracer.errors
-def refuse(): raise tracer.errors.Failure("no room", "make some")
-start = module.Session.start
-module.Session.start = lambda s, job: refuse() if job.tool == b"mesh-z" else start(s, job)"""
-    assert finish(box.spawn(box.launcher(f"{NO_HURRY}\n{refused}"), "sweep")).code == 2
+    launcher = failing_start(box, 'raise tracer.errors.Failure("no room", "make some")')
+    assert finish(box.spawn(launcher, "sweep")).code == 2
     assert box.read("status")["never_swept"] == ["mesh-z"]
 
 

@@ -73,9 +73,8 @@ class Output:
             self._keep_open_for_daemon(stream.source)
 
     def _pipe(self, sink: int | None) -> int:
-        # Made as the owner, or the test could not reopen it as /dev/stderr.
-        with self._owner.acting():
-            source, write_end = os.pipe()
+        source, write_end = os.pipe()
+        os.fchown(source, self._owner.uid, -1)  # or the test could not reopen it as /dev/stderr
         os.set_blocking(source, False)
         self._streams.append(_Stream(source, sink))
         self._write_ends.append(write_end)
@@ -92,12 +91,11 @@ class Output:
             self._streams.remove(stream)
         elif stream.sink is not None:
             stream.unsent += chunk
+        elif len(chunk) < _SLOW_BYTES:
+            stream.rests_until = time.monotonic() + stream.rest
+            stream.rest = min(stream.rest * 8, _LONGEST_REST)
         else:
-            if len(chunk) < _SLOW_BYTES:
-                stream.rests_until = time.monotonic() + stream.rest
-                stream.rest = min(stream.rest * 8, _LONGEST_REST)
-            else:
-                stream.rest = _SHORTEST_REST
+            stream.rest = _SHORTEST_REST
 
     def _show(self, stream: _Stream, most: int) -> None:
         assert stream.sink is not None

@@ -84,7 +84,8 @@ def set_ids(uid: int, gid: int, groups: Sequence[int], also: _OtherIds = "") -> 
     """
     setgroups, setresuid, setresgid = map(call_number, ("setgroups", "setresuid", "setresgid"))
     listed = (c_uint * len(groups))(*groups)
-    syscall(setresuid, _UNCHANGED, 0, _UNCHANGED)
+    if os.geteuid():
+        syscall(setresuid, _UNCHANGED, 0, _UNCHANGED)
     syscall(setgroups, len(groups), ctypes.addressof(listed), 0)
     for call, new in ((setresgid, gid), (setresuid, uid)):
         syscall(call, new if also else _UNCHANGED, new, new if "saved" in also else _UNCHANGED)
