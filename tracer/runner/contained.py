@@ -361,7 +361,9 @@ class ContainedRun:
                 self._opened[path] = self._opened.get(path) or access == os.O_WRONLY
             if self.namespace.is_private(path) and not os.path.isdir(path):
                 is_repeat = self._follower.note_change(path, reads_too=access == os.O_RDWR)
-                if is_repeat and access == os.O_WRONLY and not self._log:
+                # A removal that has been examined may have yet to happen.
+                is_settled = is_repeat and path not in self._removed
+                if is_settled and access == os.O_WRONLY and not self._log:
                     self._reopened.add(path)
 
     def _note_move(self, call: Call) -> None:
