@@ -181,6 +181,16 @@ def test_a_write_through_a_link_out_of_the_home_is_not_clean(project, script):
     assert (run["status"], run["doubts"][0]["rule"]) == (2, "bypassed-copy")
 
 
+def test_too_many_folders_entered_through_links_are_not_clean(project):
+    box, script = project.box, "cd ~/far/a; cd ~/far/b"
+    box.folder("far/a"), box.folder("far/b")
+    assert project.run(script)["verdict"] == "clean"
+    source = box.world.root / "src/tracer/limits.py"
+    with mounted("--bind", box.write("limits.py", source.read_text() + "FILE_USES = 1\n"), source):
+        run = project.run(script)
+    assert (run["reason"], run["notes"]) == ("blind", ["it entered too many folders through links"])
+
+
 def test_other_programs_and_users_in_the_home(project):
     box = project.box
     theirs = box.write("home/.config/theirs", "one\n", 0o666)
