@@ -201,9 +201,7 @@ class _Driver:
         """Store the results and the claim, and start the claimed test as soon as is safe."""
         is_early = len(self._runs) + len(finished) < _FLUSHED_FIRST
         must_wait = is_early or any(each.writes_watched_files for each in self._request.listeners)
-        may_lead = not must_wait and session.is_at_rest and all(map(self._is_routine, finished))
-        # No drain happens during a commit, and among the real files new folders need marks at once.
-        if start and may_lead and launch.is_contained(self._options, start.name):
+        if start and not must_wait and self._may_start_first(session, finished, start):
             try:
                 self._start(session, start)
             finally:
@@ -215,14 +213,21 @@ class _Driver:
         if start:
             self._start(session, start)
 
-    def _is_routine(self, result: RunResult) -> bool:
-        """Whether it is quick to store, and changes no finding and no earlier verdict."""
-        run = result.run
-        return run.tool in self._without_findings and not (run.writes or result.compared)
+    def _may_start_first(
+        self, session: Session, finished: Sequence[RunResult], start: Start
+    ) -> bool:
+        """Whether the commit is quick, changes no finding or other verdict, and costs no event."""
+        are_routine = all(
+            each.run.tool in self._without_findings and not (each.run.writes or each.compared)
+            for each in finished
+        )
+        # No drain happens during a commit, and among the real files new folders need marks at once.
+        return are_routine and session.is_at_rest and launch.is_contained(self._options, start.name)
 
     def _start(self, session: Session, start: Start) -> None:
+        progress = self._progress()
         for listener in self._request.listeners:
-            listener.starting(self._progress(), start)
+            listener.starting(progress, start)
         script = self._corpus.scripts[start.name]
         session.start(launch.tool_job(self._options, self._request.context, script, start.limit))
 
@@ -287,7 +292,7 @@ class _Driver:
     def _with_depths(self, result: SweepResult, session: Session) -> SweepResult:
         """Measure each fixed test, since the easiest fix is to make it do nothing."""
         stop, scripts = self._request.stop, self._corpus.scripts
-        closed = result.finding_changes().closed
+        closed = result.finding_changes.closed
         fixed = {each.tool for each in closed if each.state is FindingState.FIXED}
         for name in sorted(fixed & scripts.keys()):
             from tracer.sweep.depth import measure  # loads the parsers, which most passes need not

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from scheduler.state import Moment, PassState
 from scheduler.steps import Start
@@ -47,6 +48,7 @@ class SweepResult(Progress):
     def runs(self) -> Iterator[Run]:
         return (unpack_run(packed, number) for packed, number in self.packed_runs)
 
+    @cached_property
     def finding_changes(self) -> FindingChanges:
         """What this pass opened and closed, leaving out what an observer did meanwhile."""
         # A finding takes its times from the run, or from the pass if its tool has gone.

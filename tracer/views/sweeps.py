@@ -67,7 +67,7 @@ def idle_sweep_view(corpus: Corpus, quarantined: list[bytes]) -> SweepView:
 
 
 def sweep_view(sweep: SweepResult, options: Options) -> SweepView:
-    opened, closed = sweep.finding_changes()
+    opened, closed = sweep.finding_changes
     return SweepView.of(
         idle_sweep_view(sweep.corpus, sweep.quarantined),
         sweep,
