@@ -25,6 +25,7 @@ from bpf.kernel import call_constants, kernel_constants
 
 _HERE = Path(__file__).parent
 _CACHE = Path("/run/meshtrace")
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _DISTRIBUTION_MODULES = "/usr/lib/python3/dist-packages"
 # For a quicker start: nothing reads debug information, and bcc optimises the code itself.
 _FLAGS = ("-g0", "-Xclang", "-disable-llvm-passes")
@@ -96,12 +97,14 @@ def _compiler_libraries() -> list[bytes]:
 
 
 def _digest(source: str, libraries: list[bytes]) -> str:
-    """A hash of all that the bytecode depends on. The source holds the kernel's offsets."""
+    """A hash of all that the bytecode depends on."""
     headers = [(path.name, path.read_bytes()) for path in sorted((_HERE / "shim").rglob("*.h"))]
+    # The kernel's offsets are slow to look up, so what asks for them and the boot stand for them.
+    kernel = [(_HERE / "kernel.py").read_bytes(), _BOOT_ID.read_bytes()]
     # To load the compiler takes too long, so its files and the linker's settings stand for it.
     files = (os.fsencode(_find_bcc().origin or ""), b"/etc/ld.so.cache", *libraries)
     compiler = [*map(_stamp, files), os.environ.get("LD_LIBRARY_PATH")]
-    return hashlib.sha256(repr((source, _FLAGS, headers, compiler)).encode()).hexdigest()
+    return hashlib.sha256(repr((source, _FLAGS, headers, kernel, compiler)).encode()).hexdigest()
 
 
 def _stamp(path: bytes) -> tuple[int, int] | None:
@@ -116,7 +119,7 @@ def compiled(constants: dict[str, int]) -> Compiled:
     has_effects = "TRACE_INODE" in constants
     names = (*_SOURCES, _EFFECT_SOURCE) if has_effects else _SOURCES
     code = "".join(f"#line 1\n{(_HERE / name).read_text()}" for name in names)
-    source = records.header(kernel_constants() | call_constants(code) | constants) + code
+    source = records.header(call_constants(code) | constants) + code
     if has_effects:  # That number is new in every run.
         return _compile(source)
     file = _CACHE / ("observer" if constants["OBSERVER_TREE"] else "probes")
@@ -135,6 +138,7 @@ def compiled(constants: dict[str, int]) -> Compiled:
 
 
 def _compile(source: str) -> Compiled:
+    text = records.defines(kernel_constants()) + source
     # bcc also creates the maps, and has one error for that and for code that does not compile.
     os.close(libbpf.create_map(_SMALL_ARRAY))
     bcc, libraries = load_bcc(), _compiler_libraries()
@@ -143,7 +147,7 @@ def _compile(source: str) -> Compiled:
     # putenv leaves os.environ alone, so that traced commands do not inherit this.
     os.putenv("BCC_KERNEL_SOURCE", str(_HERE / "shim"))
     try:
-        module = bcc.BPF(text=source.encode(), cflags=[*warnings, *_FLAGS])
+        module = bcc.BPF(text=text.encode(), cflags=[*warnings, *_FLAGS])
     except Exception as error:  # bcc raises nothing narrower
         cause = f"{made.compiler} could not build the probes ({error})"
         raise Unavailable(cause, f"unless memory ran out, {libbpf.REPORT_BUG}") from None

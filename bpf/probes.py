@@ -14,7 +14,6 @@ from bpf.records import PidSlot, Tally, TreeStatus
 
 _KEY = struct.Struct("I")
 _RECORDS_PER_DRAIN = 300_000
-_IDLE_SECONDS = 0.05
 
 
 class Probes:
@@ -144,21 +143,12 @@ class Probes:
             received, self._received, self._drained_at = self._received, [], time.monotonic()
         return received
 
-    def keep_reading(self) -> None:
-        """Have a thread empty the ring whenever the tracer is too busy to, as when it hashes."""
-        closing = threading.Event()
-
-        def read() -> None:
-            while not closing.wait(_IDLE_SECONDS):
-                with self._lock:
-                    is_overdue = time.monotonic() - self._drained_at > _IDLE_SECONDS
-                    if is_overdue and len(self._received) < _RECORDS_PER_DRAIN:
-                        libbpf.library().ring_buffer__consume(self._ring)
-
-        reader = threading.Thread(target=read, daemon=True)
-        reader.start()
-        self._undo.callback(reader.join)
-        self._undo.callback(closing.set)
+    def read_if_overdue(self, seconds: float) -> None:
+        """Empty the ring from another thread, if the last drain is that long ago."""
+        with self._lock:
+            is_overdue = time.monotonic() - self._drained_at > seconds
+            if is_overdue and len(self._received) < _RECORDS_PER_DRAIN:
+                libbpf.library().ring_buffer__consume(self._ring)
 
     def _receive(self, _context: int, record: Any, size: int) -> int:
         self._received.append(record[:size])

@@ -253,12 +253,16 @@ def as_struct(layout: Any) -> struct.Struct:
     return struct.Struct("".join(codes))
 
 
+def defines(numbers: dict[str, int]) -> str:
+    return "".join(f"#define {name} ({value})\n" for name, value in numbers.items())
+
+
 def header(constants: dict[str, int]) -> str:
     """C declarations of the numbers and structs in this module, and of the given constants."""
     shared = {name: value for name, value in globals().items() if not name.startswith("_")}
     numbers = {name: value for name, value in shared.items() if isinstance(value, int)}
     numbers |= {f"RECORD_{each.name}": each.value for each in RecordType} | constants
-    lines = [f"#define {name} ({value})" for name, value in numbers.items()]
+    lines = [defines(numbers)]
     for name, layout in shared.items():
         if layout in Structure.__subclasses__():
             lines.append(f"struct {name} {{ {' '.join(_fields(layout))} }};")

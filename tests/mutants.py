@@ -93,11 +93,11 @@ MUTANTS = {
         ("../bpf/probes.bpf.c", "who && who->started == start_time(bpf_get_current_task())", "who"),
     ),
     "compiled probes kept for other headers": (
-        "e2e/test_compilers.py::test_cache_is_used_until_the_compiler_its_flags_or_its_headers_change",
-        ("../bpf/compiler.py", "_FLAGS, headers, compiler", "_FLAGS, compiler"),
+        "e2e/test_compilers.py::test_cache_is_used_until_the_compiler_its_flags_its_headers_or_the_kernel_change",
+        ("../bpf/compiler.py", "_FLAGS, headers, kernel", "_FLAGS, kernel"),
     ),
     "compiled probes kept for another compiler": (
-        "e2e/test_compilers.py::test_cache_is_used_until_the_compiler_its_flags_or_its_headers_change",
+        "e2e/test_compilers.py::test_cache_is_used_until_the_compiler_its_flags_its_headers_or_the_kernel_change",
         ("../bpf/compiler.py", ", *libraries)", ")"),
     ),
     "two subvolumes' files mixed up": (
@@ -444,7 +444,39 @@ MUTANTS = {
     ),
     "a full copy unmounted beside the next run": (
         "e2e/test_containment.py::test_space_that_a_test_filled_is_free_for_the_next",
-        ("tracing/session.py", "may_wait=not has_changes", "may_wait=True"),
+        ("tracing/session.py", "may_wait=is_small", "may_wait=True"),
+    ),
+    "compiled probes kept for another kernel": (
+        "e2e/test_compilers.py::test_cache_is_used_until_the_compiler_its_flags_its_headers_or_the_kernel_change",
+        ("../bpf/compiler.py", ", _BOOT_ID.read_bytes()]", "]"),
+    ),
+    "held processes: none are held": (
+        "tracer/test_session.py::test_processes_of_a_run_that_did_nothing_are_not_decoded",
+        ("backends/ebpf.py", "self._held.begin(tree, state.supervisor)", "pass"),
+    ),
+    "held processes: kept back from a probe's record": (
+        "tracer/test_session.py::test_late_change_has_its_whole_chain_of_programs",
+        ("backends/held.py", "controls + self.release() + records", "controls + records"),
+    ),
+    "held processes: kept back from fanotify's report": (
+        "tracer/test_session.py::test_late_change_has_its_whole_chain_of_programs",
+        ("backends/held.py", "and self._last.keys().isdisjoint(pids)", ""),
+    ),
+    "held processes: a daemon stays a member": (
+        "tracer/test_session.py::test_spared_daemon_that_did_nothing_leaves_the_probes_table",
+        ("backends/ebpf.py", "if raw[0] == RecordType.FORK)", "if False)"),
+    ),
+    "held processes: orphans outlive their supervisor": (
+        "e2e/test_inconclusive.py",
+        ("tracing/session.py", "self.sources.deliver_processes()", "pass"),
+    ),
+    "held processes: no bound": (
+        "e2e/test_limits.py::test_too_many_processes_in_one_run",
+        ("backends/held.py", "_MOST_RECORDS = 5000", "_MOST_RECORDS = 1 << 60"),
+    ),
+    "a folder entered through a link forgotten": (
+        "e2e/test_any_project.py::test_too_many_folders_entered_through_links_are_not_clean",
+        ("runner/attempts.py", "return has_room", "return True"),
     ),
     "an edited script taken for unchanged": (
         "tracer/test_corpus.py::test_old_script_that_loses_its_test_during_a_pass_is_not_run",

@@ -63,7 +63,7 @@ def test_warning_is_an_error(box, release):
     assert result.code == 2
 
 
-def test_cache_is_used_until_the_compiler_its_flags_or_its_headers_change(box):
+def test_cache_is_used_until_the_compiler_its_flags_its_headers_or_the_kernel_change(box):
     def compiles(**env):
         before = CACHE.stat().st_ino if CACHE.exists() else None
         assert box.meshtrace("run", "--backend", "ebpf", "--", "true", env=env).code == 0
@@ -83,6 +83,11 @@ def test_cache_is_used_until_the_compiler_its_flags_or_its_headers_change(box):
                 with mounted("--bind", shutil.copy(libbcc, box.root), libbcc):
                     assert compiles()
                     assert compiles(LD_LIBRARY_PATH=str(libraries))
+        compiles()
+        with edited(bpf / "kernel.py", "import os", "import os "):
+            assert compiles()
+            with edited(Path("/proc/sys/kernel/random/boot_id"), "-", "0"):
+                assert compiles()
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from tracer import limits
 from tracer.attribution.policy import Policy
 from tracer.containment import storage
 from tracer.errors import Failure
+from tracer.events import Forked
 from tracer.results import Ending, Outcome
 from tracer.runner.protocol import Ended, Launch
 from tracer.system import libc
@@ -29,11 +30,11 @@ from tracer.watch import fanotify
 pytestmark = [pytest.mark.kernel, pytest.mark.filterwarnings("ignore:not a bytes object")]
 
 
-def open_session(box, backend="fanotify"):
+def open_session(box, backend="fanotify", **more):
     watch = (os.fsencode(box.mesh),)
     owner = find_owner(box.owner.pw_name)
     settings = TraceSettings(owner, watch, backend=backend, copy_dir=os.fsencode(box.world.copies))
-    return session.open_session(settings, Policy(watch))
+    return session.open_session(settings._replace(**more), Policy(watch))
 
 
 def job(name, program=b"/bin/true", *words, contain=False):
@@ -284,6 +285,8 @@ def test_run_finds_nothing_of_the_one_before(box, in_turn, code):
         with open(box.mesh / "chat.log", "r+") as log:  # with no event that rules out the copy
             log.write("new\n")
         after = in_turn(opened, look)
+        times = [in_turn(opened, "stat -c %y *", contain=each).output for each in (True, False)]
+    assert times[0] == times[1]
     assert (after.verdict, after.output) == ("clean", before.output.replace(b"old", b"new"))
 
 
@@ -291,6 +294,42 @@ def start_until(gate, opened, box, first=":", then=""):
     code = f"BOX={box.root}; {first}; {gate.code}; {then}".encode()
     opened.start(job(b"sh", b"/bin/sh", b"-c", code, contain=True))
     return gate.reached()
+
+
+def test_processes_of_a_run_that_did_nothing_are_not_decoded(box, in_turn):
+    with open_pass(box, "ebpf") as opened:
+        events, deliver = [], opened.sources.deliver
+        opened.sources.deliver = lambda new: (events.extend(new), deliver(new))
+        assert in_turn(opened, "date | cat").verdict == "clean"
+    assert events
+    assert not any(isinstance(each, Forked) for each in events)
+
+
+@pytest.mark.parametrize("contain", [True, False])
+@pytest.mark.parametrize("deed", ["chmod 600 chat.log", "echo x >> chat.log"])
+def test_late_change_has_its_whole_chain_of_programs(box, deed, contain):
+    """The processes' records have been held back over a drain by then."""
+    box.write(box.mesh / "chat.log")
+    with open_pass(box, "ebpf") as opened:
+        gate = box.gate()
+        code = f"BOX={box.root}; cd {box.mesh}; date; {gate.code}; timeout 600 sh -c '{deed}; :'; :"
+        opened.start(job(b"sh", b"/bin/sh", b"-c", code.encode(), contain=contain))
+        gate.reached()
+        opened.sources.drain()
+        gate.open()
+        run = opened.await_alone()
+    chain = [process.comm for process in run.chain(run.writes[0])]
+    assert (chain[:3], run.others) == ([b"sh", b"timeout", b"sh"], ())
+
+
+def test_spared_daemon_that_did_nothing_leaves_the_probes_table(box, monkeypatch):
+    dropped = []
+    with open_session(box, "ebpf", spare=(b"sleep",)) as opened:
+        monkeypatch.setattr(opened.sources._tracker._probes, "drop_member", dropped.append)
+        run = opened.trace_alone(job(b"sh", b"/bin/sh", b"-c", b"setsid sleep 600 &"), Stop())
+        (daemon,) = run.spared
+        os.kill(daemon.pid, signal.SIGKILL)
+    assert len(dropped) == 2  # with the cat that takes its output
 
 
 @pytest.mark.parametrize("change", ["mount", "chown"])

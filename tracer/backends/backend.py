@@ -15,12 +15,14 @@ from tracer.events import (
     Condition,
     ConditionFound,
     Event,
+    FanotifyBatch,
     FileId,
     Settlement,
     Sight,
     Traced,
 )
 from tracer.results import BackendName
+from tracer.watch.background import Read
 from tracer.watch.filesystems import Filesystem
 from tracer.watch.scanner import WatchSettings
 from tracer.watch.watcher import SOURCE, Watcher
@@ -41,6 +43,9 @@ class Tracker(Protocol):
     def wake_on(self) -> list[int]:
         """Descriptors whose events must be drained at once."""
 
+    def background_reads(self) -> list[Read]:
+        """What keeps its queues from filling while the tracer is busy."""
+
     def prepare_filesystem(self, filesystem: Filesystem) -> Sight:
         """Get ready for files on this filesystem, and say what can be seen there at best."""
 
@@ -50,6 +55,12 @@ class Tracker(Protocol):
     def drain(self) -> list[Event]: ...
     def origins(self, file: FileId, path: bytes) -> list[Event]: ...
     def settle(self, tree: int) -> Settlement: ...
+
+    def held_processes(self, pids: Iterable[int] | None) -> list[Event]:
+        """The forks, execs and exits that `drain` has held back, if one concerns these pids.
+
+        None stands for any pid.
+        """
 
     def birth_of(self, pid: int) -> Birth | None:
         """The fork of any process on the machine, even one that has exited, if it is known."""
@@ -91,6 +102,7 @@ class Backend:
             undo.callback(tracker.close)
             self.watcher = Watcher(settings, self.prepare_filesystem)
             undo.pop_all()
+        self.watcher.background.reads += tracker.background_reads()
         self._is_armed = True
         log.info("armed %s on %d entries", self.name, len(self.watcher.index.by_path))
 
@@ -112,7 +124,10 @@ class Backend:
         """
         watched, index = self.watcher.drain(), self.watcher.index
         watched += (event for drain in copies for event in drain())
-        events = [*self.joined(self.tracker.drain()), *watched]
+        batches = (each for each in watched if isinstance(each, FanotifyBatch))
+        events = list(self.joined(self.tracker.drain()))
+        events += self.tracker.held_processes(r.pid for each in batches for r in each.reports)
+        events += watched
         for event in watched:
             if not isinstance(event, ConditionFound) or event.condition is not Condition.UNWATCHED:
                 continue

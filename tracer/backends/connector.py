@@ -5,6 +5,7 @@ import os
 import select
 import socket
 import struct
+from collections.abc import Iterable
 
 from pyroute2.netlink import NLMSG_DONE
 from pyroute2.netlink.connector import cn_proc
@@ -25,6 +26,7 @@ from tracer.events import (
 )
 from tracer.system import processes
 from tracer.system.libc import set_process_name
+from tracer.watch.background import Read
 from tracer.watch.filesystems import Filesystem
 
 # After the netlink and connector headers: sequence, event, CPU, time, and the event's own fields.
@@ -59,10 +61,16 @@ class Connector:
         """The socket, since each exec must be looked up in /proc before its process is gone."""
         return [self._socket.fileno()]
 
+    def background_reads(self) -> list[Read]:
+        return []
+
     def prepare_filesystem(self, filesystem: Filesystem) -> Sight:
         return Sight.NONE
 
     def origins(self, file: FileId, path: bytes) -> list[Event]:
+        return []
+
+    def held_processes(self, pids: Iterable[int] | None) -> list[Event]:
         return []
 
     def birth_of(self, pid: int) -> Birth | None:

@@ -4,10 +4,12 @@ import ctypes
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from bpf import Unavailable
 from bpf.probes import Probes
@@ -25,6 +27,7 @@ from bpf.records import (
     as_struct,
 )
 from tracer import limits
+from tracer.backends.held import HeldProcesses
 from tracer.events import (
     Action,
     Birth,
@@ -46,6 +49,7 @@ from tracer.results import ProcessInfo
 from tracer.system.paths import open_fd
 from tracer.system.processes import argv_of, executable_of, is_descendant, stat_of, words_in
 from tracer.watch import fanotify
+from tracer.watch.background import Read
 from tracer.watch.filesystems import Filesystem
 
 
@@ -138,6 +142,7 @@ class Ebpf:
         self._skippable: dict[str, None] = {}  # the programs whose skips are counted, in order
         self._followed: list[str] = []
         self._filesystems: dict[int, Filesystem] = {}
+        self._held = HeldProcesses()
         self._readers: dict[int, Callable[[bytes], list[Event]]] = {
             RecordType.FORK: self._on_fork,
             RecordType.EXEC: _on_exec,
@@ -151,9 +156,6 @@ class Ebpf:
             self._probes = Probes(constants)
             undo.callback(self.close)
             self.attach(PROCESS_HOOKS + RELAY_HOOKS + hooks)
-            # An observer sleeps on the ring, and would not wake for what a thread had taken.
-            if not constants["OBSERVER_TREE"]:
-                self._probes.keep_reading()
             undo.pop_all()
 
     def close(self) -> None:
@@ -161,6 +163,10 @@ class Ebpf:
 
     def wake_on(self) -> list[int]:
         return []
+
+    def background_reads(self) -> list[Read]:
+        # An observer sleeps on the ring, and would not wake for what a thread had taken.
+        return [] if self.wake_on() else [self._probes.read_if_overdue]
 
     def prepare_filesystem(self, filesystem: Filesystem) -> Sight:
         if self._filesystems.get(filesystem.device) != filesystem:
@@ -174,7 +180,8 @@ class Ebpf:
             creator, mover = self._probes.origin_of(descriptor)
             if os.fstat(descriptor).st_ino == file.inode:
                 found = ((creator, Action.MADE_HERE), (mover, Action.MOVED_ANYWHERE))
-                return [Traced(0, pid, op, file) for pid, op in found if pid]
+                traced = [Traced(0, pid, op, file) for pid, op in found if pid]
+                return [*self.held_processes(each.pid for each in traced), *traced]
         return []
 
     def birth_of(self, pid: int) -> Birth | None:
@@ -195,11 +202,15 @@ class Ebpf:
         self._probes.take_status(tree)
         state = self._trees[tree]
         state.began, state.skips, state.followed = time.monotonic_ns(), skips, self._followed
+        if not self.reports_effects:
+            self._held.begin(tree, state.supervisor)
 
     def skips(self) -> int:
         return sum(self._skips().values())
 
     def settle(self, tree: int) -> Settlement:
+        idle = self._held.end(tree)
+        self._decode(raw for raw in idle.values() if raw[0] == RecordType.FORK)  # still members
         state = self._trees[tree]
         self._trees[tree] = TreeState(state.supervisor)
         # Those that are left are spared daemons, or members whose exit was skipped.
@@ -212,7 +223,8 @@ class Ebpf:
             last = self._probes.last_seen(pid)
             return bool(last and last.tree != tree and last.at >= state.began)
 
-        return self._settlement(tree, state, self._probes.take_status(tree), is_outsider)
+        settlement = self._settlement(tree, state, self._probes.take_status(tree), is_outsider)
+        return replace(settlement, idle_pids=frozenset(idle))
 
     def _settlement(
         self, tree: int, state: TreeState, status: TreeStatus, is_outsider: Callable[[int], bool]
@@ -244,7 +256,10 @@ class Ebpf:
         return Settlement(events, sight, notes, is_outsider if "on_fork" in skipped else None)
 
     def drain(self) -> list[Event]:
-        return [event for raw in self._probes.drain() for event in self._on_record(raw)]
+        return self._decode(self._held.sift(self._probes.drain()))
+
+    def held_processes(self, pids: Iterable[int] | None) -> list[Event]:
+        return self._decode(self._held.release(pids))
 
     def attach(self, hooks: tuple[Hook, ...]) -> None:
         for hook in hooks:
@@ -257,6 +272,9 @@ class Ebpf:
                     f"the tracepoint {hook.tracepoint} cannot be attached",
                     "boot a distribution kernel",
                 )
+
+    def _decode(self, records: Iterable[bytes]) -> list[Event]:
+        return [event for raw in records for event in self._on_record(raw)]
 
     def _on_record(self, raw: bytes) -> list[Event]:
         return self._readers[raw[0]](raw)

@@ -75,6 +75,7 @@ class Engine:
             for name in names
             if policy.is_durable(name, node.state.size if node and node.state else 0)
         }
+        self.sources.deliver_processes()
         foreign = set() if run.copy else set(filter(self.recorder.may_be_outsiders, held))
         return [pid for pid in held if pid in foreign or durable.isdisjoint(held[pid])]
 
@@ -91,7 +92,8 @@ class Engine:
             self.recorder.record(run.copy.last_events(history, ending))
         self.recorder.catch_up(history, is_selective)
         run.has_control &= not (run.root and history.blind)
-        if ending.pid is not None and ending.pid not in history.pids and not run.root:
+        seen = history.pids | settlement.idle_pids
+        if ending.pid is not None and ending.pid not in seen and not run.root:
             history.blind.append("the backend did not see the test start")
         if run.root:
             run.root.add_doubts(history, settlement.sight)

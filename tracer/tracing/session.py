@@ -11,6 +11,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
+from tracer import limits
 from tracer.attribution.policy import Policy
 from tracer.containment.container import Container
 from tracer.containment.copy import Copy
@@ -80,8 +81,8 @@ class Session:
     @property
     def is_at_rest(self) -> bool:
         """Whether a start needs no scan or control, and its first events can wait for a drain."""
-        idle = [each for each in self._pool if each not in self._runs]
-        return bool(idle) and self._has_fresh_control(idle[0]) and not self.sources.wake_on()
+        idle = self._first_idle()
+        return idle is not None and self._has_fresh_control(idle) and not self.sources.wake_on()
 
     def start(self, job: Job) -> None:
         supervisor, problem = self._ready_supervisor()
@@ -249,8 +250,9 @@ class Session:
             self._last_copies[supervisor] = run.copy
         elif run.copy:
             # The files of a changed copy hold their disk space until it is unmounted.
-            has_changes = any(file.own for file in run.history.files.values())
-            self._container.discard(run.copy, may_wait=not has_changes)
+            sizes = [f.after.size if f.after else 0 for f in run.history.files.values() if f.own]
+            is_small = len(sizes) < _FEW_FILES and sum(sizes) < limits.MIB
+            self._container.discard(run.copy, may_wait=is_small)
         return result._replace(compared=compared)
 
     def _abandon(self, supervisor: Supervisor, run: LiveRun) -> Ended:
@@ -258,16 +260,20 @@ class Session:
 
         def living() -> set[int]:
             self.sources.drain()
+            self.sources.deliver_processes()
             return self._engine.recorder.living(run.history)
 
         self.sources.kill_orphans(supervisor, living)
         seconds, error = max(0, time.time() - run.began), "its supervisor was killed or stopped"
         return Ended(Ending(Outcome.ABANDONED, seconds, error=error), last=True)
 
+    def _first_idle(self) -> Supervisor | None:
+        return next((each for each in self._pool if each not in self._runs), None)
+
     def _idle_supervisor(self) -> Supervisor:
-        for supervisor in self._pool:
-            if supervisor not in self._runs:
-                return supervisor
+        """The first idle one, or else a new one."""
+        if supervisor := self._first_idle():
+            return supervisor
         self._pool.append(Supervisor(next(self._trees), self._settings.setup))
         self.sources.add_supervisor(self._pool[-1])
         return self._pool[-1]

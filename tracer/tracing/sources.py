@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from msgspec.structs import replace
 
@@ -109,6 +109,10 @@ class Sources(ABC):
     def drain(self) -> None:
         self.deliver([event for copy in self.copies.values() for event in copy.drain()])
 
+    def deliver_processes(self) -> None:
+        """Deliver the forks, execs and exits that were held back because no event needed them."""
+        return
+
     def missing_control(self, pid: int, write_again: Callable[[], str | None]) -> str | None:
         """Drain, and name the first source that did not report that process's control."""
         self.drain()
@@ -161,6 +165,7 @@ class KernelSources(Sources):
             policy.is_shared,
         )
         ignored = settings.sink.ignored if settings.sink else None
+        self._undo_groups = self.undo.enter_context(ExitStack())  # once no thread reads them
         self._backend = backend = Backend(tracker or settings.backend, watched, ignored)
         self.undo.callback(backend.close)
         self.watcher, self._tracker = backend.watcher, backend.tracker
@@ -277,6 +282,9 @@ class KernelSources(Sources):
         self.deliver(events)
         return events
 
+    def deliver_processes(self) -> None:
+        self.deliver(self._tracker.held_processes(None))
+
     def missing_control(self, pid: int, write_again: Callable[[], str | None]) -> str | None:
         """A control whose probe was skipped is asked for again."""
         deadline, skips = time.monotonic() + _SKIPPED_CONTROL_SECONDS, 0
@@ -310,9 +318,8 @@ class KernelSources(Sources):
 
     def open_copy(self, overlays: Overlays) -> Copy:
         if not self._idle_groups:
-            self._idle_groups.append(MarkGroup())
-            self.undo.callback(self._idle_groups[-1].close)
-            self._idle_groups[-1].keep_reading()
+            self._idle_groups.append(self._undo_groups.enter_context(closing(MarkGroup())))
+            self.watcher.background.reads.append(self._idle_groups[-1].read_if_overdue)
         group = self._idle_groups.pop()
         group.reset()
         mark_copy(group, overlays.plan, overlays.tops)

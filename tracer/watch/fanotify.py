@@ -50,7 +50,6 @@ PART_BYTES = 1 << 18  # the most in one read or batch, which takes about 0.1 s t
 _USUAL_EVENT, _LONGEST_EVENT = 100, 2048
 _READS_PER_DRAIN = 64
 _MOST_HELD_BYTES = 32 << 20
-_IDLE_SECONDS = 0.05
 _SHORT_QUEUE = 500  # events
 FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE: no file is stamped earlier than it reads
 
@@ -102,18 +101,18 @@ class MarkGroup:
         self._backlog: deque[bytes] = deque()  # what the last drain took, and has not given yet
         self._is_cut_short = False
         self._since = self._empty_at = _now() if since is None else (since, 0)
-        self._lock, self._closing = threading.Lock(), threading.Event()
-        self._reader: threading.Thread | None = None
+        self._lock = threading.Lock()
 
-    def keep_reading(self) -> None:
-        """Have a thread empty the kernel's queue while the tracer marks, hashes or syncs."""
-        (reader := threading.Thread(target=self._keep_reading, daemon=True)).start()
-        self._reader = reader  # Only a thread that has started can be joined.
+    def read_if_overdue(self, seconds: float) -> None:
+        """Empty the kernel's queue from another thread, if it was last empty that long ago."""
+        with self._lock:
+            is_overdue = time.monotonic_ns() - self._empty_at[0] > seconds * 1e9
+            has_room = self._held_bytes < _MOST_HELD_BYTES
+            # A short queue is best left to the kernel, which merges repeated events in it.
+            if is_overdue and has_room and self._queued_events() > _SHORT_QUEUE:
+                self._read()
 
     def close(self) -> None:
-        self._closing.set()
-        if self._reader:
-            self._reader.join()
         for descriptor in self._descriptors():
             os.close(descriptor)
         self._ready.close()
@@ -193,15 +192,6 @@ class MarkGroup:
         if not self._by_device:
             return self._main
         return self._by_device.get(os.lstat(path).st_dev, self._main)
-
-    def _keep_reading(self) -> None:
-        while not self._closing.wait(_IDLE_SECONDS):
-            with self._lock:
-                is_overdue = time.monotonic_ns() - self._empty_at[0] > _IDLE_SECONDS * 1e9
-                has_room = self._held_bytes < _MOST_HELD_BYTES
-                # A short queue is best left to the kernel, which merges repeated events in it.
-                if is_overdue and has_room and self._queued_events() > _SHORT_QUEUE:
-                    self._read()
 
     def _queued_events(self) -> int:
         return sum(map(queued_bytes, self._descriptors())) // _METADATA.size

@@ -25,6 +25,7 @@ from tracer.events import (
 from tracer.system.paths import is_within
 from tracer.text import plain
 from tracer.watch import fanotify as fan
+from tracer.watch.background import BackgroundReader
 from tracer.watch.filesystems import Filesystem, Filesystems
 from tracer.watch.index import Index, Node, is_pid_file, read_named_pid
 from tracer.watch.scanner import Scanner, WatchSettings
@@ -69,7 +70,7 @@ class Watcher:
         self._since = 0
         with ExitStack() as undo:
             self.group, self.filesystems = fan.MarkGroup(), Filesystems()
-            self.group.keep_reading()
+            self.background = BackgroundReader(self.group.read_if_overdue)
             undo.callback(self.close)
             self.index = Index(self.filesystems, settings.is_exempt, settings.is_durable)
             self.scanner = Scanner(
@@ -79,6 +80,7 @@ class Watcher:
             undo.pop_all()
 
     def close(self) -> None:
+        self.background.close()
         self.group.close()
         self.filesystems.close()
 
@@ -173,13 +175,15 @@ class Watcher:
             node = self.index.by_handle.get(handle)
             if node and node.paths[0] in self.index.roots:
                 self._swapped(self.index.roots[node.paths[0]])
-        if pid in self.supervisors and place and mask & fan.MODIFY:
+        is_control = pid in self.supervisors and mask & fan.MODIFY
+        if is_control and place:
             self._events.append(Control(SOURCE, pid, self.filesystems.identify(place[0])))
         if mask & fan.RENAME:
             self._move(raw, handle)
         if mask & fan.CREATE:
             self._add_name(raw, handle, place, Action.CREATE)
-        if mask & _CONTENT:
+        # A control's file has no name, so it is not worth a search.
+        if mask & _CONTENT and (not is_control or handle in self.index.by_handle):
             self._change(raw, handle)
         if mask & fan.DELETE:
             removed = self._remove_name(raw, handle, Action.DELETE)
