@@ -21,11 +21,10 @@ from typing import NamedTuple
 import msgspec
 
 from bpf import Unavailable, libbpf, records
-from bpf.kernel import call_constants, kernel_constants
+from bpf.kernel import call_constants, kernel_constants, kernel_stamp
 
 _HERE = Path(__file__).parent
 _CACHE = Path("/run/meshtrace")
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _DISTRIBUTION_MODULES = "/usr/lib/python3/dist-packages"
 # For a quicker start: nothing reads debug information, and bcc optimises the code itself.
 _FLAGS = ("-g0", "-Xclang", "-disable-llvm-passes")
@@ -99,12 +98,11 @@ def _compiler_libraries() -> list[bytes]:
 def _digest(source: str, libraries: list[bytes]) -> str:
     """A hash of all that the bytecode depends on."""
     headers = [(path.name, path.read_bytes()) for path in sorted((_HERE / "shim").rglob("*.h"))]
-    # The kernel's offsets are slow to look up, so what asks for them and the boot stand for them.
-    kernel = [(_HERE / "kernel.py").read_bytes(), _BOOT_ID.read_bytes()]
     # To load the compiler takes too long, so its files and the linker's settings stand for it.
     files = (os.fsencode(_find_bcc().origin or ""), b"/etc/ld.so.cache", *libraries)
     compiler = [*map(_stamp, files), os.environ.get("LD_LIBRARY_PATH")]
-    return hashlib.sha256(repr((source, _FLAGS, headers, kernel, compiler)).encode()).hexdigest()
+    inputs = (source, _FLAGS, headers, compiler, kernel_stamp())
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
 def _stamp(path: bytes) -> tuple[int, int] | None:

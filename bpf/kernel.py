@@ -155,6 +155,12 @@ def kernel_constants() -> dict[str, int]:
     return found | {"COMPAT_BIT": machine.compat_bit}
 
 
+def kernel_stamp() -> object:
+    """A value that differs whenever `kernel_constants` may, and is far quicker to get."""
+    system, has_btf = os.uname(), os.path.exists(_VMLINUX)
+    return system.release, system.version, has_btf, architecture(), _OFFSETS, _OPTIONAL_OFFSETS
+
+
 def call_constants(source: str) -> dict[str, int]:
     """The number of each system call that the C source names as NR_call."""
     try:

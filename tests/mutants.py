@@ -94,7 +94,7 @@ MUTANTS = {
     ),
     "compiled probes kept for other headers": (
         "e2e/test_compilers.py::test_cache_is_used_until_the_compiler_its_flags_its_headers_or_the_kernel_change",
-        ("../bpf/compiler.py", "_FLAGS, headers, kernel", "_FLAGS, kernel"),
+        ("../bpf/compiler.py", "_FLAGS, headers, compiler", "_FLAGS, compiler"),
     ),
     "compiled probes kept for another compiler": (
         "e2e/test_compilers.py::test_cache_is_used_until_the_compiler_its_flags_its_headers_or_the_kernel_change",
@@ -444,35 +444,39 @@ MUTANTS = {
     ),
     "a full copy unmounted beside the next run": (
         "e2e/test_containment.py::test_space_that_a_test_filled_is_free_for_the_next",
-        ("tracing/session.py", "may_wait=is_small", "may_wait=True"),
+        ("tracing/session.py", "may_wait=_has_written_little(run.history)", "may_wait=True"),
     ),
     "compiled probes kept for another kernel": (
         "e2e/test_compilers.py::test_cache_is_used_until_the_compiler_its_flags_its_headers_or_the_kernel_change",
-        ("../bpf/compiler.py", ", _BOOT_ID.read_bytes()]", "]"),
+        ("../bpf/kernel.py", "system.release, system.version,", "system.release,"),
     ),
-    "held processes: none are held": (
-        "tracer/test_session.py::test_processes_of_a_run_that_did_nothing_are_not_decoded",
-        ("backends/ebpf.py", "self._held.begin(tree, state.supervisor)", "pass"),
+    "deferred records: none are deferred": (
+        "tracer/test_session.py::test_processes_are_decoded_only_beside_another_run",
+        ("backends/ebpf.py", "self._deferred.begin(tree, state.supervisor)", "pass"),
     ),
-    "held processes: kept back from a probe's record": (
+    "deferred records: kept back from a probe's record": (
         "tracer/test_session.py::test_late_change_has_its_whole_chain_of_programs",
-        ("backends/held.py", "controls + self.release() + records", "controls + records"),
+        ("backends/deferred.py", "passed + self.release() + records", "passed + records"),
     ),
-    "held processes: kept back from fanotify's report": (
+    "deferred records: kept back from fanotify's report": (
         "tracer/test_session.py::test_late_change_has_its_whole_chain_of_programs",
-        ("backends/held.py", "and self._last.keys().isdisjoint(pids)", ""),
+        ("backends/deferred.py", "and self._last.keys().isdisjoint(pids)", ""),
     ),
-    "held processes: a daemon stays a member": (
+    "deferred records: a daemon stays a member": (
         "tracer/test_session.py::test_spared_daemon_that_did_nothing_leaves_the_probes_table",
         ("backends/ebpf.py", "if raw[0] == RecordType.FORK)", "if False)"),
     ),
-    "held processes: orphans outlive their supervisor": (
+    "deferred records: orphans outlive their supervisor": (
         "e2e/test_inconclusive.py",
         ("tracing/session.py", "self.sources.deliver_processes()", "pass"),
     ),
-    "held processes: no bound": (
+    "deferred records: beside another run": (
+        "tracer/test_session.py::test_processes_are_decoded_only_beside_another_run",
+        ("backends/ebpf.py", "len(self._trees) == 1 and ", ""),
+    ),
+    "deferred records: no bound": (
         "e2e/test_limits.py::test_too_many_processes_in_one_run",
-        ("backends/held.py", "_MOST_RECORDS = 5000", "_MOST_RECORDS = 1 << 60"),
+        ("backends/deferred.py", "if is_full else", "if False else"),
     ),
     "a folder entered through a link forgotten": (
         "e2e/test_any_project.py::test_too_many_folders_entered_through_links_are_not_clean",

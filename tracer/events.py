@@ -282,4 +282,4 @@ class Settlement(Struct, frozen=True):
     notes: list[str] = []
     # Set if a fork may have been missed: whether a pid is known to be outside the tree.
     is_outsider: Callable[[int], bool] | None = None
-    idle_pids: frozenset[int] = frozenset()  # members of which no event has told, since none acted
+    undecoded_pids: frozenset[int] = frozenset()  # members whose records were never needed

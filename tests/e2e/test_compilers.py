@@ -63,6 +63,11 @@ def test_warning_is_an_error(box, release):
     assert result.code == 2
 
 
+ANOTHER_BUILD = """import os
+system = os.uname()
+os.uname = lambda: os.uname_result((*system[:3], "#2", system.machine))"""
+
+
 def test_cache_is_used_until_the_compiler_its_flags_its_headers_or_the_kernel_change(box):
     def compiles(**env):
         before = CACHE.stat().st_ino if CACHE.exists() else None
@@ -84,10 +89,11 @@ def test_cache_is_used_until_the_compiler_its_flags_its_headers_or_the_kernel_ch
                     assert compiles()
                     assert compiles(LD_LIBRARY_PATH=str(libraries))
         compiles()
-        with edited(bpf / "kernel.py", "import os", "import os "):
+        with edited(bpf / "kernel.py", "_OFFSETS = {", '_OFFSETS = {"UNUSED": "pid.level",'):
             assert compiles()
-            with edited(Path("/proc/sys/kernel/random/boot_id"), "-", "0"):
-                assert compiles()
+        compiles()
+        with edited(bpf / "__init__.py", "\nclass ", f"\n{ANOTHER_BUILD}\nclass "):
+            assert compiles()
 
 
 @pytest.mark.parametrize(

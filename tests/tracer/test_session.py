@@ -30,11 +30,11 @@ from tracer.watch import fanotify
 pytestmark = [pytest.mark.kernel, pytest.mark.filterwarnings("ignore:not a bytes object")]
 
 
-def open_session(box, backend="fanotify", **more):
+def open_session(box, backend="fanotify", jobs=1, **more):
     watch = (os.fsencode(box.mesh),)
     owner = find_owner(box.owner.pw_name)
     settings = TraceSettings(owner, watch, backend=backend, copy_dir=os.fsencode(box.world.copies))
-    return session.open_session(settings._replace(**more), Policy(watch))
+    return session.open_session(settings._replace(**more), Policy(watch), jobs)
 
 
 def job(name, program=b"/bin/true", *words, contain=False):
@@ -296,19 +296,20 @@ def start_until(gate, opened, box, first=":", then=""):
     return gate.reached()
 
 
-def test_processes_of_a_run_that_did_nothing_are_not_decoded(box, in_turn):
-    with open_pass(box, "ebpf") as opened:
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_processes_are_decoded_only_beside_another_run(box, in_turn, jobs):
+    """In a run that changes nothing."""
+    with open_session(box, "ebpf", jobs) as opened:
         events, deliver = [], opened.sources.deliver
         opened.sources.deliver = lambda new: (events.extend(new), deliver(new))
         assert in_turn(opened, "date | cat").verdict == "clean"
-    assert events
-    assert not any(isinstance(each, Forked) for each in events)
+    assert sum(isinstance(each, Forked) for each in events) == (0 if jobs == 1 else 3)
 
 
 @pytest.mark.parametrize("contain", [True, False])
 @pytest.mark.parametrize("deed", ["chmod 600 chat.log", "echo x >> chat.log"])
 def test_late_change_has_its_whole_chain_of_programs(box, deed, contain):
-    """The processes' records have been held back over a drain by then."""
+    """The processes' records have been deferred over a drain by then."""
     box.write(box.mesh / "chat.log")
     with open_pass(box, "ebpf") as opened:
         gate = box.gate()

@@ -56,8 +56,8 @@ class Tracker(Protocol):
     def origins(self, file: FileId, path: bytes) -> list[Event]: ...
     def settle(self, tree: int) -> Settlement: ...
 
-    def held_processes(self, pids: Iterable[int] | None) -> list[Event]:
-        """The forks, execs and exits that `drain` has held back, if one concerns these pids.
+    def release_deferred(self, pids: Iterable[int] | None) -> list[Event]:
+        """The forks, execs and exits that `drain` has deferred, if one concerns these pids.
 
         None stands for any pid.
         """
@@ -126,7 +126,7 @@ class Backend:
         watched += (event for drain in copies for event in drain())
         batches = (each for each in watched if isinstance(each, FanotifyBatch))
         events = list(self.joined(self.tracker.drain()))
-        events += self.tracker.held_processes(r.pid for each in batches for r in each.reports)
+        events += self.tracker.release_deferred(r.pid for each in batches for r in each.reports)
         events += watched
         for event in watched:
             if not isinstance(event, ConditionFound) or event.condition is not Condition.UNWATCHED:

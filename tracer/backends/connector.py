@@ -70,7 +70,7 @@ class Connector:
     def origins(self, file: FileId, path: bytes) -> list[Event]:
         return []
 
-    def held_processes(self, pids: Iterable[int] | None) -> list[Event]:
+    def release_deferred(self, pids: Iterable[int] | None) -> list[Event]:
         return []
 
     def birth_of(self, pid: int) -> Birth | None:

@@ -27,7 +27,7 @@ from bpf.records import (
     as_struct,
 )
 from tracer import limits
-from tracer.backends.held import HeldProcesses
+from tracer.backends.deferred import DeferredRecords
 from tracer.events import (
     Action,
     Birth,
@@ -142,7 +142,7 @@ class Ebpf:
         self._skippable: dict[str, None] = {}  # the programs whose skips are counted, in order
         self._followed: list[str] = []
         self._filesystems: dict[int, Filesystem] = {}
-        self._held = HeldProcesses()
+        self._deferred = DeferredRecords()
         self._readers: dict[int, Callable[[bytes], list[Event]]] = {
             RecordType.FORK: self._on_fork,
             RecordType.EXEC: _on_exec,
@@ -181,7 +181,7 @@ class Ebpf:
             if os.fstat(descriptor).st_ino == file.inode:
                 found = ((creator, Action.MADE_HERE), (mover, Action.MOVED_ANYWHERE))
                 traced = [Traced(0, pid, op, file) for pid, op in found if pid]
-                return [*self.held_processes(each.pid for each in traced), *traced]
+                return [*self.release_deferred(each.pid for each in traced), *traced]
         return []
 
     def birth_of(self, pid: int) -> Birth | None:
@@ -202,15 +202,17 @@ class Ebpf:
         self._probes.take_status(tree)
         state = self._trees[tree]
         state.began, state.skips, state.followed = time.monotonic_ns(), skips, self._followed
-        if not self.reports_effects:
-            self._held.begin(tree, state.supervisor)
+        # Beside another run, each fork is needed: it may end that one's claim on a pid.
+        if len(self._trees) == 1 and not self.reports_effects:
+            self._deferred.begin(tree, state.supervisor)
 
     def skips(self) -> int:
         return sum(self._skips().values())
 
     def settle(self, tree: int) -> Settlement:
-        idle = self._held.end(tree)
-        self._decode(raw for raw in idle.values() if raw[0] == RecordType.FORK)  # still members
+        undecoded = self._deferred.end(tree)
+        # Those that have not exited must be entered in `members`, to be dropped below.
+        self._decode(raw for raw in undecoded.values() if raw[0] == RecordType.FORK)
         state = self._trees[tree]
         self._trees[tree] = TreeState(state.supervisor)
         # Those that are left are spared daemons, or members whose exit was skipped.
@@ -224,7 +226,7 @@ class Ebpf:
             return bool(last and last.tree != tree and last.at >= state.began)
 
         settlement = self._settlement(tree, state, self._probes.take_status(tree), is_outsider)
-        return replace(settlement, idle_pids=frozenset(idle))
+        return replace(settlement, undecoded_pids=frozenset(undecoded))
 
     def _settlement(
         self, tree: int, state: TreeState, status: TreeStatus, is_outsider: Callable[[int], bool]
@@ -256,10 +258,10 @@ class Ebpf:
         return Settlement(events, sight, notes, is_outsider if "on_fork" in skipped else None)
 
     def drain(self) -> list[Event]:
-        return self._decode(self._held.sift(self._probes.drain()))
+        return self._decode(self._deferred.sift(self._probes.drain()))
 
-    def held_processes(self, pids: Iterable[int] | None) -> list[Event]:
-        return self._decode(self._held.release(pids))
+    def release_deferred(self, pids: Iterable[int] | None) -> list[Event]:
+        return self._decode(self._deferred.release(pids))
 
     def attach(self, hooks: tuple[Hook, ...]) -> None:
         for hook in hooks:

@@ -73,8 +73,9 @@ class Output:
             self._keep_open_for_daemon(stream.source)
 
     def _pipe(self, sink: int | None) -> int:
-        source, write_end = os.pipe()
-        os.fchown(source, self._owner.uid, -1)  # or the test could not reopen it as /dev/stderr
+        # Made as the owner, or the test could not reopen it as /dev/stderr.
+        with self._owner.acting():
+            source, write_end = os.pipe()
         os.set_blocking(source, False)
         self._streams.append(_Stream(source, sink))
         self._write_ends.append(write_end)

@@ -92,7 +92,7 @@ class Engine:
             self.recorder.record(run.copy.last_events(history, ending))
         self.recorder.catch_up(history, is_selective)
         run.has_control &= not (run.root and history.blind)
-        seen = history.pids | settlement.idle_pids
+        seen = history.pids | settlement.undecoded_pids
         if ending.pid is not None and ending.pid not in seen and not run.root:
             history.blind.append("the backend did not see the test start")
         if run.root:

@@ -12,6 +12,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from tracer import limits
+from tracer.attribution.history import RunHistory
 from tracer.attribution.policy import Policy
 from tracer.containment.container import Container
 from tracer.containment.copy import Copy
@@ -250,9 +251,7 @@ class Session:
             self._last_copies[supervisor] = run.copy
         elif run.copy:
             # The files of a changed copy hold their disk space until it is unmounted.
-            sizes = [f.after.size if f.after else 0 for f in run.history.files.values() if f.own]
-            is_small = len(sizes) < _FEW_FILES and sum(sizes) < limits.MIB
-            self._container.discard(run.copy, may_wait=is_small)
+            self._container.discard(run.copy, may_wait=_has_written_little(run.history))
         return result._replace(compared=compared)
 
     def _abandon(self, supervisor: Supervisor, run: LiveRun) -> Ended:
@@ -293,3 +292,8 @@ class Session:
             supervisor.stop()
         while self._pool:
             self._pool.pop().close()
+
+
+def _has_written_little(run: RunHistory) -> bool:
+    sizes = [file.after.size if file.after else 0 for file in run.files.values() if file.own]
+    return not (run.lost or run.blind) and len(sizes) < _FEW_FILES and sum(sizes) < limits.MIB

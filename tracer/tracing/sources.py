@@ -110,7 +110,7 @@ class Sources(ABC):
         self.deliver([event for copy in self.copies.values() for event in copy.drain()])
 
     def deliver_processes(self) -> None:
-        """Deliver the forks, execs and exits that were held back because no event needed them."""
+        """Deliver the forks, execs and exits that were deferred because no event needed them."""
         return
 
     def missing_control(self, pid: int, write_again: Callable[[], str | None]) -> str | None:
@@ -165,7 +165,8 @@ class KernelSources(Sources):
             policy.is_shared,
         )
         ignored = settings.sink.ignored if settings.sink else None
-        self._undo_groups = self.undo.enter_context(ExitStack())  # once no thread reads them
+        # The copies' groups are closed after the backend, whose thread reads them.
+        self._undo_groups = self.undo.enter_context(ExitStack())
         self._backend = backend = Backend(tracker or settings.backend, watched, ignored)
         self.undo.callback(backend.close)
         self.watcher, self._tracker = backend.watcher, backend.tracker
@@ -283,7 +284,7 @@ class KernelSources(Sources):
         return events
 
     def deliver_processes(self) -> None:
-        self.deliver(self._tracker.held_processes(None))
+        self.deliver(self._tracker.release_deferred(None))
 
     def missing_control(self, pid: int, write_again: Callable[[], str | None]) -> str | None:
         """A control whose probe was skipped is asked for again."""
@@ -317,10 +318,11 @@ class KernelSources(Sources):
         self.controls[supervisor.pid].clear()
 
     def open_copy(self, overlays: Overlays) -> Copy:
-        if not self._idle_groups:
-            self._idle_groups.append(self._undo_groups.enter_context(closing(MarkGroup())))
-            self.watcher.background.reads.append(self._idle_groups[-1].read_if_overdue)
-        group = self._idle_groups.pop()
+        if self._idle_groups:
+            group = self._idle_groups.pop()
+        else:
+            group = self._undo_groups.enter_context(closing(MarkGroup()))
+            self.watcher.background.reads.append(group.read_if_overdue)
         group.reset()
         mark_copy(group, overlays.plan, overlays.tops)
         copy = TracedCopy(overlays, self.watcher, group)

@@ -9,7 +9,10 @@ Read = Callable[[float], None]  # reads one queue, if nobody has for that many s
 
 
 class BackgroundReader:
-    """One thread for all the queues, since each wake may take a test's core. Close it first."""
+    """One thread for all the queues, since each wake may take a test's core.
+
+    Close it before those queues.
+    """
 
     def __init__(self, *reads: Read) -> None:
         self.reads, self._closing = list(reads), threading.Event()

@@ -182,7 +182,7 @@ class Watcher:
             self._move(raw, handle)
         if mask & fan.CREATE:
             self._add_name(raw, handle, place, Action.CREATE)
-        # A control's file has no name, so it is not worth a search.
+        # A control is an O_TMPFILE, which `_find` would look for in vain.
         if mask & _CONTENT and (not is_control or handle in self.index.by_handle):
             self._change(raw, handle)
         if mask & fan.DELETE:
