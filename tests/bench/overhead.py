@@ -55,7 +55,7 @@ def under_fatrace(box):
 
 def default_pass(box):
     """Single pairs differ by more than the target allows, so it takes many, and CPU time too."""
-    runs = rounds(9, contained=lambda: fresh_sweep(box), bare=lambda: timed_loop(box))
+    runs = rounds(15, contained=lambda: fresh_sweep(box), bare=lambda: timed_loop(box))
     for figure in ("seconds", "cpu_seconds"):
         ours, bare = ([getattr(each, figure) for each in taken] for taken in runs.values())
         yield f"contained / bare loop, {figure}: {ratio(ours, bare)} s"
