@@ -1,6 +1,6 @@
 """What backends report. Times are CLOCK_MONOTONIC nanoseconds, and a tree is a run's number."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, IntFlag, StrEnum, auto
 from typing import NamedTuple
 
@@ -272,6 +272,13 @@ Event = (
     | Lost
     | Blind
 )
+
+
+def reported_pids(events: Iterable[Event]) -> Iterator[int]:
+    """The pid in each of fanotify's reports among these events."""
+    for event in events:
+        if isinstance(event, FanotifyBatch):
+            yield from (report.pid for report in event.reports)
 
 
 class Settlement(Struct, frozen=True):

@@ -15,11 +15,11 @@ from tracer.events import (
     Condition,
     ConditionFound,
     Event,
-    FanotifyBatch,
     FileId,
     Settlement,
     Sight,
     Traced,
+    reported_pids,
 )
 from tracer.results import BackendName
 from tracer.watch.background import Read
@@ -124,9 +124,8 @@ class Backend:
         """
         watched, index = self.watcher.drain(), self.watcher.index
         watched += (event for drain in copies for event in drain())
-        batches = (each for each in watched if isinstance(each, FanotifyBatch))
         events = list(self.joined(self.tracker.drain()))
-        events += self.tracker.release_deferred(r.pid for each in batches for r in each.reports)
+        events += self.tracker.release_deferred(reported_pids(watched))
         events += watched
         for event in watched:
             if not isinstance(event, ConditionFound) or event.condition is not Condition.UNWATCHED:

@@ -14,7 +14,7 @@ from tracer.containment.storage import copies_folder, fit_for_upper_layers, requ
 from tracer.errors import Failure
 from tracer.runner.protocol import Contain, Supervisor
 from tracer.system.libc import is_privileged
-from tracer.system.paths import folders_above, open_fd, remove_tree
+from tracer.system.paths import folders_above, is_within, open_fd, remove_tree
 from tracer.text import plain
 from tracer.watch.index import Index
 
@@ -90,8 +90,7 @@ class Container:
 
 def plan_copy(folder: bytes, index: Index, mount_points: list[bytes]) -> Contain:
     """An overlay on each watched folder, and on each folder that is mounted below one."""
-    inside = tuple(root + b"/" for root in index.roots)
-    below = {at for at in mount_points if at in index.roots or at.startswith(inside)}
+    below = {at for at in mount_points if any(is_within(at, root) for root in index.roots)}
     layers, rebuilt = {*index.roots, *filter(os.path.isdir, below)}, set[bytes]()
     if not is_privileged():
         above_mounts = {above for at in below - index.roots.keys() for above in folders_above(at)}

@@ -92,8 +92,8 @@ class Engine:
             self.recorder.record(run.copy.last_events(history, ending))
         self.recorder.catch_up(history, is_selective)
         run.has_control &= not (run.root and history.blind)
-        seen = history.pids | settlement.undecoded_pids
-        if ending.pid is not None and ending.pid not in seen and not run.root:
+        was_seen = ending.pid in history.pids or ending.pid in settlement.undecoded_pids
+        if ending.pid is not None and not was_seen and not run.root:
             history.blind.append("the backend did not see the test start")
         if run.root:
             run.root.add_doubts(history, settlement.sight)

@@ -35,7 +35,8 @@ log = logging.getLogger(__name__)
 # so drains are rarer in a flood of events, and while no run has changed its copy.
 _DRAIN_SECONDS, _RARE_DRAIN_SECONDS, _DRAIN_SHARE = 0.01, 0.05, 0.2
 _FRESH_CONTROL_SECONDS = 0.1  # A closing control this recent also opens the next run.
-_FEW_FILES = 100
+_FEW_FILES = 100  # to refresh during a run
+_SMALL_COPY_FILES = 100
 
 
 @contextmanager
@@ -296,4 +297,5 @@ class Session:
 
 def _has_written_little(run: RunHistory) -> bool:
     sizes = [file.after.size if file.after else 0 for file in run.files.values() if file.own]
-    return not (run.lost or run.blind) and len(sizes) < _FEW_FILES and sum(sizes) < limits.MIB
+    is_small = len(sizes) < _SMALL_COPY_FILES and sum(sizes) < limits.MIB
+    return is_small and not (run.lost or run.blind)

@@ -19,7 +19,7 @@ from tracer.backends.backend import Backend, Tracker
 from tracer.containment.container import plan_copy
 from tracer.containment.copy import Copy, Overlays
 from tracer.containment.traced_copy import TracedCopy, mark_copy
-from tracer.events import Birth, Blind, Condition, Control, Event, FanotifyBatch, FileId, Settlement
+from tracer.events import Birth, Blind, Condition, Control, Event, FileId, Settlement, reported_pids
 from tracer.results import Doubt
 from tracer.runner.protocol import Contain, Supervisor
 from tracer.runner.tree import kill_orphans
@@ -271,7 +271,7 @@ class KernelSources(Sources):
         if now > self._losing_until + _OUTSIDE_FLOOD_SECONDS:
             self._losing_since = now
         self._losing_until = now
-        pids = [r.pid for each in events if isinstance(each, FanotifyBatch) for r in each.reports]
+        pids = list(reported_pids(events))
         is_own = 2 * sum(map(self.is_member, pids)) > len(pids)
         return now > self._losing_since + (_OWN_FLOOD_SECONDS if is_own else _OUTSIDE_FLOOD_SECONDS)
 
